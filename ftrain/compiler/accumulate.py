@@ -1,0 +1,76 @@
+"""Rewrites of a traced backward pass that spare whole passes over weight-sized tensors."""
+
+import operator
+
+from torch import fx
+
+from ftrain.compiler.graph import ancestors, aten, is_view, producer, value
+from ftrain.compiler.kernels.head import head_gradients, head_losses, head_pass_
+from ftrain.compiler.kernels.products import add_product_, add_rows_
+
+# A smaller product is cheaper to add in a fused loop than through an operator of its own.
+_LARGE = 1 << 16
+
+
+def add_in_place(gradient: fx.Node, total: fx.Node) -> list[fx.Node]:
+    """Nodes that add `gradient` to `total`: where it can, the operator that makes it does the adding."""
+    graph, origin = gradient.graph, _origin(gradient)
+    if origin.target is aten.add.Tensor and not origin.kwargs and _same_shapes(gradient, *origin.args):
+        terms = [term for term in origin.args if isinstance(term, fx.Node)]
+        if all(value(term).is_contiguous() for term in terms):
+            return [effect for term in terms for effect in add_in_place(term, total)]
+    made_by = producer(origin)
+    with graph.inserting_after(gradient):
+        if origin.target is aten.mm.default and _is_large_fp32(origin, total):
+            return [graph.call_function(add_product_, (total, *origin.args))]
+        if origin.target is aten.embedding_dense_backward.default and origin.args[3:] == (-1, False):
+            if _same_shapes(gradient, origin):
+                return [graph.call_function(add_rows_, (total, origin.args[1], origin.args[0]))]
+        elif made_by.target is head_gradients and origin.args[1] == 2 and _sole_path(origin, gradient):
+            # The node stays where it is, since its other results have their users.
+            made_by.target, made_by.args = head_pass_, (*made_by.args[:-1], total)
+            return [made_by]
+        return [graph.call_function(aten.add_.Tensor, (total, gradient))]
+
+
+def unrounded(gradient: fx.Node) -> fx.Node:
+    """Autograd rounds a gradient to its weight's dtype; one that was made in fp32 can skip the trip."""
+    origin = _origin(gradient)
+    same = _same_shapes(gradient, origin) and value(origin).dtype == value(gradient).dtype
+    return origin if same else gradient
+
+
+def share_losses(graph: fx.Graph) -> None:
+    """Takes the head's losses from its backward pass, unless that pass needs them first."""
+    for backward in graph.find_nodes(op="call_function", target=head_gradients):
+        for forward in graph.find_nodes(op="call_function", target=head_losses):
+            if forward.args == backward.args[: len(forward.args)] and forward not in ancestors([backward]):
+                with graph.inserting_after(backward):
+                    losses = graph.call_function(operator.getitem, (backward, 0))
+                forward.replace_all_uses_with(losses, propagate_meta=True)
+
+
+def _origin(gradient: fx.Node) -> fx.Node:
+    """The earliest node that holds the same elements in the same order, looking through casts."""
+    node = origin = gradient
+    while (is_view(node) and producer(node) is node) or "to_copy" in str(node.target):
+        node = node.all_input_nodes[0]
+        if value(node).numel() != value(gradient).numel():
+            break
+        if value(node).is_contiguous():
+            origin = node
+    return origin
+
+
+def _sole_path(origin: fx.Node, gradient: fx.Node) -> bool:
+    between = ancestors([gradient], stop=lambda node: node is origin)
+    return _same_shapes(origin, gradient) and all(len(node.users) == 1 for node in between)
+
+
+def _same_shapes(*nodes: object) -> bool:
+    distinct = [node for node in nodes if isinstance(node, fx.Node)]
+    return len(distinct) == len(nodes) and len({value(node).shape for node in distinct}) == 1
+
+
+def _is_large_fp32(product: fx.Node, total: fx.Node) -> bool:
+    return value(product).dtype == value(total).dtype and value(product).numel() >= _LARGE

@@ -1,0 +1,199 @@
+"""Tracing a function into pure operators, and cutting runnable graphs out of the trace."""
+
+import operator
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ftrain.core.errors import UserError
+from ftrain.core.torch_internals import VALUE_DEPENDENT, FakeTensorMode, collectives, mutates
+
+aten = torch.ops.aten
+
+Source = tuple[str, Any]
+"""Where an argument is found when a graph runs: a group of tensors, and an index or key into it."""
+
+Example = tuple[Sequence[int], torch.dtype]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function of local tensors. Graphs with equal signatures differ only in where `reads` point."""
+
+    nodes: fx.Graph
+    root: torch.nn.Module
+    reads: tuple[Source, ...]
+
+    @cached_property
+    def module(self) -> fx.GraphModule:
+        return fx.GraphModule(self.root, self.nodes)
+
+    @cached_property
+    def signature(self) -> Hashable:
+        number = {node: index for index, node in enumerate(self.nodes.nodes)}
+
+        def describe(node: fx.Node) -> Hashable:
+            if node.op == "placeholder":
+                return value(node).shape, value(node).stride(), value(node).dtype
+            if node.op == "get_attr":
+                return id(getattr(self.root, str(node.target)))
+            return node.target, repr(fx.map_arg((node.args, node.kwargs), lambda n: f"%{number[n]}"))
+
+        return tuple(map(describe, number))
+
+
+@dataclass(frozen=True)
+class Trace:
+    module: fx.GraphModule
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        return list(self.module.graph.nodes)
+
+    @cached_property
+    def order(self) -> dict[fx.Node, int]:
+        """Fixed by the first `extract`, so all rewriting comes before that."""
+        return {node: index for index, node in enumerate(self.nodes)}
+
+    def extract(
+        self,
+        outputs: Sequence[fx.Node],
+        source: Callable[[fx.Node], Source | None],
+        effects: Sequence[fx.Node] = (),
+        late: Container[fx.Node] = (),
+    ) -> Graph:
+        """The graph that computes `outputs` and performs `effects` from the nodes that have a source.
+
+        Nodes keep their order, except that the `late` ones wait until something needs them.
+        """
+        sources: dict[fx.Node, Source] = {}
+
+        def is_input(node: fx.Node) -> bool:
+            if found := source(node):
+                sources[node] = found
+            return found is not None
+
+        needed = ancestors([*outputs, *effects], stop=is_input)
+        graph, copies = fx.Graph(), {}
+        for node in sources:
+            copies[node] = graph.placeholder(f"{sources[node][0]}_{len(copies)}")
+            copies[node].meta["val"] = value(node)
+
+        def copy(node: fx.Node) -> fx.Node:
+            if node not in copies:
+                for argument in node.all_input_nodes:
+                    copy(argument)
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+            return copies[node]
+
+        for node in sorted(needed, key=self.order.__getitem__):
+            if node not in late:
+                copy(node)
+        graph.output([copy(node) for node in outputs])
+        return Graph(graph, self.module, tuple(sources.values()))
+
+
+def trace(
+    name: str,
+    fn: Callable[..., Sequence[Tensor]],
+    examples: Sequence[Example],
+    device: str,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    keep_mutation: bool = False,
+) -> Trace:
+    """Records `fn` on tensors that have shapes and no memory. `name` is what the user calls it."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        arguments = [torch.empty(tuple(shape), dtype=dtype, device=device) for shape, dtype in examples]
+
+    def record(function: Callable[..., Any]) -> fx.GraphModule:
+        return make_fx(lambda flat: list(function(*flat)), decompositions, "fake")(arguments)
+
+    try:
+        module = record(fn)
+        if not keep_mutation and any(mutates(node.target) for node in module.graph.nodes):
+            module = record(torch.func.functionalize(lambda *flat, impure=module: impure(list(flat))))
+    except (*VALUE_DEPENDENT, GuardOnDataDependentSymNode) as error:
+        raise UserError(
+            f"{name} lets a tensor's values decide a Python branch or a shape (if, .item(), x[mask]), "
+            "so it cannot be compiled. Use torch.where, or multiply by a mask."
+        ) from error
+    _simplify(module.graph, merge=not keep_mutation)
+    nodes = list(module.graph.nodes)
+    for node in nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and _draws(node):
+            raise UserError(
+                f"{name} draws from torch's random generator ({node.target}), so its result would depend "
+                "on the mesh. Use ft.nn.dropout or ft.keys with the piece's key."
+            )
+    return Trace(module, [node for node in nodes if node.op == "placeholder"], _flat(nodes[-1].args))
+
+
+def _flat(arguments: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(arguments, lambda node: found.append(node))
+    return found
+
+
+def _draws(node: fx.Node) -> bool:
+    """Attention kernels are tagged as random even when they drop nothing."""
+    return "attention" not in str(node.target) or any(type(a) is float and a > 0 for a in node.args[3:6])
+
+
+def _simplify(graph: fx.Graph, merge: bool) -> None:
+    """Drops operators that do nothing in a pure graph, and computes each value once."""
+    seen: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.op != "call_function":
+            continue
+        idle_wait = node.target is collectives.wait_tensor.default and not is_collective(
+            node.all_input_nodes[0]
+        )
+        if idle_wait or node.target in (aten.detach.default, aten.alias.default):
+            same = node.all_input_nodes[0]
+        elif merge and "empty" not in str(node.target):
+            same = seen.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+        else:
+            continue
+        if same is not node:
+            node.replace_all_uses_with(same)
+            graph.erase_node(node)
+
+
+def ancestors(roots: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False) -> list[fx.Node]:
+    """`roots` and all that they are computed from, not looking past the nodes where `stop` holds."""
+    found: dict[fx.Node, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        node = stack.pop()
+        if node not in found:
+            found[node] = None
+            if not stop(node):
+                stack += node.all_input_nodes[::-1]
+    return list(found)
+
+
+def value(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The operator behind `node`, which may be one of its several results."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def is_view(node: fx.Node) -> bool:
+    target = producer(node).target
+    return getattr(target, "is_view", False) or "unsafe_view" in str(target)
+
+
+def is_collective(node: fx.Node) -> bool:
+    functional = getattr(node.target, "namespace", "") == collectives.name
+    return functional and node.target is not collectives.wait_tensor.default

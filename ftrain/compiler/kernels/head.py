@@ -1,0 +1,161 @@
+"""The head, its softmax and both gradients in one pass, over a few rows at a time.
+
+Logits are made in tiles of the vocabulary and exponentiated at once, each tile against its own maximum.
+They are never normalized: that factor is one number per tile and row, and scales the narrow side of
+the two gradient products instead. Ranks that split the vocabulary are simply more tiles.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ftrain.compiler.kernels.collectives import Group, start_gather
+from ftrain.compiler.kernels.products import add_product, product
+from ftrain.compiler.kernels.registry import operator
+
+
+class HeadOptions(NamedTuple):
+    rows: int
+    tile: int
+    onednn: bool
+    exchange: bool
+    ranks: int
+    fused: bool
+    """Whether to compile the exponentials; a CPU gains nothing by it, since a tile is in cache."""
+
+
+def _exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+    wide = logits.float()
+    peak = wide.amax(0)
+    powers = torch.sub(wide, peak, out=out if out.dtype == wide.dtype else None).exp_()
+    if powers is not out:
+        out.copy_(powers)
+    return peak, powers.sum(0)
+
+
+@cache
+def _fused_exponentiate() -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    return torch.compile(_exponentiate, fullgraph=True, dynamic=True)
+
+
+def _chunk(
+    x: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    scales: Tensor | None,
+    d_head: Tensor | None,
+    powers: Tensor,
+    options: HeadOptions,
+    group: str,
+) -> tuple[Tensor, Tensor | None]:
+    tiles = [slice(start, start + options.tile) for start in range(0, len(head), options.tile)]
+    exponentiate = _fused_exponentiate() if options.fused else _exponentiate
+    statistics = [exponentiate(product(head[tile], x.T, options.onednn), powers[tile]) for tile in tiles]
+    peaks, sums = (torch.stack(each) for each in zip(*statistics, strict=True))
+    log_total = (peaks + sums.log()).logsumexp(0)
+
+    ids = targets.clamp(0, len(head) - 1)
+    mine = ids == targets
+    chosen = ((x.float() * head[ids].float()).sum(-1) * mine).to(x.dtype).float()
+    if options.ranks > 1:
+        ranks = Group(group, options.ranks, options.exchange)
+        everyone = start_gather(torch.stack([log_total, chosen]), ranks)()
+        log_total, chosen = everyone[:, 0].logsumexp(0), everyone[:, 1].sum(0)
+    if scales is None:
+        return log_total - chosen, None
+
+    # A target's own term is (p - 1) * scale. Its tile's factor can underflow, so the 1 is taken off in
+    # the tile only where p is large, which is where taking it off afterwards would cancel digits.
+    factors = (peaks - log_total).exp()
+    rows = torch.arange(len(x), device=x.device)
+    own_factor = factors[ids // options.tile, rows]
+    inside = mine & (own_factor > 2.0**-8)
+    powers[ids, rows] = (powers[ids, rows] - torch.where(inside, 1 / own_factor, 0)).to(powers.dtype)
+    outside = (-scales * (mine & ~inside))[:, None]
+    dx = outside * head[ids]
+    if d_head is not None:
+        torch.ops.ftrain.add_rows_(d_head, ids, outside * x)
+    for tile, factor in zip(tiles, (factors * scales)[..., None], strict=True):
+        dx.addcmul_(product(powers[tile].T, head[tile], options.onednn), factor)
+        if d_head is not None:
+            add_product(d_head[tile], powers[tile], (x * factor).to(x.dtype), options.onednn)
+    return log_total - chosen, dx.to(x.dtype)
+
+
+def _head_pass_(
+    x: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    valid: Tensor,
+    settings: list[int],
+    group: str,
+    scales: Tensor | None,
+    d_head: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Each valid row's loss, and the gradient of `x` for `scales`; that of the head is added to `d_head`."""
+    options = HeadOptions(*settings)  # type: ignore[arg-type]
+    losses, dx = x.new_zeros(len(x), dtype=torch.float32), x.new_zeros(x.shape if scales is not None else 0)
+    # Finding the rows that carry a loss would stall an accelerator.
+    wanted = valid.nonzero()[:, 0] if x.is_cpu else torch.arange(len(x), device=x.device)
+    if not len(wanted):
+        return losses, dx
+    chunks = wanted.chunk(-(-len(wanted) // options.rows))
+    space = x.new_empty(len(head) * len(chunks[0]))
+    for rows in chunks:
+        powers = space[: len(head) * len(rows)].view(len(head), len(rows))
+        scale = None if scales is None else scales[rows]
+        losses[rows], gradient = _chunk(x[rows], head, targets[rows], scale, d_head, powers, options, group)
+        if gradient is not None:
+            dx[rows] = gradient
+    return losses, dx
+
+
+def _head_losses(
+    x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, settings: list[int], group: str
+) -> Tensor:
+    return _head_pass_(x, head, targets, valid, settings, group, None, None)[0]
+
+
+def _head_gradients(
+    x: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    valid: Tensor,
+    settings: list[int],
+    group: str,
+    scales: Tensor,
+    trains: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_head = head.new_zeros(head.shape if trains else 0, dtype=torch.float32)
+    return *_head_pass_(x, head, targets, valid, settings, group, scales, d_head if trains else None), d_head
+
+
+def _shapes(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(len(x), dtype=torch.float32), x.new_empty(x.shape)
+
+
+head_pass_ = operator(_head_pass_, _shapes, mutates=["d_head"])
+head_losses = operator(_head_losses, lambda x, *_: _shapes(x)[0])
+head_gradients = operator(
+    _head_gradients,
+    lambda x, head, *rest: (*_shapes(x), head.new_empty(head.shape if rest[-1] else 0, dtype=torch.float32)),
+)
+
+
+class HeadLosses(torch.autograd.Function):
+    """The backward pass makes the losses again; in one graph, the compiler drops the forward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, head: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x, head)
+        ctx.rest = rest
+        return head_losses(x, head, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        trains = ctx.needs_input_grad[1]
+        _, dx, d_head = head_gradients(*ctx.saved_tensors, *ctx.rest, scales, trains)
+        return dx, d_head if trains else None, *[None] * len(ctx.rest)

@@ -1,0 +1,150 @@
+"""Stands in for the primitives while a piece is traced, and gives each its form on this rank."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import TorchFunctionMode
+
+from ftrain import nn
+from ftrain.compiler.kernels import collectives, products
+from ftrain.compiler.kernels.collectives import Group
+from ftrain.compiler.kernels.fp8 import Fp8Linear
+from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
+from ftrain.compiler.plan import Plan
+from ftrain.compiler.tensor_parallel import WHOLE, TensorParallel
+from ftrain.core.model import IGNORED
+from ftrain.nn.attention import attend
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a rank's graphs need to know of the world."""
+
+    tp: DeviceMesh | None = None
+    cp: Group | None = None
+    cp_index: int = 0
+    compiled: bool = False
+
+
+@dataclass(frozen=True)
+class IdRange:
+    """What the values of a batch's tensor must be, since a piece looks them up."""
+
+    limit: int
+    may_be_ignored: bool
+
+
+def decompositions(plan: Plan) -> dict[Any, Callable[..., Any]]:
+    return (products.by_onednn() if plan.tuning.onednn else {}) | (
+        collectives.by_exchange() if plan.tuning.exchange else {}
+    )
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return collectives.start_gather(x, group)()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return collectives.start_scatter(gradient.float(), ctx.group)(), None
+
+
+class Lowering(TorchFunctionMode):
+    def __init__(self, plan: Plan, site: Site) -> None:
+        super().__init__()
+        self.plan, self.site = plan, site
+        self.tp = TensorParallel(site.tp, plan.sharding.tp_axes)
+        self.lookups: list[tuple[Tensor, IdRange]] = []
+        self._rules: Mapping[Any, Callable[..., Any]] = {
+            nn.constrain: self.constrain,
+            nn.linear: self.linear,
+            nn.embedding: self.embedding,
+            nn.positions: self.positions,
+            nn.attention: self.attention,
+            nn.cross_entropy: self.cross_entropy,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._rules.get(func, func)(*args, **(kwargs or {}))
+
+    def constrain(self, x: Tensor, axes: str) -> Tensor:
+        return self.tp.constrain(nn.constrain(x, axes), axes.split())
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, inputs: int = 1) -> Tensor:
+        kernel = _fp8_linear if self.plan.precision.fp8_products else nn.linear
+        return self.tp.linear(kernel, x, weight, bias, inputs)
+
+    def embedding(self, ids: Tensor, table: Tensor) -> Tensor:
+        self.lookups.append((ids, IdRange(len(table), may_be_ignored=False)))
+        # A compiled lookup would count a negative id from the end; past the end, it fails.
+        return self.tp.embedding(nn.embedding, torch.where(ids < 0, len(table), ids), table)
+
+    def positions(self, x: Tensor, limit: int | None = None) -> Tensor:
+        length = x.shape[1] * self.plan.mesh.cp
+        every = nn.positions(torch.empty(0, length, device=x.device), limit)
+        return torch.cat(
+            [every[span.start : span.stop] for span in self.plan.spans(length, self.site.cp_index)]
+        )
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        causal: bool = True,
+        window: int | None = None,
+        documents: Tensor | None = None,
+    ) -> Tensor:
+        def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            spans = self.plan.spans(q.shape[1] * self.plan.mesh.cp, self.site.cp_index)
+            numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, WHOLE))
+            if self.site.cp:
+                k, v = self._whole_row(torch.cat([k, v], -1)).split([k.shape[-1], v.shape[-1]], -1)
+            return attend(q, k, v, spans, causal, window, numbers)
+
+        return self.tp.attention(kernel, q, k, v)
+
+    def cross_entropy(self, x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        self.lookups.append((targets, IdRange(len(head), may_be_ignored=True)))
+        tuning, ids = self.plan.tuning, self.tp.unwrap(targets, WHOLE).flatten()
+        valid = ids != IGNORED
+
+        def kernel(x: Tensor, part: Tensor, first: int, ranks: int) -> Tensor:
+            fitting = max(1, tuning.head_logits * ranks // len(head))
+            rows = min(1 << fitting.bit_length() - 1, len(ids), tuning.head_tile // min(len(head), 512))
+            fused = self.site.compiled and self.plan.device != "cpu"
+            options = HeadOptions(
+                rows, tuning.head_tile // rows, tuning.onednn, tuning.exchange, ranks, fused
+            )
+            group = self.site.tp.get_group().group_name if self.site.tp else ""
+            x = x.flatten(0, -2).to(part.dtype)
+            losses = HeadLosses.apply(x, part, ids - first, valid, [int(each) for each in options], group)
+            return torch.where(valid, losses, 0).sum()
+
+        return self.tp.head(kernel, x, head), valid.sum()
+
+    def _whole_row(self, x: Tensor) -> Tensor:
+        """[batch, seq, ...] from every cp rank, in the order of positions."""
+        if self.site.cp is None:
+            return x
+        length, parts = x.shape[1] * self.plan.mesh.cp, {}
+        for index, share in enumerate(_GatherRows.apply(x, self.site.cp)):
+            spans = self.plan.spans(length, index)
+            parts |= dict(zip((span.start for span in spans), share.chunk(len(spans), 1), strict=True))
+        return torch.cat([parts[start] for start in sorted(parts)], 1)
+
+
+def _fp8_linear(x: Tensor, weight: Tensor, inputs: int) -> Tensor:
+    columns = prod(weight.shape[-inputs:])
+    as_matrix = partial(torch.reshape, shape=(-1, columns))
+    y = Fp8Linear.apply(as_matrix(x.to(weight.dtype)), as_matrix(weight))
+    return y.reshape(*x.shape[:-inputs], *weight.shape[:-inputs])

@@ -1,0 +1,85 @@
+"""The mesh as plain numbers, and how a tensor is laid out on it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from math import prod
+
+from ftrain.core.box import Box
+from ftrain.core.errors import UserError
+
+AXES = ("pp", "dp", "fsdp", "cp", "tp")
+"""In the order of rank numbers: tp, the most talkative, joins neighbours."""
+
+NESTING = ("pp", "fsdp", "cp", "dp", "tp")
+"""The order in which axes cut one dimension: ZeRO-1's dp cuts a shard that fsdp has made."""
+
+MAX_RANKS = 1 << 20
+
+Layout = tuple[tuple[str, ...], ...]
+"""For each dimension of a tensor, the mesh axes that split it, outermost first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mesh:
+    pp: int = 1
+    dp: int = 1
+    fsdp: int = 1
+    cp: int = 1
+    tp: int = 1
+
+    def __post_init__(self) -> None:
+        sizes = asdict(self)
+        for axis, size in sizes.items():
+            if not isinstance(size, int) or (size < 1 and size != -1):
+                raise UserError(f"mesh.{axis} is {size!r}. Give a positive integer, or -1 for the rest.")
+        if list(sizes.values()).count(-1) > 1:
+            raise UserError("Only one mesh axis can be -1. Give the others their sizes.")
+        if abs(self.size) > MAX_RANKS:
+            raise UserError(f"The mesh {self} is past the limit of {MAX_RANKS:,} ranks.")
+
+    def __getitem__(self, axis: str) -> int:
+        return getattr(self, axis)
+
+    def __str__(self) -> str:
+        return " x ".join(f"{axis} {self[axis]}" for axis in AXES if self[axis] != 1) or "one process"
+
+    @property
+    def size(self) -> int:
+        return prod(self[axis] for axis in AXES)
+
+    @property
+    def data_ranks(self) -> int:
+        """How many ways the batch's rows are split."""
+        return self.dp * self.fsdp
+
+    def over(self, devices: int) -> "Mesh":
+        """This mesh with its -1 grown to use `devices`, or to 1 where the others already need more."""
+        rest = {axis: max(1, devices // -self.size) for axis in AXES if self[axis] == -1}
+        return replace(self, **rest)
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        place = {}
+        for axis in reversed(AXES):
+            rank, place[axis] = divmod(rank, self[axis])
+        return place
+
+    def box(self, shape: Sequence[int], layout: Layout, place: Mapping[str, int]) -> Box:
+        """The part of a tensor that the rank at `place` holds."""
+        box = Box.whole(shape)
+        for dim, axes in enumerate(layout):
+            for axis in axes:
+                box = box.chunk(dim, self[axis], place[axis])
+        return box
+
+
+def split_dim(layout: Layout, axis: str) -> int | None:
+    """The dimension that `axis` splits, if any."""
+    return next((dim for dim, axes in enumerate(layout) if axis in axes), None)
+
+
+def without(layout: Layout, *dropped: str) -> Layout:
+    return tuple(tuple(axis for axis in axes if axis not in dropped) for axes in layout)
+
+
+def leaves_a_rank_empty(length: int, parts: int) -> bool:
+    return Box.whole([length]).chunk(0, parts, parts - 1).numel == 0

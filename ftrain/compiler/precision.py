@@ -1,0 +1,38 @@
+"""The number formats of a run. Gradients are summed, and the loss is taken, in fp32 in all of them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ftrain.core.errors import unknown
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    compute: torch.dtype
+    storage: torch.dtype = torch.float32
+    scales_loss: bool = False
+    fp8_products: bool = False
+
+
+PRECISIONS = {
+    precision.name: precision
+    for precision in (
+        Precision("fp32", torch.float32),
+        Precision("bf16", torch.bfloat16),
+        Precision("bf16-pure", torch.bfloat16, storage=torch.bfloat16),
+        Precision("fp16", torch.float16, scales_loss=True),
+        Precision("fp8", torch.bfloat16, fp8_products=True),
+    )
+}
+
+
+def choose_precision(name: str, device: str) -> Precision:
+    """ "auto" is fp32 on any CPU: many lack bf16 instructions, and a run should not change with its host."""
+    if name == "auto":
+        old_gpu = device == "cuda" and torch.cuda.is_available() and not torch.cuda.is_bf16_supported(False)
+        name = "fp32" if device == "cpu" or old_gpu else "bf16"
+    if name not in PRECISIONS:
+        raise unknown("precision", name, ["auto", *PRECISIONS])
+    return PRECISIONS[name]

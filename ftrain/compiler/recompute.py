@@ -1,0 +1,55 @@
+"""Which of the forward pass's values are kept for the backward pass, which redoes the rest."""
+
+from collections.abc import Container, Sequence
+
+from torch import Tensor, fx
+
+from ftrain.compiler.graph import is_collective, is_view, producer, value
+from ftrain.core.torch_internals import collectives
+
+_PRODUCTS = ("product", "attention", "convolution", "head_")
+
+
+def kept(
+    forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str, cp_group: str
+) -> set[fx.Node]:
+    """`forward` is in order, and `activations` are its inputs that are no weights.
+
+    "selective" keeps what products, collectives and reductions return, and "none" also what products
+    take, so that only elementwise work is redone. What comes from weights alone (a cast), from positions
+    alone (a mask) or from other cp ranks (the keys of the whole row) is never kept.
+    """
+    if remat == "full":
+        return set()
+    results, operands, own = set(), set(), set()
+    for node in forward:
+        inputs = producer(node).all_input_nodes
+        if node.target is collectives.wait_tensor.default:
+            if cp_group not in inputs[0].args:
+                results.add(node)
+        elif _is_product(producer(node)):
+            results.add(node)
+            operands.update(map(_base, inputs))
+        if node in results or node in activations:
+            own.add(node)
+        elif not is_collective(node) and any(each in own for each in inputs):
+            own.add(node)
+            if not is_view(node) and 0 < 2 * _numel(node) <= max(map(_numel, inputs)):
+                results.add(node)
+    chosen = results | (operands & own) if remat == "none" else results
+    return {node for node in chosen if isinstance(value(node), Tensor)}
+
+
+def _is_product(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    return name.endswith("mm") or any(word in name for word in _PRODUCTS)
+
+
+def _base(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = producer(node).all_input_nodes[0]
+    return node
+
+
+def _numel(node: fx.Node) -> int:
+    return value(node).numel() if isinstance(value(node), Tensor) else 0

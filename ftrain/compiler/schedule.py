@@ -1,0 +1,92 @@
+"""Pipeline schedules: one order of all work and all transfers, of which each rank runs its share.
+
+The order comes from a simulation in which nothing starts before its input exists. Every rank follows
+that one order, so the earliest unfinished event always has its ranks waiting for it: there is no
+deadlock, even if every send blocks until it is received.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+
+from ftrain.core.errors import UserError, unknown
+
+SCHEDULES = ("1f1b", "gpipe", "interleaved")
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    schedule: str = "1f1b"
+    chunks: int = 1
+
+    def __post_init__(self) -> None:
+        if self.schedule not in SCHEDULES:
+            raise unknown("pipeline schedule", self.schedule, SCHEDULES)
+        if self.chunks < 1:
+            raise UserError(f"pipeline.chunks must be at least 1, not {self.chunks}.")
+
+
+@dataclass(frozen=True)
+class Work:
+    stage: int
+    microbatch: int
+    backward: bool
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Hands the result of `work` to the stage that needs it."""
+
+    work: Work
+
+    @property
+    def destination(self) -> int:
+        return self.work.stage + (-1 if self.work.backward else 1)
+
+
+def timeline(schedule: str, ranks: int, stages: int, microbatches: int, train: bool) -> list[Work | Transfer]:
+    """Stage s runs on rank s % ranks. A backward pass is taken to last twice as long as a forward one."""
+    started = {backward: [0] * stages for backward in (False, True)}
+    finished = {backward: [0] * stages for backward in (False, True)}
+    all_forward_first = schedule == "gpipe" and ranks > 1
+
+    def ready(stage: int, backward: bool) -> bool:
+        microbatch = started[backward][stage]
+        if backward:
+            source = finished[False][stage] if stage == stages - 1 else finished[True][stage + 1]
+            return (
+                train
+                and microbatch < source
+                and (not all_forward_first or finished[False][-1] == microbatches)
+            )
+        held = microbatch - started[True][stage]
+        has_room = not train or all_forward_first or held < min(stages - stage, 2 * ranks)
+        return has_room and microbatch < (finished[False][stage - 1] if stage else microbatches)
+
+    def urgency(work: Work) -> tuple[bool, int, int]:
+        # Microbatches pass through a rank's stages in rounds of `ranks`, which keeps every rank fed.
+        return not work.backward, work.microbatch // ranks, -work.stage if work.backward else work.stage
+
+    events: list[Work | Transfer] = []
+    running: dict[int, tuple[int, Work]] = {}
+    for now in count():
+        for rank, (end, work) in list(running.items()):
+            if end == now:
+                del running[rank]
+                finished[work.backward][work.stage] += 1
+                if 0 <= Transfer(work).destination < stages:
+                    events.append(Transfer(work))
+        for rank in sorted(set(range(ranks)) - running.keys()):
+            options = [
+                Work(stage, started[backward][stage], backward)
+                for stage in range(rank, stages, ranks)
+                for backward in (False, True)
+                if ready(stage, backward)
+            ]
+            if options:
+                work = min(options, key=urgency)
+                started[work.backward][work.stage] += 1
+                running[rank] = now + 1 + work.backward, work
+                events.append(work)
+        if not running:
+            break
+    return events

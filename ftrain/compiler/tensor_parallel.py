@@ -1,0 +1,156 @@
+"""The primitives on DTensors of the tp axis: each moves its operands, then works on local tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from ftrain.compiler.mesh import leaves_a_rank_empty
+from ftrain.core.box import Box
+
+WHOLE, SUMMAND = Replicate(), Partial()
+
+
+def as_dtensor(
+    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """With the whole shape stated, shards may be uneven."""
+    strides = [1] * len(shape)
+    for dim in reversed(range(len(shape) - 1)):
+        strides[dim] = strides[dim + 1] * shape[dim + 1]
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides))
+
+
+def placement_of(x: Tensor) -> Placement:
+    return x.placements[0] if isinstance(x, DTensor) else WHOLE
+
+
+def settled(placement: Placement) -> Placement:
+    """Where the gradient of a tensor lies: that of a sum goes whole to each of its terms."""
+    return WHOLE if placement.is_partial() else placement
+
+
+class _Convert(torch.autograd.Function):
+    """DTensor's own conversions differ between releases in where they put a gradient, so it is stated."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Callable[[Any], Tensor], back: Callable[[Any], Tensor]) -> Tensor:
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None
+
+
+class TensorParallel:
+    """With no mesh there is one tp rank, every tensor is plain, and each method reduces to its kernel."""
+
+    def __init__(self, mesh: DeviceMesh | None, axes: Sequence[str]) -> None:
+        self.mesh, self.axes = mesh, axes
+        self.size, self.index = (mesh.size(), mesh.get_local_rank()) if mesh else (1, 0)
+        self._shared: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def box(self, shape: Sequence[int], placement: Placement) -> Box:
+        box = Box.whole(shape)
+        return box.chunk(placement.dim, self.size, self.index) if isinstance(placement, Shard) else box
+
+    def wrap(self, local: Tensor, placement: Placement, shape: Sequence[int]) -> Tensor:
+        return as_dtensor(local.contiguous(), self.mesh, [placement], shape) if self.mesh else local
+
+    def unwrap(self, x: Tensor, placement: Placement) -> Tensor:
+        if self.mesh is None:
+            return x
+        placed = x if isinstance(x, DTensor) else as_dtensor(x, self.mesh, [WHOLE], x.shape)
+        return placed.redistribute(placements=[placement]).to_local()
+
+    def local(
+        self, x: Tensor, placement: Placement, gradient: Placement | None = None, defer: bool = False
+    ) -> Tensor:
+        """`x` moved to `placement`, as a plain tensor whose gradient lies at `gradient`.
+
+        That gradient returns to where `x` was, unless `defer` leaves it to be summed once a step.
+        """
+        if self.mesh is None:
+            return x
+
+        def back(local: Tensor) -> Tensor:
+            found: Any = self.wrap(local, gradient or placement, x.shape)
+            return found if defer else found.redistribute(placements=[settled(placement_of(x))])
+
+        return _Convert.apply(x, lambda x: self.unwrap(x, placement), back)
+
+    def placed(self, local: Tensor, placement: Placement, shape: Sequence[int]) -> Tensor:
+        if self.mesh is None:
+            return local
+        return _Convert.apply(
+            local, lambda x: self.wrap(x, placement, shape), lambda dy: self.unwrap(dy, settled(placement))
+        )
+
+    def shared(self, x: Tensor) -> Tensor:
+        """All of `x`, for ranks that each do part of the work. All its users share one gather and one sum."""
+        if id(x) not in self._shared:
+            self._shared[id(x)] = x, self.local(x, WHOLE, SUMMAND)
+        return self._shared[id(x)][1]
+
+    def constrain(self, x: Tensor, axes: Sequence[str]) -> Tensor:
+        dims = (axes.index(axis) for axis in self.axes if axis in axes)
+        dim = next((dim for dim in dims if not leaves_a_rank_empty(x.shape[dim], self.size)), None)
+        placement = WHOLE if dim is None else Shard(dim)
+        return self.placed(self.local(x, placement), placement, x.shape)
+
+    def linear(
+        self, kernel: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int
+    ) -> Tensor:
+        rows, outputs, split = x.ndim - inputs, weight.ndim - inputs, placement_of(weight)
+        lies: Placement
+        if isinstance(split, Shard) and split.dim < outputs:
+            operand, lies, bias_at = self.shared(x), Shard(rows + split.dim), (split, split)
+        elif isinstance(split, Shard):
+            operand, lies, bias_at = (
+                self.local(x, Shard(rows + split.dim - outputs)),
+                SUMMAND,
+                (WHOLE, SUMMAND),
+            )
+        else:
+            own = placement_of(x)
+            lies = own if isinstance(own, Shard) and own.dim < rows else WHOLE
+            operand, split, bias_at = self.local(x, lies), WHOLE, (WHOLE, WHOLE if lies == WHOLE else SUMMAND)
+        matrix = self.local(weight, split, split if isinstance(split, Shard) else bias_at[1], defer=True)
+        y = kernel(operand, matrix, inputs=inputs)
+        if bias is not None:
+            offset = self.local(bias, *bias_at, defer=True)
+            y = y + (offset / self.size if lies == SUMMAND else offset)
+        return self.placed(y, lies, (*x.shape[:rows], *weight.shape[:outputs]))
+
+    def embedding(self, kernel: Callable[..., Tensor], ids: Tensor, table: Tensor) -> Tensor:
+        split, shape = settled(placement_of(table)), (*ids.shape, table.shape[1])
+        ids, rows = self.unwrap(ids, WHOLE), self.local(table, split, defer=True)
+        if split != Shard(0):
+            return self.placed(kernel(ids, rows), Shard(ids.ndim) if split == Shard(1) else WHOLE, shape)
+        ids = ids - self.box(table.shape, split).offsets[0]
+        nearest = ids.clamp(0, len(rows) - 1)
+        return self.placed(kernel(nearest, rows) * (nearest == ids)[..., None], SUMMAND, shape)
+
+    def attention(self, kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        split = Shard(2) if placement_of(q) == Shard(2) else WHOLE
+        heads, kv_heads = q.shape[2], k.shape[2]
+        if split == WHOLE or kv_heads == heads or kv_heads % self.size == 0:
+            keys, values = self.local(k, split), self.local(v, split)
+        else:
+            # This rank's query heads do not end where a group ends, so each gets its own copy.
+            mine = self.box(q.shape, split).slices[2]
+            keys, values = (
+                self.shared(x).repeat_interleave(heads // kv_heads, 2)[:, :, mine] for x in (k, v)
+            )
+        return self.placed(kernel(self.local(q, split), keys, values), split, (*q.shape[:3], v.shape[3]))
+
+    def head(self, kernel: Callable[..., Tensor], x: Tensor, head: Tensor) -> Tensor:
+        """`kernel(x, rows of the head, the first one's id, ranks that share the head)` gives the loss."""
+        if placement_of(head) != Shard(0):
+            return self.placed(kernel(self.local(x, WHOLE), self.local(head, WHOLE), 0, 1), WHOLE, ())
+        first = self.box(head.shape, Shard(0)).offsets[0]
+        return self.placed(kernel(self.shared(x), self.local(head, Shard(0)), first, self.size), WHOLE, ())

@@ -1,0 +1,123 @@
+"""The optimizer's half of a step, written on whole trees: average, update, and skip what is not finite."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ftrain.compiler.plan import Plan, TensorPlan
+from ftrain.compiler.treewise import Slot, TreeProgram, Where, compile_treewise
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.tree import Tree
+from ftrain.optim import Transform, global_norm
+
+# The scale multiplies the loss's sum, not its mean, so it is small beside other trainers'.
+_FIRST_SCALE, _STEPS_TO_GROW = 16.0, 200
+
+
+def first_metrics(plan: Plan) -> dict[str, float]:
+    """The metrics of step 0. The counters among them carry on from step to step."""
+    scaling = {"loss_scale": _FIRST_SCALE, "steps_at_scale": 0.0} if plan.precision.scales_loss else {}
+    return {
+        "loss": float("nan"),
+        "grad_norm": float("nan"),
+        "skipped": 0.0,
+        "skipped_in_a_row": 0.0,
+        **scaling,
+    }
+
+
+def compile_init(plan: Plan, optimizer: Transform, where: Where) -> TreeProgram:
+    def init(given: Tree) -> Tree:
+        return {"opt": optimizer.init(_widened(given["params"]))}
+
+    return compile_treewise(init, {"params": _trainable(plan)}, lambda *each: _slot_for(plan, *each), where)
+
+
+def compile_update(
+    plan: Plan, optimizer: Transform, opt: Tree[Slot], terms: Iterable[str], where: Where
+) -> TreeProgram:
+    """`terms` names the sums that the loss returns."""
+
+    def update(given: Tree) -> Tree:
+        totals, before = given["totals"], given["metrics"]
+        params, state = _widened(given["params"]), _widened(given["opt"])
+        count = torch.where(totals["count"] > 0, totals["count"], 1)
+        share = 1 / (count * before.get("loss_scale", 1))
+        grads = tree.map(lambda g: g.float() * share, given["grads"])
+        norm = global_norm(grads)
+        finite = norm.isfinite()
+        updates, following = optimizer.update(grads, state, params)
+        if tree.flatten(following).keys() != tree.flatten(state).keys():
+            raise UserError(
+                "The optimizer's update must return a state with the same paths as its init gave."
+            )
+        rates = [rate for path, rate in tree.flatten(following).items() if tree.matches(path, ["lr", "*.lr"])]
+        return {
+            "params": tree.map(lambda p, u: torch.where(finite, p + u, p), params, updates),
+            "opt": tree.map(lambda old, new: torch.where(finite, new, old), state, following),
+            "metrics": {
+                **{name: total / count for name, total in totals.items()},
+                **({"lr": rates[0]} if rates else {}),
+                "count": totals["count"],
+                "grad_norm": norm,
+                **_counters(before, finite),
+            },
+        }
+
+    scalar = Slot((), torch.float32)
+    inputs = {
+        "params": _trainable(plan),
+        "grads": _trainable(plan),
+        "opt": opt,
+        "totals": dict.fromkeys(terms, scalar),
+        "metrics": dict.fromkeys(first_metrics(plan), scalar),
+    }
+    return compile_treewise(update, inputs, lambda *each: _slot_for(plan, *each), where)
+
+
+def _counters(before: dict[str, Tensor], finite: Tensor) -> dict[str, Tensor]:
+    counters = {
+        "skipped": before["skipped"] + ~finite,
+        "skipped_in_a_row": torch.where(finite, 0, before["skipped_in_a_row"] + 1),
+    }
+    if "loss_scale" in before:
+        steady = before["steps_at_scale"] + 1
+        grows = steady >= _STEPS_TO_GROW
+        counters["loss_scale"] = before["loss_scale"] * torch.where(finite, 1.0 + grows, 0.5)
+        counters["steps_at_scale"] = torch.where(finite & ~grows, steady, 0)
+    return counters
+
+
+def _widened(values: Tree[Tensor]) -> Tree[Tensor]:
+    return tree.map(lambda x: x.float() if x.dtype == torch.bfloat16 else x, values)
+
+
+def _like(tensor: TensorPlan, dtype: torch.dtype) -> Slot:
+    return Slot(tensor.shape, dtype, tensor.optimizer, tensor.owners, tensor.readers)
+
+
+def _trainable(plan: Plan) -> Tree[Slot]:
+    """The parameters as the optimizer sees them: a frozen one is None."""
+    return tree.map_with_path(
+        lambda path, _: (
+            _like(plan.tensors[path], plan.precision.storage) if plan.tensors[path].trainable else None
+        ),
+        plan.model.params,
+    )
+
+
+def _slot_for(plan: Plan, path: str, result: Tensor) -> Slot:
+    parts = path.split(".")
+    endings = (".".join(parts[start:]) for start in range(1, len(parts))) if parts[0] != "metrics" else ()
+    tensor = next((plan.tensors[ending] for ending in endings if ending in plan.tensors), None)
+    if tensor is None:
+        return Slot(tuple(result.shape), result.dtype)
+    if tuple(result.shape) == tensor.shape:
+        return _like(tensor, plan.precision.storage if result.dtype == torch.float32 else result.dtype)
+    if parts[0] == "params":
+        raise UserError(
+            f"The optimizer's update for {path} has shape {tuple(result.shape)}, not {tensor.shape}."
+        )
+    return Slot(tuple(result.shape), result.dtype, (), tensor.owners, tensor.readers)

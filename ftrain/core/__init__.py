@@ -1,0 +1,1 @@
+"""What models, optimizers and the compiler all speak: trees, declarations, keys and state."""

@@ -1,0 +1,16 @@
+"""The one error that means "mend your input", as opposed to a fault in ftrain."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """Wrong input. The message names the cause and the mend; the command line exits with 2."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`, with the nearest one that is."""
+    choices = sorted(known)
+    nearest = get_close_matches(name.lower(), choices, n=1)
+    mend = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    return UserError(f"Unknown {what} {name!r}. {mend}")

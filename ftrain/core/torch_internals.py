@@ -1,0 +1,51 @@
+"""Every private torch name that ftrain uses. A new torch release can break this file alone."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
+from torch.utils import _pytree as pytree
+
+__all__ = ["VALUE_DEPENDENT", "FakeTensorMode", "collectives", "pytree"]
+
+VALUE_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+
+collectives: Any = torch.ops._c10d_functional
+
+
+def mutates(operator: Any) -> bool:
+    return hasattr(operator, "_schema") and operator._schema.is_mutable
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def scaled_product(a: Tensor, b: Tensor, scales: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch._scaled_mm(a, b, scales[0], scales[1], out_dtype=dtype)
+
+
+def group_size(name: Any) -> int:
+    return torch.distributed.distributed_c10d._resolve_process_group(name).size()
+
+
+def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> None:
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler:
+        return False
+    return True

@@ -1,0 +1,80 @@
+"""Pytrees whose leaves are named by dotted paths, such as "blocks.0.mlp.up". None is no leaf."""
+
+# torch's own pytrees are private, and their paths cost more than a small model's whole update.
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias, TypeVar
+
+Leaf = TypeVar("Leaf")
+Tree: TypeAlias = Leaf | Any
+
+
+class Node:
+    """Mappings, lists and tuples are branches, and so is a dataclass that derives from this."""
+
+
+def _children(tree: Tree) -> Mapping[Any, Tree] | None:
+    if isinstance(tree, list | tuple):
+        return dict(enumerate(tree))
+    if isinstance(tree, Node):
+        return {field.name: getattr(tree, field.name) for field in fields(tree)}  # type: ignore[arg-type]
+    return tree if isinstance(tree, Mapping) else None
+
+
+def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
+    """The leaves by path: `{"a": [x, y]}` gives `{"a.0": x, "a.1": y}`."""
+    found: dict[str, Any] = {}
+
+    def visit(node: Tree, path: str) -> None:
+        if (children := _children(node)) is not None:
+            for key, child in children.items():
+                visit(child, f"{path}.{key}" if path else str(key))
+        elif node is not None:
+            found[path] = node
+
+    visit(tree, prefix)
+    return found
+
+
+def leaves(tree: Tree) -> list[Any]:
+    return list(flatten(tree).values())
+
+
+def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """`fn(leaf, *matching leaves of rest)` at each leaf of `tree`."""
+    return map_with_path(lambda _, *values: fn(*values), tree, *rest)
+
+
+def map_with_path(fn: Callable[..., Any], tree: Tree, *rest: Tree, prefix: str = "") -> Tree:
+    """As `map`, with the leaf's path as the first argument."""
+    if (children := _children(tree)) is None:
+        return None if tree is None else fn(prefix, tree, *rest)
+    others: list[Any] = [_children(other) for other in rest]
+    mapped = {
+        key: map_with_path(
+            fn, child, *(o[key] for o in others), prefix=f"{prefix}.{key}" if prefix else str(key)
+        )
+        for key, child in children.items()
+    }
+    if isinstance(tree, Mapping):
+        return mapped
+    return type(tree)(mapped.values()) if type(tree) in (list, tuple) else type(tree)(*mapped.values())
+
+
+def refill(tree: Tree, values: Iterable[Any]) -> Tree:
+    """A tree of the same structure that holds `values`, in the order of `leaves`."""
+    remaining = iter(values)
+    return map(lambda _: next(remaining), tree)
+
+
+def subtree(tree: Tree, path: str) -> Tree:
+    """What lies at `path`; "" is the whole tree."""
+    for key in filter(None, path.split(".")):
+        tree = tree[key] if isinstance(tree, Mapping) else tree[int(key)]
+    return tree
+
+
+def matches(path: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(path, glob) for glob in globs)

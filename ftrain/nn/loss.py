@@ -1,0 +1,18 @@
+"""Losses. Each returns a sum and a count, since means of means would depend on the layout."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ftrain.core.model import IGNORED
+from ftrain.core.primitive import primitive
+
+
+@primitive
+def cross_entropy(x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed loss of the logits `x @ head.T`, and the number of targets other than -100.
+
+    It takes the head, and not logits, so that a compiled step never has to hold all of them.
+    """
+    logits = F.linear(x.to(head.dtype), head).float().flatten(0, -2)
+    total = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    return total, (targets != IGNORED).sum()

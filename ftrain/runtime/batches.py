@@ -1,0 +1,137 @@
+"""From the batch that a user gives to the checked rows and positions that this rank works on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ftrain.compiler.lowering import IdRange
+from ftrain.compiler.mesh import AXES, Mesh
+from ftrain.compiler.pieces import Value
+from ftrain.compiler.plan import Plan
+from ftrain.compiler.tensor_parallel import as_dtensor
+from ftrain.compiler.treewise import placements
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.model import IGNORED
+from ftrain.core.tree import Tree
+from ftrain.runtime.world import World, device_type, join, local
+
+_ROWS = (("dp", "fsdp"),)
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank's rows of the global batch, whole in every other dimension."""
+
+    tensors: Tree[Tensor]
+    rows: range
+    microbatches: int
+
+    def describe(self, cp: int) -> Tree[Value]:
+        """One microbatch, as one of `cp` ranks sees it."""
+
+        def one(x: Tensor) -> Value:
+            shape = (len(x) // self.microbatches, *(size // cp for size in x.shape[1:2]), *x.shape[2:])
+            return Value(shape, shape, x.dtype)
+
+        return tree.map(one, self.tensors)
+
+
+def place(rows: Tree[Tensor], mesh: Mesh, device: str = "auto") -> Tree[Tensor]:
+    """The global batch whose share on this rank is `rows`. Ranks with one `data_rank` give the same rows."""
+    world = join(mesh, device_type(device))
+    every = world.device_mesh(tuple(range(mesh.pp)), AXES)
+    if every is None:
+        return rows
+
+    def placed(x: Tensor) -> Tensor:
+        return as_dtensor(x, every, placements(_ROWS, every), (len(x) * mesh.data_ranks, *x.shape[1:]))
+
+    return tree.map(placed, as_tensors(rows))
+
+
+def data_rank(mesh: Mesh, device: str = "auto") -> int:
+    """Which of the `mesh.data_ranks` shares of a batch this rank reads."""
+    coordinates = join(mesh, device_type(device)).place
+    return coordinates["dp"] * mesh.fsdp + coordinates["fsdp"]
+
+
+def as_tensors(batch: Tree) -> Tree[Tensor]:
+    def tensor(path: str, x: object) -> Tensor:
+        if not isinstance(x, Tensor | np.ndarray) or x.ndim == 0:
+            raise UserError(
+                f"The batch's {path or 'value'} must be a tensor whose first dimension is the rows."
+            )
+        x = torch.tensor(x) if isinstance(x, np.ndarray) else x
+        return x if x.dtype.is_floating_point or x.dtype in (torch.bool, torch.uint8) else x.long()
+
+    return tree.map_with_path(tensor, batch)
+
+
+def take_share(plan: Plan, world: World, batch: Tree[Tensor]) -> Share:
+    lengths = {path: len(x) for path, x in tree.flatten(batch).items()}
+    if len(set(lengths.values())) != 1:
+        raise UserError(
+            f"The batch's tensors must all have the same number of rows, but they have {lengths}."
+        )
+    total = max(lengths.values())
+    microbatches, _ = plan.split(total)
+    (mine,) = plan.mesh.box([total], _ROWS, world.place).slices
+
+    def share(x: Tensor) -> Tensor:
+        if x.ndim > 1:
+            plan.spans(x.shape[1], 0)
+        if not isinstance(x, DTensor):
+            return x[mine]
+        every = world.device_mesh(tuple(range(plan.mesh.pp)), AXES)
+        ours = every is not None and x.device_mesh == every and list(x.placements) == placements(_ROWS, every)
+        return local(x) if ours else x.full_tensor()[mine]
+
+    return Share(tree.map(share, batch), range(mine.start, mine.stop), microbatches)
+
+
+def microbatches(plan: Plan, world: World, share: Share) -> list[tuple[Tensor, ...]]:
+    """The leaves of each microbatch, on the device, with this cp rank's positions alone."""
+
+    def moved(x: Tensor) -> Tensor:
+        if plan.mesh.cp > 1 and x.ndim > 1:
+            x = torch.cat([x[:, s.start : s.stop] for s in plan.spans(x.shape[1], world.place["cp"])], 1)
+        x = x.contiguous()
+        return (x.pin_memory() if x.is_cpu and plan.device != "cpu" else x).to(
+            world.device, non_blocking=True
+        )
+
+    return list(zip(*(moved(x).chunk(share.microbatches) for x in tree.leaves(share.tensors)), strict=True))
+
+
+def check_ids(batch: Tree[Tensor], ranges: Iterable[tuple[int, IdRange]]) -> None:
+    named = list(tree.flatten(batch).items())
+    for index, allowed in ranges:
+        path, ids = named[index][0], local(named[index][1])
+        wrong = ((ids < 0) | (ids >= allowed.limit)) & ((ids != IGNORED) | (not allowed.may_be_ignored))
+        if wrong.any():
+            raise UserError(
+                f"The batch's {path} holds the id {int(ids[wrong][0])}, but the model knows ids 0 to "
+                f"{allowed.limit - 1}. Use the model's own tokenizer, or a larger vocabulary."
+            )
+
+
+def check_same_on_all_ranks(batch: Tree[Tensor]) -> None:
+    digest = xxhash.xxh3_64()
+    for x in tree.leaves(batch):
+        digest.update(repr(x.shape).encode())
+        if not isinstance(x, DTensor):
+            digest.update(x.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+    found: list[int | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(found, digest.intdigest())
+    if len(set(found)) > 1:
+        raise UserError(
+            "The ranks gave step() different batches. Give each the whole global batch, or "
+            "turn each rank's own rows into one with ft.place(rows, mesh)."
+        )

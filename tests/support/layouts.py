@@ -1,0 +1,55 @@
+"""Random layouts with awkward sizes, each a function of its seed."""
+
+import itertools
+import math
+import random
+
+import ftrain as ft
+from tests.support.parity import Case
+
+AXES = ("dp", "fsdp", "tp", "cp", "pp")
+
+
+def draw(seed, ranks=(2, 3, 4, 6, 8), compile=False):
+    r = random.Random(seed)
+    count = r.choice(ranks)
+    shapes = [sizes for sizes in itertools.product((1, 2, 3, 4), repeat=5) if math.prod(sizes) == count]
+    mesh = dict(zip(AXES, r.choice(shapes), strict=True))
+    schedule, chunks = r.choice([("1f1b", 1), ("gpipe", 1), ("interleaved", 2)])
+    heads = r.choice({1: [1, 3, 4], 2: [2, 3, 5, 6], 3: [3, 5, 6], 4: [4, 7, 8]}[mesh["tp"]])
+    family = r.choice(["llama", "gpt2"])
+    settings = {
+        "layers": max(1, mesh["pp"] * chunks - 2) + r.randrange(3),
+        "heads": heads,
+        "width": heads * r.choice([2, 6]),
+        "ffn": r.choice([19, 32, 43]),
+        "vocab": r.choice([31, 64, 101]),
+        "tie": r.random() < 0.5,
+        "dropout": r.choice([0.0, 0.0, 0.3]),
+    }
+    if family == "llama":
+        settings["kv_heads"] = r.choice([n for n in range(1, heads + 1) if heads % n == 0])
+        settings |= r.choice([{}, {}, {"window": 5}, {"qkv_bias": True}, {"qk_norm": True}])
+    sharding = ft.Sharding(
+        zero1=r.random() < 0.5, sequence_parallel=r.random() < 0.6, reshard=r.choice([None, True, False])
+    )
+    options = {
+        "sharding": sharding,
+        "pipeline": ft.Pipeline(schedule, chunks),
+        "microbatch": r.choice([None, 1, 2]),
+        "remat": r.choice(["none", "selective", "full"]),
+        "donate": r.random() < 0.5,
+        "compile": compile,
+    }
+    optimizer, clip = r.choice([("sgd", 0.0), ("sgd", 0.0), ("sgd", 0.05), ("adamw", 0.05)])
+    return Case(
+        family,
+        settings,
+        mesh,
+        options,
+        optimizer,
+        clip,
+        rows=mesh["dp"] * mesh["fsdp"] * r.choice([1, 2, 3, 5]),
+        length=2 * mesh["cp"] * r.choice([1, 3, 5]) + (r.randrange(2) if mesh["cp"] == 1 else 0),
+        documents=r.random() < 0.3,
+    )

@@ -1,0 +1,70 @@
+"""Pools of ranks that live for the whole test session, so that torch is imported once."""
+
+import atexit
+import multiprocessing
+import os
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["ftrain.runtime.api", "torch._dynamo", "tests.support.parity"])
+
+
+def _serve(rank, size, store, jobs):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=300), size, rank)
+    while job := jobs.recv():
+        fn, args, kwargs = job
+        try:
+            jobs.send((True, fn(*args, **kwargs)))
+        except BaseException:
+            jobs.send((False, traceback.format_exc()))
+
+
+class _Pool:
+    def __init__(self, size):
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(rank, size, f"{self.folder.name}/store", theirs))
+            process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+        atexit.register(self.close)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+
+
+_pools = {}
+
+
+def on_ranks(size, fn, *args, **kwargs):
+    """What `fn` returns on each of `size` ranks. `fn` must be importable, from tests/support."""
+    if size == 1:
+        return [fn(*args, **kwargs)]
+    pool = _pools.pop(size, None) or _Pool(size)
+    for pipe in pool.pipes:
+        pipe.send((fn, args, kwargs))
+    results = {}
+    try:
+        while len(results) < size:
+            ready = wait([pipe for pipe in pool.pipes if pipe not in results], timeout=900)
+            assert ready, "The ranks hang."
+            for pipe in ready:
+                succeeded, results[pipe] = pipe.recv()
+                assert succeeded, f"Rank {pool.pipes.index(pipe)} failed:\n{results[pipe]}"
+    except BaseException:
+        pool.close()
+        raise
+    _pools[size] = pool
+    return [results[pipe] for pipe in pool.pipes]
