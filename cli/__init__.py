@@ -1,0 +1,1 @@
+"""The `ftrain` command. Each subcommand parses, calls the library, and prints."""

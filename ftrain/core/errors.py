@@ -14,3 +14,7 @@ def unknown(what: str, name: str, known: Iterable[str]) -> UserError:
     nearest = get_close_matches(name.lower(), choices, n=1)
     mend = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
     return UserError(f"Unknown {what} {name!r}. {mend}")
+
+
+class RunError(RuntimeError):
+    """A failure whose cause is known, such as a full disk, so that a traceback would add nothing."""

@@ -55,10 +55,22 @@ def join(mesh: Mesh, kind: str, timeout: float = TIMEOUT_SECONDS) -> "World":
             f"Start {mesh.size} (`torchrun --nproc-per-node {mesh.size}`), or change the mesh."
         )
     if not dist.is_initialized():
-        backend = "gloo" if kind == "cpu" else f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(kind)}"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        start_process_group("env://", kind, timeout)
         atexit.register(leave)
     return _shared_world(mesh, kind, timeout, dist.group.WORLD)
+
+
+def start_process_group(meeting: str, kind: str, timeout: float) -> None:
+    # Joining has its own, generous limit: ranks reach it at very different times.
+    store, rank, size = next(
+        dist.rendezvous(meeting, timeout=timedelta(seconds=max(timeout, TIMEOUT_SECONDS)))
+    )
+    # torchrun keeps its store through a restart, and the dead ranks' addresses with it.
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend = "gloo" if kind == "cpu" else f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(kind)}"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    assert dist.group.WORLD is not None
+    set_timeout(dist.group.WORLD, timedelta(seconds=timeout))
 
 
 def leave() -> None:

@@ -1,0 +1,1 @@
+"""`ftrain run`: from a spec to a finished run folder."""

@@ -1,0 +1,160 @@
+"""Hugging Face's config.json, to and from our configs. A setting that we cannot honour is refused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ftrain.core.errors import UserError
+from ftrain.models import Decoder, Gpt2, Llama
+from ftrain.nn import RopeScaling
+
+Config = Mapping[str, Any]
+
+_GPT2_NAMES = {
+    "layers": "n_layer",
+    "width": "n_embd",
+    "heads": "n_head",
+    "ffn": "n_inner",
+    "vocab": "vocab_size",
+    "context": "n_positions",
+    "norm_eps": "layer_norm_epsilon",
+    "tie": "tie_word_embeddings",
+}
+_LLAMA_NAMES = {
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "ffn": "intermediate_size",
+    "vocab": "vocab_size",
+    "norm_eps": "rms_norm_eps",
+    "tie": "tie_word_embeddings",
+}
+_ROPE_NAMES = {
+    "factor": "factor",
+    "low": "low_freq_factor",
+    "high": "high_freq_factor",
+    "context": "original_max_position_embeddings",
+}
+
+# What transformers assumes where a config is silent.
+_GPT2 = {"layers": 12, "width": 768, "heads": 12, "vocab": 50257}
+_LLAMA = {"layers": 32, "width": 4096, "heads": 32, "ffn": 11008, "vocab": 32000, "norm_eps": 1e-6}
+_QWEN = _LLAMA | {"ffn": 22016, "vocab": 151936, "kv_heads": 32}
+_LLAMAS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("LlamaForCausalLM", _LLAMA),
+    "mistral": ("MistralForCausalLM", _LLAMA | {"ffn": 14336, "kv_heads": 8}),
+    "qwen2": ("Qwen2ForCausalLM", _QWEN | {"qkv_bias": True}),
+    "qwen3": ("Qwen3ForCausalLM", _QWEN | {"qk_norm": True, "head_dim": 128}),
+}
+
+# The values that leave the outputs as ours are. An absent setting does too.
+_HARMLESS = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "hidden_act": ("silu", "swish"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "is_causal": (True,),
+    "partial_rotary_factor": (1,),
+    "quantization_config": (),
+    "per_layer_config": ({},),
+}
+
+
+def from_hf(config: Config, source: str) -> Decoder:
+    kind = config.get("model_type")
+    if kind != "gpt2" and kind not in _LLAMAS:
+        raise UserError(f"{source} is a {kind!r} model. ftrain reads gpt2, {', '.join(_LLAMAS)}.")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    for name, harmless in _HARMLESS.items():
+        found = rope.get(name, config.get(name))
+        if found is not None and found not in harmless and (kind, name) != ("qwen2", "attention_bias"):
+            raise _unsupported(source, name, found)
+
+    def renamed(names: Mapping[str, str]) -> dict[str, Any]:
+        return {ours: config[theirs] for ours, theirs in names.items() if theirs in config}
+
+    if kind == "gpt2":
+        return Gpt2(**_GPT2 | renamed(_GPT2_NAMES))
+    settings = _LLAMAS[kind][1] | renamed(_LLAMA_NAMES)
+    return Llama(
+        **settings,
+        rope_base=float(rope.get("rope_theta") or config.get("rope_theta") or 1e4),
+        rope_scaling=_scaling(rope, source),
+        window=_window(config, settings["layers"], source),
+    )
+
+
+def _scaling(rope: Config, source: str) -> RopeScaling | None:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "default":
+        return None
+    if kind != "llama3" or not set(_ROPE_NAMES.values()) <= rope.keys():
+        raise _unsupported(source, "rope_scaling", dict(rope))
+    return RopeScaling(**{ours: rope[theirs] for ours, theirs in _ROPE_NAMES.items()})
+
+
+def _window(config: Config, layers: int, source: str) -> int | None:
+    window = config.get("sliding_window", 4096)
+    if config["model_type"] == "mistral":
+        return window
+    if config["model_type"] == "llama" or not config.get("use_sliding_window") or window is None:
+        return None
+    sliding = {kind == "sliding_attention" for kind in config.get("layer_types") or []}
+    sliding = sliding or {layer >= config.get("max_window_layers", 28) for layer in range(layers)}
+    if len(sliding) > 1:
+        raise _unsupported(
+            source, "use_sliding_window", "true for some layers only (max_window_layers, layer_types)"
+        )
+    return window if sliding.pop() else None
+
+
+def _unsupported(source: str, name: str, value: object) -> UserError:
+    return UserError(
+        f"The config of {source} has {name} = {value}, which changes the model's outputs and which ftrain "
+        "does not implement. Use a model without it."
+    )
+
+
+def to_hf(c: Decoder, context: int) -> dict[str, Any]:
+    """`context` is the longest row that a model without learned positions was trained on."""
+    if isinstance(c, Gpt2):
+        return {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            **{theirs: getattr(c, ours) for ours, theirs in _GPT2_NAMES.items()},
+            "activation_function": "gelu_new",
+            "embd_pdrop": c.dropout,
+            "resid_pdrop": c.dropout,
+            "attn_pdrop": 0.0,
+        }
+    assert isinstance(c, Llama)
+    if c.qkv_bias and c.qk_norm:
+        raise UserError(
+            "No Hugging Face model has both qkv_bias and qk_norm, so this one cannot be exported to it."
+        )
+    kind = "qwen2" if c.qkv_bias else "qwen3" if c.qk_norm else "mistral" if c.window else "llama"
+    scaling = c.rope_scaling and {"rope_type": "llama3"} | {
+        theirs: getattr(c.rope_scaling, ours) for ours, theirs in _ROPE_NAMES.items()
+    }
+    windowed = {"use_sliding_window": True, "max_window_layers": 0} if kind.startswith("qwen") else {}
+    return {
+        "model_type": kind,
+        "architectures": [_LLAMAS[kind][0]],
+        **{theirs: getattr(c, ours) for ours, theirs in _LLAMA_NAMES.items()},
+        "num_key_value_heads": c.kv_head_count,
+        "head_dim": c.head_size,
+        "intermediate_size": c.ffn_size,
+        "hidden_act": "silu",
+        "max_position_embeddings": max(
+            context, int(c.rope_scaling.context * c.rope_scaling.factor) if c.rope_scaling else 0
+        ),
+        # transformers 4 reads the first two, and 5 the third.
+        "rope_theta": c.rope_base,
+        "rope_scaling": scaling,
+        "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": c.rope_base},
+        **({"sliding_window": c.window, **windowed} if c.window else {}),
+    }

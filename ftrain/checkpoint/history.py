@@ -1,0 +1,51 @@
+"""A run's numbered checkpoints. Their order is by step, never by a file's time."""
+
+import re
+from itertools import count
+
+from upath import UPath
+
+from ftrain.checkpoint import storage
+from ftrain.checkpoint.manifest import NAME
+
+_STEP = re.compile(r"step-(\d{8,})")
+
+
+class History:
+    def __init__(self, run: UPath) -> None:
+        self.folder = run / "checkpoints"
+
+    def at(self, step: int) -> UPath:
+        return self.folder / f"step-{step:08}"
+
+    def steps(self) -> list[int]:
+        """Oldest first, finished or not."""
+        return sorted(
+            int(found[1]) for path in storage.children(self.folder) if (found := _STEP.fullmatch(path.name))
+        )
+
+    def committed(self) -> list[int]:
+        return [step for step in self.steps() if (self.at(step) / NAME).exists()]
+
+    def set_aside(self, step: int) -> UPath:
+        names = (f"{self.at(step).name}{f'.{n}' if n > 1 else ''}.damaged" for n in count(1))
+        target = next(self.folder / name for name in names if not (self.folder / name).exists())
+        storage.move(self.at(step), target)
+        return target
+
+    def prune(self, newest: int, keep: int) -> None:
+        """Called once `newest` is committed; leaves it, and `keep` - 1 before it. 0 keeps all."""
+        for step in [step for step in self.committed() if step <= newest][:-keep]:
+            # The manifest goes last, so that the next pruning finishes one that was cut short.
+            for file in sorted(storage.children(self.at(step)), key=lambda file: file.name == NAME):
+                if file.name == NAME or file.suffix == ".safetensors":
+                    file.unlink()
+            storage.remove_if_empty(self.at(step))
+
+
+def newest_checkpoint(path: UPath) -> UPath | None:
+    """`path` if it is a checkpoint, its newest if it is a run, and else None."""
+    if (path / NAME).exists() or _STEP.fullmatch(path.name):
+        return path
+    history = History(path)
+    return next(map(history.at, reversed(history.committed())), None)

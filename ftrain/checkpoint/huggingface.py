@@ -1,0 +1,122 @@
+"""Hugging Face model folders and hub repositories, in and out."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ftrain.checkpoint.hf_config import from_hf, to_hf
+from ftrain.checkpoint.hf_names import HEAD, foreign_tensors, from_foreign, prefix
+from ftrain.checkpoint.pretrained import Pretrained
+from ftrain.checkpoint.reading import Stored
+from ftrain.checkpoint.tensor_files import header, raw
+from ftrain.checkpoint.torch_files import open_tensors
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.files import model_file, read_json
+from ftrain.models import Decoder
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".ckpt")
+_BUFFERS = ("*rotary_emb.inv_freq", "*.attn.bias", "*.attn.masked_bias")
+_HINTS = ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
+_FILE_BYTES = 5 * 10**9
+
+
+def read_huggingface(source: str) -> Pretrained:
+    alone = Path(source).is_file()
+    file = Path(source) if alone else model_file(source, "config.json")
+    if file is None:
+        raise UserError(
+            f"{source} holds no config.json, params.json or checkpoint. Give a model's or a run's folder."
+        )
+    settings = read_json(file)
+    config = from_hf(settings, source)
+    has_tokenizer = not alone and model_file(source, "tokenizer.json") is not None
+    hints = {name: settings[name] for name in _HINTS if name in settings}
+    return Pretrained(
+        config, lambda: None if alone else _tensors(source, config), source if has_tokenizer else None, hints
+    )
+
+
+def _tensors(source: str, config: Decoder) -> Mapping[str, Stored] | None:
+    files = _weight_files(source)
+    if not files:
+        return None
+    found: dict[str, Callable[[], Tensor]] = {
+        name.removeprefix(prefix(config)): fetch
+        for file in files
+        for name, fetch in open_tensors(file).items()
+        if not tree.matches(name, _BUFFERS)
+    }
+    if config.tie and HEAD in found:
+        # A tied pair may be stored under either name, or both.
+        head, embed = found.pop(HEAD), next(iter(foreign_tensors(replace(config, layers=1))))
+        if not torch.equal(found.setdefault(embed, head)(), head()):
+            raise UserError(
+                f"The config of {source} ties the head to the embedding, but its weights hold two different "
+                "tensors. Set tie_word_embeddings to false in its config.json."
+            )
+    return from_foreign(config, found, source)
+
+
+def _weight_files(source: str) -> list[Path]:
+    def required(name: str) -> Path:
+        if Path(name).name != name or (file := model_file(source, name)) is None:
+            raise UserError(
+                f"The index of {source} lists {name}, which is not in that folder. Fetch the model again."
+            )
+        return file
+
+    for name in _WEIGHTS:
+        if single := model_file(source, name):
+            return [single]
+        if index := model_file(source, f"{name}.index.json"):
+            return [required(each) for each in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    # Only a folder that plainly has no weights means a fresh model; anything else would hide a mistake.
+    if not Path(source).is_dir() or any(file.suffix in _WEIGHT_SUFFIXES for file in Path(source).iterdir()):
+        raise UserError(
+            f"Found neither {' nor '.join(_WEIGHTS)}, nor an index of them, at {source}. Fetch the whole model; "
+            "or, for fresh weights, give the path of its config.json."
+        )
+    return []
+
+
+def write_huggingface(
+    folder: Path,
+    config: Decoder,
+    tensors: Mapping[str, Stored],
+    dtype: torch.dtype,
+    hints: Mapping[str, object],
+) -> None:
+    """Holds one tensor at a time."""
+    settings = to_hf(config, hints.get("max_position_embeddings", 2048))  # type: ignore[arg-type]
+    foreign = {
+        name if name == HEAD else prefix(config) + name: each
+        for name, each in foreign_tensors(config).items()
+    }
+    sizes = {name: prod(each.shape) * dtype.itemsize for name, each in foreign.items()}
+    groups: list[list[str]] = [[]]
+    for name in foreign:
+        if groups[-1] and sum(sizes[each] for each in [*groups[-1], name]) > _FILE_BYTES:
+            groups.append([])
+        groups[-1].append(name)
+    files = {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
+    if len(groups) == 1:
+        files = {_WEIGHTS[0]: groups[0]}
+    else:
+        weight_map = {name: file for file, group in files.items() for name in group}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (folder / f"{_WEIGHTS[0]}.index.json").write_text(json.dumps(index, indent=2))
+    for file, group in files.items():
+        with (folder / file).open("wb") as out:
+            out.write(header({name: (foreign[name].shape, dtype) for name in group}))
+            for name in group:
+                out.write(raw(foreign[name].join(tensors, dtype)))
+    number_format = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    special_ids = {name: hints.get(name) for name in _HINTS[1:]}
+    (folder / "config.json").write_text(json.dumps(settings | number_format | special_ids, indent=2))

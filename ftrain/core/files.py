@@ -1,0 +1,60 @@
+"""Reading users' small files, and finding the files of a model that may be on the Hugging Face hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ftrain.core.errors import UserError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def not_utf8(path: object, error: UnicodeDecodeError) -> UserError:
+    return UserError(
+        f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}). Save it as UTF-8."
+    )
+
+
+def read_text(path: Path, limit: int = 64 << 20) -> str:
+    try:
+        if path.stat().st_size > limit:
+            raise UserError(
+                f"{path} is larger than {limit >> 20} MiB, the limit for such a file. Is it the right one?"
+            )
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise not_utf8(path, error) from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Mend it, or fetch it again.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
+
+
+def model_file(source: str, name: str) -> Path | None:
+    """The file `name` in the folder or hub repository `source`; None if there is no such file in it."""
+    if Path(source).is_dir():
+        return Path(source, name) if Path(source, name).is_file() else None
+    if not _HUB_NAME.fullmatch(source):
+        raise UserError(
+            f"There is no folder {source}. Give a folder that exists, or a hub name like owner/model."
+        )
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source, name))
+    except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
+        if isinstance(error, errors.EntryNotFoundError) and name != "config.json":
+            return None
+        raise UserError(
+            f"{source} is no folder here, and the Hugging Face hub did not give its {name} "
+            f"({type(error).__name__}). Check the name, your access to it, and the network."
+        ) from error

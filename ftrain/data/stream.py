@@ -1,0 +1,41 @@
+"""Memory-mapped arrays read as one sequence of tokens."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import xxhash
+
+_SAMPLE, _SAMPLES = 1 << 16, 1 << 10
+
+
+class Stream:
+    def __init__(self, parts: Sequence[np.ndarray]) -> None:
+        self._parts = [np.asarray(part) for part in parts if len(part)]
+        self._starts = [0, *accumulate(map(len, self._parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def cut(self, start: int, stop: int) -> "Stream":
+        return Stream(self._between(start, stop))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int64), *self._between(start, stop)])
+
+    @cached_property
+    def survey(self) -> tuple[str, int]:
+        """A fingerprint and the largest id: of all tokens, or past 67 million of evenly spread samples."""
+        digest, largest = xxhash.xxh3_64(str(len(self)).encode()), 0
+        for start in range(0, len(self), max(_SAMPLE, len(self) // _SAMPLES)):
+            sample = self.read(start, start + _SAMPLE)
+            digest.update(sample.data)
+            largest = max(largest, int(sample.max()))
+        return digest.hexdigest(), largest
+
+    def _between(self, start: int, stop: int) -> list[np.ndarray]:
+        first, last = bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop)
+        pairs = zip(self._parts[first:last], self._starts[first:last], strict=False)
+        return [part[max(0, start - offset) : stop - offset] for part, offset in pairs]

@@ -1,0 +1,175 @@
+"""Starts a run's ranks through torch's elastic agent, or joins those that torchrun or Slurm has started."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing import forkserver, resource_tracker
+from pathlib import Path
+
+from ftrain.core.errors import RunError, UserError
+from ftrain.trainer.launch_environment import adopt_slurm, is_rank, restart_count
+from ftrain.trainer.signals import STOP_SIGNALS, StopRequest
+from ftrain.trainer.spec import Spec
+
+# torch is imported inside the functions: it starts threads, which must come after StopRequest.
+
+_ERRORS: dict[str, type[Exception]] = {"input": UserError, "failure": RunError}
+
+
+def run(spec: Spec) -> None:
+    adopt_slurm()
+    stop = StopRequest()
+    if is_rank():
+        _run_under_launcher(spec, stop)
+        return
+    if max(spec.mesh.model_dump().values()) > 1:
+        _start_forkserver()
+    stop.then = lambda: os._exit(0)
+    from ftrain.trainer.job import make_job
+    from ftrain.trainer.loop import train
+    from ftrain.trainer.resume import check_resumable
+
+    job = make_job(spec)
+    if not check_resumable(job):
+        job.architecture.weights()
+    stop.then = lambda: None
+    if job.plan.mesh.size == 1:
+        train(job, stop)
+    else:
+        _launch(job.spec, job.plan.mesh.size, stop)
+
+
+def _start_forkserver() -> None:
+    """Ranks fork from one process, which imports torch while this one checks the job."""
+    os.environ.update(GLOO_SOCKET_IFNAME=_loopback(), NCCL_SOCKET_IFNAME=_loopback())
+    multiprocessing.set_forkserver_preload(["ftrain.trainer.loop", "torch._dynamo"])
+    # Starting the resource tracker unblocks the signals, and the server must inherit them blocked.
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    forkserver.ensure_running()
+
+
+def _loopback() -> str:
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
+def _launch(spec: Spec, ranks: int, stop: StopRequest) -> None:
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    _start_forkserver()
+    # The ranks meet through files, so that nothing listens beyond the loopback.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    logging.disable(logging.CRITICAL)
+    with tempfile.TemporaryDirectory(prefix="ftrain-") as scratch:
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=ranks,
+            run_id="ftrain",
+            rdzv_backend="c10d",
+            rdzv_endpoint=f"{scratch}/agent",
+            rdzv_configs={"store_type": "file"},
+            local_addr="127.0.0.1",
+            max_restarts=spec.train.restarts,
+            start_method="forkserver",
+            logs_specs=DefaultLogsSpecs(f"{scratch}/logs"),
+        )
+        failures: list[BaseException] = []
+
+        def agent() -> None:
+            try:
+                elastic_launch(config, _run_own_rank)(spec, scratch)
+            except BaseException as error:
+                failures.append(error)
+
+        # Off the main thread the agent leaves signals alone, and so does not kill ranks that are saving.
+        thread = threading.Thread(target=agent)
+        thread.start()
+        while thread.is_alive():
+            for rank in multiprocessing.active_children() if stop else ():
+                with suppress(ProcessLookupError):
+                    os.kill(rank.pid or 0, signal.SIGUSR1)
+            thread.join(0.1)
+        if failures and isinstance(failures[0], ChildFailedError):
+            codes = {rank: failure.exitcode for rank, failure in failures[0].failures.items()}
+            raise _first_failure(Path(scratch), codes)
+        if failures:
+            raise failures[0]
+
+
+def _first_failure(scratch: Path, exit_codes: dict[int, int]) -> Exception:
+    """Once one rank has gone, the others fail for the lack of it; only the first is worth showing."""
+    reports = sorted(scratch.glob("error.*"))
+    for rank, code in exit_codes.items():
+        if code < 0 and not any(report.name.split(".")[2] == str(rank) for report in reports):
+            hint = " That is often the system, out of memory: lower train.microbatch." * (
+                code == -signal.SIGKILL
+            )
+            return RunError(
+                f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint} The same command resumes."
+            )
+    if not reports:
+        return RunError(f"Ranks ended with these codes and no message: {exit_codes}.")
+    return _ERRORS[reports[0].suffix[1:]](reports[0].read_text())
+
+
+def _run_own_rank(spec: Spec, scratch: str) -> None:
+    stop = StopRequest()
+    threading.Thread(target=_follow_launcher, daemon=True).start()
+    import torch
+
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    if rank == 0:
+        for report in Path(scratch).glob("error.*"):
+            report.unlink()
+    try:
+        _run_rank(spec, stop, f"file://{scratch}/ranks-{restart_count()}?rank={rank}&world_size={ranks}")
+    except Exception as error:
+        kind = "input" if isinstance(error, UserError) else "failure"
+        known = isinstance(error, UserError | RunError)
+        text = str(error) if known else f"Rank {rank} failed:\n{traceback.format_exc()}"
+        Path(scratch, f"error.{time.time_ns()}.{rank}.{kind}").write_text(text)
+        sys.stdout.flush()
+        os._exit(1)
+
+
+def _follow_launcher() -> None:
+    """A rank that outlived its launcher would hold the run's folder against the next run."""
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os._exit(1)
+
+
+def _run_under_launcher(spec: Spec, stop: StopRequest) -> None:
+    try:
+        _run_rank(spec, stop, "env://")
+    except Exception:
+        # A launcher stops the other ranks when one ends. Waiting for that lets one of them speak for all.
+        if not stop and stop.event.wait(0.5 if os.environ["RANK"] == "0" else 5):
+            os._exit(1)
+        raise
+
+
+def _run_rank(spec: Spec, stop: StopRequest, meeting: str) -> None:
+    from ftrain.runtime.world import leave, start_process_group
+    from ftrain.trainer.job import make_job
+    from ftrain.trainer.loop import train
+
+    job = make_job(spec)
+    if job.plan.mesh.size > 1:
+        start_process_group(meeting, job.plan.device, spec.train.timeout)
+    train(job, stop)
+    leave()

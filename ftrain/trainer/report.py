@@ -1,0 +1,58 @@
+"""What a run shows: a live line on a terminal, and plain lines everywhere."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Users' text with the characters that would steer a terminal spelled out."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def plain_console(**options: Any) -> Console:
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)
+
+
+class Report:
+    def __init__(self, steps: int, every: int, quiet: bool) -> None:
+        self.steps, self.every = steps, every
+        self._console = plain_console(quiet=quiet)
+        columns = SpinnerColumn(), BarColumn(16), TextColumn("{task.description}", markup=False)
+        hidden = quiet or not self._console.is_terminal
+        self._progress = Progress(
+            *columns, console=self._console, transient=True, disable=hidden, refresh_per_second=4
+        )
+        self._task = self._progress.add_task("starting", total=steps)
+        self._seconds_a_step: float | None = None
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        with self._progress:
+            yield
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    def busy(self, text: str) -> None:
+        self._progress.update(self._task, description=text)
+
+    def step(self, line: dict[str, Any], first: bool) -> None:
+        step, seconds = line["step"], line["step_seconds"]
+        text = f"step {step}/{self.steps}  loss {line['loss']:.4f}  {line['tokens_per_second']:,.0f} tokens/s"
+        if not first:
+            self._seconds_a_step = 0.9 * (self._seconds_a_step or seconds) + 0.1 * seconds
+            text += f"  {timedelta(seconds=round(self._seconds_a_step * (self.steps - step)))} left"
+        self._progress.update(self._task, completed=step, description=text)
+        if first or step % self.every == 0 or step == self.steps:
+            self.say(text)
+
+    def validation(self, step: int, loss: float) -> None:
+        self.say(f"step {step}/{self.steps}  validation loss {loss:.4f}")

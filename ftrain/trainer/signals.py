@@ -1,0 +1,34 @@
+"""SIGTERM, SIGUSR1 and Ctrl-C, as a request to stop. A second Ctrl-C quits at once."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+
+
+class StopRequest:
+    """Made before any other thread, since threads and child processes inherit the blocking of the signals.
+
+    That is wanted: a signal to the whole group neither kills a rank that is still importing torch, nor
+    the C++ compiler that a rank is waiting for.
+    """
+
+    def __init__(self) -> None:
+        self.event = threading.Event()
+        self.then: Callable[[], None] = lambda: None
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def __bool__(self) -> bool:
+        return self.event.is_set()
+
+    def _listen(self) -> None:
+        interrupted = False
+        while number := signal.sigwait(STOP_SIGNALS):
+            if number == signal.SIGINT and interrupted:
+                os._exit(128 + number)
+            interrupted |= number == signal.SIGINT
+            self.event.set()
+            self.then()

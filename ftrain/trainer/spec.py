@@ -1,0 +1,145 @@
+"""The spec's keys, types and defaults. It imports no torch, so that a mistake is reported at once."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+MAX_ROWS = MAX_SEQ_LEN = 1 << 24
+
+RUN_LENGTHS = ("steps", "tokens", "epochs")
+BATCH_SIZES = ("batch", "batch_tokens")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class RopeScalingSpec(Section):
+    factor: PositiveFloat = 8.0
+    low: PositiveFloat = 1.0
+    high: PositiveFloat = 4.0
+    context: PositiveInt = 8192
+
+
+class ModelSpec(Section):
+    name: Text | None = None
+    weights: Text | None = None
+    layers: PositiveInt | None = None
+    width: PositiveInt | None = None
+    heads: PositiveInt | None = None
+    kv_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    ffn: PositiveInt | None = None
+    vocab: PositiveInt | None = None
+    context: PositiveInt | None = None
+    tie: bool | None = None
+    dropout: Share | None = None
+    norm_eps: PositiveFloat | None = None
+    rope_base: PositiveFloat | None = None
+    rope_scaling: RopeScalingSpec | None = None
+    window: PositiveInt | None = None
+    qkv_bias: bool | None = None
+    qk_norm: bool | None = None
+
+
+class DataSpec(Section):
+    train: Text
+    valid: Text | Annotated[float, Field(gt=0, lt=1)] | None = None
+    tokenizer: Text | None = None
+    seq_len: Annotated[int, Field(gt=0, le=MAX_SEQ_LEN)] = 256
+    shuffle: bool = True
+
+
+class TrainSpec(Section):
+    steps: PositiveInt | None = None
+    tokens: PositiveInt | PositiveFloat | None = None
+    epochs: PositiveInt | PositiveFloat | None = None
+    stop_at: PositiveInt | None = None
+    batch: Annotated[int, Field(gt=0, le=MAX_ROWS)] | None = None
+    batch_tokens: PositiveInt | None = None
+    microbatch: PositiveInt | None = None
+    overfit: bool = False
+    trainable: list[str] = ["*"]
+    precision: Literal["auto", "fp32", "bf16", "bf16-pure", "fp16", "fp8"] = "auto"
+    remat: Literal["none", "selective", "full"] = "none"
+    compile: bool | Text = True
+    device: Text = "auto"
+    max_skips: PositiveInt = 20
+    timeout: PositiveFloat = 1800.0
+    restarts: NonNegativeInt = 0
+
+
+class OptimizerSpec(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: NonNegativeFloat = 3e-4
+    betas: Annotated[list[Share], Field(min_length=2, max_length=2)] | None = None
+    eps: PositiveFloat | None = None
+    momentum: Share | None = None
+    weight_decay: NonNegativeFloat = 0.1
+    no_decay: list[str] = ["*norm*", "*bias"]
+    clip: NonNegativeFloat = 1.0
+    schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
+    warmup: NonNegativeInt = 0
+    floor: Share | None = None
+
+
+class MeshSpec(Section):
+    dp: int = 1
+    fsdp: int = 1
+    tp: int = 1
+    cp: int = 1
+    pp: int = 1
+
+
+class ShardingSpec(Section):
+    zero1: bool = False
+    sequence_parallel: bool = True
+    rules: dict[str, str] = {}
+    tensors: dict[str, list[str]] = {}
+    reshard: bool | None = None
+
+
+class PipelineSpec(Section):
+    schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
+    chunks: PositiveInt = 1
+
+
+class CheckpointSpec(Section):
+    every: NonNegativeInt = 500
+    keep: NonNegativeInt = 3
+    resume: Literal["latest", "never"] | PositiveInt = "latest"
+
+
+class EvalSpec(Section):
+    every: NonNegativeInt = 100
+    rows: PositiveInt | None = None
+
+
+class LogSpec(Section):
+    every: PositiveInt = 10
+
+
+class Spec(Section):
+    seed: int = 0
+    out: Text
+    model: ModelSpec
+    data: DataSpec
+    train: TrainSpec
+    optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
+    mesh: MeshSpec = Field(default_factory=lambda: MeshSpec(fsdp=-1))
+    sharding: ShardingSpec = Field(default_factory=ShardingSpec)
+    pipeline: PipelineSpec = Field(default_factory=PipelineSpec)
+    checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
+    eval: EvalSpec = Field(default_factory=EvalSpec)
+    log: LogSpec = Field(default_factory=LogSpec)
