@@ -1,0 +1,1 @@
+"""Speed, memory and fault drills. docs/performance.md has the commands and the figures."""

@@ -1,0 +1,126 @@
+"""ftrain beside its peers and the floor: same model, batch and cores, in alternating rounds."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from benchmarks.cells import SUITES
+
+PEERS = ("stock:eager", "stock:compiled", "titan:eager", "titan:compiled")
+
+# The allocator setting that ftrain makes for itself, so that it is not what the comparison measures.
+SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+
+
+class Contender:
+    def __init__(self, name, cell, python, device, scratch, environment):
+        self.name, self.seconds, self.peak = name, [], 0
+        module, _, variant = name.partition(":")
+        ranks = 1 if module == "floor" else cell.ranks
+        self.log = Path(scratch, f"{name}.log")
+        arguments = [module, variant, device, f"file://{scratch}/{name}", json.dumps(asdict(cell))]
+        threads = max(1, len(os.sched_getaffinity(0)) // ranks)
+        shared = {"WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+        with self.log.open("w") as log:
+            self.ranks = [
+                subprocess.Popen(
+                    [python, "-m", "benchmarks.worker", *arguments],
+                    env=os.environ | environment | shared | {"RANK": str(rank)},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
+                    bufsize=1,
+                )
+                for rank in range(ranks)
+            ]
+
+    def start(self, steps):
+        for rank in self.ranks:
+            print(steps, file=rank.stdin)
+
+    def finish(self):
+        lines = [rank.stdout.readline() for rank in self.ranks]
+        if not all(lines):
+            sys.exit(f"{self.name} failed:\n{self.log.read_text()[-3000:]}")
+        answers = [json.loads(line) for line in lines]
+        self.peak = max(answer["peak"] for answer in answers)
+        return answers[0]["seconds"]
+
+    def time(self, steps):
+        self.start(steps)
+        return self.finish()
+
+    def close(self):
+        for rank in self.ranks:
+            rank.kill()
+            rank.wait()
+
+
+def measure(cell, names, options):
+    """Each contender's median seconds a step, and its fullest rank's peak bytes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        contenders = []
+        try:
+            for name in names:
+                is_peer = name in PEERS
+                python = options.peers_python if is_peer else sys.executable
+                environment = SAME_ALLOCATOR if is_peer and not options.plain_allocator else {}
+                contenders.append(Contender(name, cell, python, options.device, scratch, environment))
+                contenders[-1].start(1)
+                # They may compile side by side, but a GPU has no room for all their activations at once.
+                if options.device != "cpu":
+                    contenders[-1].finish()
+            for each in contenders if options.device == "cpu" else ():
+                each.finish()
+            steps = [max(1, round(options.seconds / each.time(2)[-1])) for each in contenders]
+            for _ in range(options.rounds):
+                for each, count in zip(contenders, steps, strict=True):
+                    each.seconds += each.time(count)
+        finally:
+            for each in contenders:
+                each.close()
+    return {each.name: (median(each.seconds), each.peak) for each in contenders}
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES, nargs="?", default="core")
+    parser.add_argument("--cells", type=int, nargs="+", help="only these, counted from 0")
+    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument("--peers-python", default=sys.executable, help="the Python of the peers' environment")
+    parser.add_argument("--also", nargs="*", default=["floor"], choices=["floor", "ours:blas"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.6, help="of each contender in each round")
+    parser.add_argument("--plain-allocator", action="store_true", help="leave the peers glibc's defaults")
+    return parser.parse_args()
+
+
+def main():
+    options = parse()
+    columns = ["ours", *options.peers, *options.also]
+    print(f"| width x layers, vocabulary; rows x tokens; layout | {' | '.join(columns)} | ratio | GiB, ours / peer |")
+    print("|---" * (len(columns) + 3) + "|")
+    ratios = []
+    for number, cell in enumerate(SUITES[options.suite]):
+        if options.cells and number not in options.cells:
+            continue
+        # torchtitan's pipelining lives in its trainer, which needs CUDA.
+        found = measure(cell, [name for name in columns if not ("pp" in cell.mesh and "titan" in name)], options)
+        ours, best = found["ours"], min((found[name] for name in PEERS if name in found), default=found["ours"])
+        ratios.append(best[0] / ours[0])
+        speeds = (f"{cell.rows * cell.length / found[name][0]:,.0f}" if name in found else "" for name in columns)
+        memory = f"{ours[1] / 2**30:.2f} / {best[1] / 2**30:.2f}"
+        print(f"| {cell} | {' | '.join(speeds)} | {ratios[-1]:.2f} | {memory} |", flush=True)
+    print(f"\nTokens/s. Ratio to the fastest peer: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
+
+
+if __name__ == "__main__":
+    main()
