@@ -45,6 +45,9 @@ SUITES = {
         for vocab in (256, 50257)
         for mesh in ({}, {"fsdp": 2})
     ],
-    "parallel": [Cell(256, 8, 32000, 16, 256, {"pp": 2}, microbatch=2), Cell(256, 8, 32000, 16, 256, {"tp": 2})],
+    "parallel": [
+        Cell(256, 8, 32000, 16, 256, {"pp": 2}, microbatch=2),
+        Cell(256, 8, 32000, 16, 256, {"tp": 2}),
+    ],
     "gpu": [Cell(768, 12, 50257, 32, 1024), Cell(4096, 4, 32000, 2, 4096)],
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from benchmarks.cells import SUITES
+from ftrain.runtime.host import onednn_is_faster_and_exact
 
 PEERS = ("stock:eager", "stock:compiled", "titan:eager", "titan:compiled")
 
@@ -20,7 +21,7 @@ SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40
 
 class Contender:
     def __init__(self, name, cell, python, device, scratch, environment):
-        self.name, self.seconds, self.peak = name, [], 0
+        self.name, self.seconds, self.peak, self.products = name, [], 0, "ieee"
         module, _, variant = name.partition(":")
         ranks = 1 if module == "floor" else cell.ranks
         self.log = Path(scratch, f"{name}.log")
@@ -43,7 +44,7 @@ class Contender:
 
     def start(self, steps):
         for rank in self.ranks:
-            print(steps, file=rank.stdin)
+            print(steps, self.products, file=rank.stdin)
 
     def finish(self):
         lines = [rank.stdout.readline() for rank in self.ranks]
@@ -56,6 +57,14 @@ class Contender:
     def time(self, steps):
         self.start(steps)
         return self.finish()
+
+    def tune(self, choices):
+        """Keeps the faster of the product settings, and returns its seconds a step."""
+        timed = {}
+        for self.products in choices:
+            timed[self.products] = min(self.time(2))
+        self.products = min(timed, key=timed.get)
+        return timed[self.products]
 
     def close(self):
         for rank in self.ranks:
@@ -71,7 +80,7 @@ def measure(cell, names, options):
             for name in names:
                 is_peer = name in PEERS
                 python = options.peers_python if is_peer else sys.executable
-                environment = SAME_ALLOCATOR if is_peer and not options.plain_allocator else {}
+                environment = SAME_ALLOCATOR if is_peer and not options.plain else {}
                 contenders.append(Contender(name, cell, python, options.device, scratch, environment))
                 contenders[-1].start(1)
                 # They may compile side by side, but a GPU has no room for all their activations at once.
@@ -79,7 +88,10 @@ def measure(cell, names, options):
                     contenders[-1].finish()
             for each in contenders if options.device == "cpu" else ():
                 each.finish()
-            steps = [max(1, round(options.seconds / each.time(2)[-1])) for each in contenders]
+            # Where ftrain switches to oneDNN, a peer does too, unless its attention suffers more than it gains.
+            switches = options.device == "cpu" and not options.plain and onednn_is_faster_and_exact()
+            each_step = [each.tune(["ieee", "bf16"][: 1 + (switches and each.name in PEERS)]) for each in contenders]
+            steps = [max(1, round(options.seconds / seconds)) for seconds in each_step]
             for _ in range(options.rounds):
                 for each, count in zip(contenders, steps, strict=True):
                     each.seconds += each.time(count)
@@ -95,31 +107,41 @@ def parse():
     parser.add_argument("--cells", type=int, nargs="+", help="only these, counted from 0")
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--peers-python", default=sys.executable, help="the Python of the peers' environment")
-    parser.add_argument("--also", nargs="*", default=["floor"], choices=["floor", "ours:blas"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.6, help="of each contender in each round")
-    parser.add_argument("--plain-allocator", action="store_true", help="leave the peers glibc's defaults")
+    parser.add_argument("--plain", action="store_true", help="leave the peers their default allocator and products")
     return parser.parse_args()
 
 
 def main():
     options = parse()
-    columns = ["ours", *options.peers, *options.also]
-    print(f"| width x layers, vocabulary; rows x tokens; layout | {' | '.join(columns)} | ratio | GiB, ours / peer |")
+    columns = ["ours", *options.peers, "floor"]
+    print(
+        f"| width x layers, vocabulary; rows x tokens; layout | {' | '.join(columns)} | ratio | GiB, ours / peer |"
+    )
     print("|---" * (len(columns) + 3) + "|")
     ratios = []
     for number, cell in enumerate(SUITES[options.suite]):
         if options.cells and number not in options.cells:
             continue
         # torchtitan's pipelining lives in its trainer, which needs CUDA.
-        found = measure(cell, [name for name in columns if not ("pp" in cell.mesh and "titan" in name)], options)
-        ours, best = found["ours"], min((found[name] for name in PEERS if name in found), default=found["ours"])
+        found = measure(
+            cell, [name for name in columns if not ("pp" in cell.mesh and "titan" in name)], options
+        )
+        ours, best = (
+            found["ours"],
+            min((found[name] for name in PEERS if name in found), default=found["ours"]),
+        )
         ratios.append(best[0] / ours[0])
-        speeds = (f"{cell.rows * cell.length / found[name][0]:,.0f}" if name in found else "" for name in columns)
+        speeds = (
+            f"{cell.rows * cell.length / found[name][0]:,.0f}" if name in found else "" for name in columns
+        )
         memory = f"{ours[1] / 2**30:.2f} / {best[1] / 2**30:.2f}"
         print(f"| {cell} | {' | '.join(speeds)} | {ratios[-1]:.2f} | {memory} |", flush=True)
-    print(f"\nTokens/s. Ratio to the fastest peer: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
+    print(
+        f"\nTokens/s. Ratio to the fastest peer: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}."
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One rank of one contender. Each line on standard input is a number of steps to time."""
+"""One rank of one contender. Each line on standard input is a number of steps to time, and a product setting."""
 
 import json
 import os
@@ -22,8 +22,9 @@ def main():
     step = import_module(f"benchmarks.contenders.{contender}").build(cell, variant, device)
     random = torch.Generator().manual_seed(0)
     for line in sys.stdin:
+        steps, torch.backends.mkldnn.matmul.fp32_precision = line.split()
         seconds = []
-        for _ in range(int(line)):
+        for _ in range(int(steps)):
             rows = torch.randint(cell.vocab, (cell.rows, cell.length + 1), generator=random)
             started = time.perf_counter()
             loss = step(rows[:, :-1].contiguous(), rows[:, 1:].contiguous()).detach().item()

@@ -5,9 +5,7 @@ Operands are laid out as that library likes best. Attention's products are left 
 
 import torch
 
-from ftrain.compiler.kernels.products import product
-from ftrain.compiler.tuning import tuning_for
-from ftrain.runtime.host import keep_freed_memory
+from ftrain.runtime.host import fastest_products, keep_freed_memory
 
 _HEAD_TILE = 2048
 
@@ -16,16 +14,22 @@ def build(cell, variant, device):
     keep_freed_memory()
     rows, dtype = cell.rows * cell.length, torch.float32 if device == "cpu" else torch.bfloat16
     tiles = -(-cell.vocab // _HEAD_TILE) if device == "cpu" else 1
-    repeats = [(cell.width, 4 * cell.layers), (cell.ffn, 3 * cell.layers), (8 * -(-cell.vocab // (8 * tiles)), tiles)]
+    repeats = [
+        (cell.width, 4 * cell.layers),
+        (cell.ffn, 3 * cell.layers),
+        (8 * -(-cell.vocab // (8 * tiles)), tiles),
+    ]
     work = []
     for size, count in repeats:
         for m, k, n in ((rows, cell.width, size), (rows, size, cell.width), (size, rows, cell.width)):
-            work += [(torch.randn(m, k, dtype=dtype, device=device), torch.randn(k, n, dtype=dtype, device=device))] * count
-    onednn = tuning_for(device).onednn
+            work += [
+                (torch.randn(m, k, dtype=dtype, device=device), torch.randn(k, n, dtype=dtype, device=device))
+            ] * count
 
+    @fastest_products()
     def multiply(tokens, targets):
         for a, b in work:
-            last = product(a, b, onednn)
+            last = a @ b
         return last[0, 0]
 
     return multiply

@@ -68,7 +68,12 @@ def _model_config(cell, llama3):
 
     rope = ComplexRoPE.Config(dim=cell.width // cell.heads, max_seq_len=cell.length)
     layers = llama3._build_llama3_layers(
-        n_layers=cell.layers, dim=cell.width, n_heads=cell.heads, hidden_dim=cell.ffn, rope=rope, attn_backend="flex"
+        n_layers=cell.layers,
+        dim=cell.width,
+        n_heads=cell.heads,
+        hidden_dim=cell.ffn,
+        rope=rope,
+        attn_backend="flex",
     )
     for layer in layers:
         layer.attention.inner_attention = ScaledDotProductAttention.Config()
@@ -76,7 +81,9 @@ def _model_config(cell, llama3):
     return llama3.Llama3Model.Config(
         dim=cell.width,
         vocab_size=cell.vocab,
-        tok_embeddings=Embedding.Config(num_embeddings=cell.vocab, embedding_dim=cell.width, param_init=small),
+        tok_embeddings=Embedding.Config(
+            num_embeddings=cell.vocab, embedding_dim=cell.width, param_init=small
+        ),
         norm=RMSNorm.Config(normalized_shape=cell.width, param_init={"weight": torch.nn.init.ones_}),
         lm_head=Linear.Config(in_features=cell.width, out_features=cell.vocab, param_init=small),
         layers=layers,

@@ -6,7 +6,7 @@ from torch import fx
 
 from ftrain.compiler.graph import ancestors, aten, is_view, producer, value
 from ftrain.compiler.kernels.head import head_gradients, head_losses, head_pass_
-from ftrain.compiler.kernels.products import add_product_, add_rows_
+from ftrain.compiler.kernels.adding import add_product_, add_rows_
 
 # A smaller product is cheaper to add in a fused loop than through an operator of its own.
 _LARGE = 1 << 16

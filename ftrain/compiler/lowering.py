@@ -12,7 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
-from ftrain.compiler.kernels import collectives, products
+from ftrain.compiler.kernels import collectives
+from ftrain.compiler.kernels.attention import attend_in_blocks
 from ftrain.compiler.kernels.collectives import Group
 from ftrain.compiler.kernels.fp8 import Fp8Linear
 from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
@@ -41,9 +42,7 @@ class IdRange:
 
 
 def decompositions(plan: Plan) -> dict[Any, Callable[..., Any]]:
-    return (products.by_onednn() if plan.tuning.onednn else {}) | (
-        collectives.by_exchange() if plan.tuning.exchange else {}
-    )
+    return collectives.by_exchange() if plan.tuning.exchange else {}
 
 
 class _GatherRows(torch.autograd.Function):
@@ -109,7 +108,8 @@ class Lowering(TorchFunctionMode):
             numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, WHOLE))
             if self.site.cp:
                 k, v = self._whole_row(torch.cat([k, v], -1)).split([k.shape[-1], v.shape[-1]], -1)
-            return attend(q, k, v, spans, causal, window, numbers)
+            in_blocks = self.plan.tuning.own_attention and q.dtype == torch.float32
+            return (attend_in_blocks if in_blocks else attend)(q, k, v, spans, causal, window, numbers)
 
         return self.tp.attention(kernel, q, k, v)
 
@@ -122,9 +122,12 @@ class Lowering(TorchFunctionMode):
             fitting = max(1, tuning.head_logits * ranks // len(head))
             rows = min(1 << fitting.bit_length() - 1, len(ids), tuning.head_tile // min(len(head), 512))
             fused = self.site.compiled and self.plan.device != "cpu"
-            options = HeadOptions(
-                rows, tuning.head_tile // rows, tuning.onednn, tuning.exchange, ranks, fused
+            # Tiles of a round width keep the products aligned, whatever the size of the vocabulary.
+            tile = min(
+                tuning.head_tile // rows,
+                len(part) if self.plan.device == "cpu" else len(part) // 128 * 128 or 128,
             )
+            options = HeadOptions(rows, tile, tuning.exchange, ranks, fused)
             group = self.site.tp.get_group().group_name if self.site.tp else ""
             x = x.flatten(0, -2).to(part.dtype)
             losses = HeadLosses.apply(x, part, ids - first, valid, [int(each) for each in options], group)

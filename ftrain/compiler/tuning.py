@@ -1,11 +1,6 @@
 """What suits each kind of device. These choices move speed and memory, and results only by rounding."""
 
-import platform
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-
-import torch
 
 
 @dataclass(frozen=True)
@@ -20,8 +15,8 @@ class Tuning:
     """How many of them one product makes; on a CPU, what stays in cache."""
     exchange: bool = False
     """Build collectives from all-to-all, which gloo runs two to three times as fast as its own."""
-    onednn: bool = False
-    """Take fp32 products from oneDNN."""
+    own_attention: bool = False
+    """Attend with batched products in fp32, instead of torch's fused kernel."""
 
 
 def tuning_for(device: str) -> Tuning:
@@ -33,16 +28,5 @@ def tuning_for(device: str) -> Tuning:
         head_logits=1 << 25,
         head_tile=1 << 19,
         exchange=True,
-        onednn=_blas_leaves_avx512_idle(),
-    )
-
-
-@cache
-def _blas_leaves_avx512_idle() -> bool:
-    """MKL uses AVX2 on AMD's processors. Asking the vendor, not a stopwatch, keeps runs repeatable."""
-    info = Path("/proc/cpuinfo")
-    return (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+        own_attention=True,
     )

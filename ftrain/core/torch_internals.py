@@ -24,8 +24,12 @@ def mutates(operator: Any) -> bool:
     return hasattr(operator, "_schema") and operator._schema.is_mutable
 
 
-def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+def softmax_backward(gradient: Tensor, softmax: Tensor) -> Tensor:
+    return torch._softmax_backward_data(gradient, softmax, -1, softmax.dtype, grad_input=gradient)
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
 
 
 def scaled_product(a: Tensor, b: Tensor, scales: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

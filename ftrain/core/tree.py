@@ -5,6 +5,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 Leaf = TypeVar("Leaf")
@@ -15,12 +16,18 @@ class Node:
     """Mappings, lists and tuples are branches, and so is a dataclass that derives from this."""
 
 
+@cache
+def _opener(kind: type) -> Callable[[Tree], Mapping[Any, Tree]] | None:
+    if issubclass(kind, list | tuple):
+        return lambda items: dict(enumerate(items))
+    if issubclass(kind, Node):
+        return lambda node: {field.name: getattr(node, field.name) for field in fields(node)}
+    return (lambda mapping: mapping) if issubclass(kind, Mapping) else None
+
+
 def _children(tree: Tree) -> Mapping[Any, Tree] | None:
-    if isinstance(tree, list | tuple):
-        return dict(enumerate(tree))
-    if isinstance(tree, Node):
-        return {field.name: getattr(tree, field.name) for field in fields(tree)}  # type: ignore[arg-type]
-    return tree if isinstance(tree, Mapping) else None
+    opener = _opener(type(tree))  # type: ignore[arg-type]
+    return opener(tree) if opener else None
 
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Attention and positions: the two ways in which a token may know of the others in its row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -55,19 +55,45 @@ def attend(
     if window is None and documents is None and (not causal or list(spans) == [range(length)]):
         return _fused(q, k, v, None, causal)
 
-    blocks = [span[i : i + QUERY_BLOCK] for span in spans for i in range(0, len(span), QUERY_BLOCK)]
+    blocks = list(query_blocks(spans, QUERY_BLOCK, length, causal, window))
     outputs = []
-    for block, queries in zip(blocks, q.split([len(block) for block in blocks], dim=1), strict=True):
-        seen = slice(max(0, block.start - window + 1) if window else 0, block.stop if causal else length)
-        at = torch.arange(block.start, block.stop, device=q.device)
-        behind = at[:, None] - torch.arange(seen.start, seen.stop, device=q.device)
-        mask = (behind >= (0 if causal else -length)) & (behind < (window or length))
-        if documents is not None:
-            mask = mask & (
-                documents[:, None, block.start : block.stop, None] == documents[:, None, None, seen]
-            )
-        outputs.append(_fused(queries, k[:, seen], v[:, seen], mask, False))
+    for (block, seen), queries in zip(
+        blocks, q.split([len(block) for block, _ in blocks], dim=1), strict=True
+    ):
+        keys, values = (x[:, seen.start : seen.stop] for x in (k, v))
+        outputs.append(
+            _fused(queries, keys, values, visible(block, seen, causal, window, documents, q.device), False)
+        )
     return torch.cat(outputs, dim=1)
+
+
+def query_blocks(
+    spans: Sequence[range], size: int, length: int, causal: bool, window: int | None
+) -> Iterator[tuple[range, range]]:
+    """The positions of up to `size` queries, and of the keys that any of them may see."""
+    for block in (span[start : start + size] for span in spans for start in range(0, len(span), size)):
+        yield (
+            block,
+            range(max(0, block.start - window + 1) if window else 0, block.stop if causal else length),
+        )
+
+
+def visible(
+    block: range,
+    seen: range,
+    causal: bool,
+    window: int | None,
+    documents: Tensor | None,
+    device: torch.device,
+) -> Tensor:
+    """[batch or 1, 1, queries, keys]: whether each query sees each key."""
+    queries, keys = (torch.arange(each.start, each.stop, device=device) for each in (block, seen))
+    behind = queries[:, None] - keys
+    mask = ((behind >= (0 if causal else -seen.stop)) & (behind < (window or block.stop)))[None, None]
+    if documents is None:
+        return mask
+    own, other = (documents[:, None, each.start : each.stop] for each in (block, seen))
+    return mask & (own[..., :, None] == other[..., None, :])
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:

@@ -20,7 +20,7 @@ from ftrain.core.tree import Tree
 from ftrain.optim import Transform
 from ftrain.runtime import batches
 from ftrain.runtime.executor import Executable, Execution
-from ftrain.runtime.host import keep_freed_memory
+from ftrain.runtime.host import fastest_products, keep_freed_memory
 from ftrain.runtime.runner import Runner
 from ftrain.runtime.treewise import run_treewise
 from ftrain.runtime.weights import optimizer_parts, share_updates
@@ -73,6 +73,7 @@ class Step:
         )
 
     @torch.no_grad()
+    @fastest_products()
     def __call__(self, state: State, batch: Tree) -> State:
         params, opt = state.params, state.opt
         metrics = self._first_metrics() | state.metrics
@@ -102,6 +103,7 @@ class Step:
         )
 
     @torch.no_grad()
+    @fastest_products()
     def evaluate(self, state: State, batch: Tree) -> dict[str, Tensor]:
         """The batch's sums, "loss" and "count" among them, with no dropout and no gradient."""
         return self._execute(state, batch, None)[0]

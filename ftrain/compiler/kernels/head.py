@@ -7,37 +7,38 @@ the two gradient products instead. Ranks that split the vocabulary are simply mo
 
 from collections.abc import Callable
 from functools import cache
+from math import log
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ftrain.compiler.kernels.adding import add_product_, add_rows_
 from ftrain.compiler.kernels.collectives import Group, start_gather
-from ftrain.compiler.kernels.products import add_product, product
 from ftrain.compiler.kernels.registry import operator
 
 
 class HeadOptions(NamedTuple):
     rows: int
     tile: int
-    onednn: bool
     exchange: bool
     ranks: int
     fused: bool
     """Whether to compile the exponentials; a CPU gains nothing by it, since a tile is in cache."""
 
 
-def _exponentiate(logits: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """In place; returns each row's maximum and sum. exp2 is up to four times as fast as exp on a CPU."""
     wide = logits.float()
-    peak = wide.amax(0)
-    powers = torch.sub(wide, peak, out=out if out.dtype == wide.dtype else None).exp_()
-    if powers is not out:
-        out.copy_(powers)
-    return peak, powers.sum(0)
+    peak = wide.amax(1, keepdim=True)
+    powers = torch.add(peak / -log(2), wide, alpha=1 / log(2), out=wide).exp2_()
+    if wide is not logits:
+        logits.copy_(powers)
+    return peak[:, 0], powers.sum(1)
 
 
 @cache
-def _fused_exponentiate() -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+def _fused_exponentiate() -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     return torch.compile(_exponentiate, fullgraph=True, dynamic=True)
 
 
@@ -47,13 +48,16 @@ def _chunk(
     targets: Tensor,
     scales: Tensor | None,
     d_head: Tensor | None,
-    powers: Tensor,
+    space: Tensor,
     options: HeadOptions,
     group: str,
 ) -> tuple[Tensor, Tensor | None]:
-    tiles = [slice(start, start + options.tile) for start in range(0, len(head), options.tile)]
+    parts = head.split(options.tile)
+    tiles = [each.view(len(x), -1) for each in space[: len(head) * len(x)].split(options.tile * len(x))]
     exponentiate = _fused_exponentiate() if options.fused else _exponentiate
-    statistics = [exponentiate(product(head[tile], x.T, options.onednn), powers[tile]) for tile in tiles]
+    statistics = [
+        exponentiate(torch.mm(x, part.T, out=tile)) for part, tile in zip(parts, tiles, strict=True)
+    ]
     peaks, sums = (torch.stack(each) for each in zip(*statistics, strict=True))
     log_total = (peaks + sums.log()).logsumexp(0)
 
@@ -71,17 +75,21 @@ def _chunk(
     # the tile only where p is large, which is where taking it off afterwards would cancel digits.
     factors = (peaks - log_total).exp()
     rows = torch.arange(len(x), device=x.device)
-    own_factor = factors[ids // options.tile, rows]
+    own_tile = ids // options.tile
+    first, own_factor = own_tile * options.tile, factors[own_tile, rows]
+    own = first * len(x) + rows * (len(head) - first).clamp(max=options.tile) + ids - first
     inside = mine & (own_factor > 2.0**-8)
-    powers[ids, rows] = (powers[ids, rows] - torch.where(inside, 1 / own_factor, 0)).to(powers.dtype)
+    space[own] = (space[own] - torch.where(inside, 1 / own_factor, 0)).to(space.dtype)
     outside = (-scales * (mine & ~inside))[:, None]
     dx = outside * head[ids]
     if d_head is not None:
-        torch.ops.ftrain.add_rows_(d_head, ids, outside * x)
-    for tile, factor in zip(tiles, (factors * scales)[..., None], strict=True):
-        dx.addcmul_(product(powers[tile].T, head[tile], options.onednn), factor)
+        add_rows_(d_head, ids, outside * x)
+    for number, (part, tile, factor) in enumerate(
+        zip(parts, tiles, (factors * scales)[..., None], strict=True)
+    ):
+        dx.addcmul_(tile @ part, factor)
         if d_head is not None:
-            add_product(d_head[tile], powers[tile], (x * factor).to(x.dtype), options.onednn)
+            add_product_(d_head.narrow(0, number * options.tile, len(part)), tile.T, (x * factor).to(x.dtype))
     return log_total - chosen, dx.to(x.dtype)
 
 
@@ -105,9 +113,8 @@ def _head_pass_(
     chunks = wanted.chunk(-(-len(wanted) // options.rows))
     space = x.new_empty(len(head) * len(chunks[0]))
     for rows in chunks:
-        powers = space[: len(head) * len(rows)].view(len(head), len(rows))
         scale = None if scales is None else scales[rows]
-        losses[rows], gradient = _chunk(x[rows], head, targets[rows], scale, d_head, powers, options, group)
+        losses[rows], gradient = _chunk(x[rows], head, targets[rows], scale, d_head, space, options, group)
         if gradient is not None:
             dx[rows] = gradient
     return losses, dx

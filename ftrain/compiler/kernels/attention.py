@@ -1,0 +1,122 @@
+"""Attention for CPUs, from batched products over blocks of queries.
+
+torch's fused CPU kernel multiplies one head at a time and skips little of what is masked; this is about
+twice as fast. The backward pass makes each block's scores again, so none are kept.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ftrain.compiler.kernels.registry import operator
+from ftrain.core.torch_internals import softmax_backward
+from ftrain.nn.attention import query_blocks, visible
+
+# The scores that exist at once: about what a last-level cache holds.
+_SCORES = 1 << 20
+
+
+@lru_cache(maxsize=16)
+def _future(size: int) -> Tensor:
+    return torch.full((size, size), -torch.inf).triu(1)[:, None]
+
+
+def _weights(
+    q: Tensor, k: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
+) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], Tensor]]:
+    """For each block: where its queries are, where its keys are, and its softmax."""
+    batch, heads, _, group, _ = q.shape
+    length, every = k.shape[2], slice(None)
+    spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+    size, start = 64 if length <= 256 else 128, 0
+    for block, seen in query_blocks(spans, size, length, causal, window):
+        queries, start = slice(start, start + len(block)), start + len(block)
+        step = max(1, _SCORES // (heads * len(block) * group * len(seen)))
+        for rows in (slice(first, first + step) for first in range(0, batch, step)):
+            at_q, at_k = (rows, every, queries), (rows, every, slice(seen.start, seen.stop))
+            scores = _stacked(q[at_q]) @ _stacked(k[at_k]).mT
+            by_row = scores.view(-1, heads, len(block), group, len(seen))
+            if window or documents is not None:
+                mask = visible(
+                    block, seen, causal, window, None if documents is None else documents[rows], q.device
+                )
+                by_row.masked_fill_(~mask.unsqueeze(-2), -torch.inf)
+            elif causal:
+                by_row[..., -len(block) :].add_(_future(len(block)))
+            yield at_q, at_k, torch.softmax(scores, -1, out=scores)
+
+
+def _stacked(x: Tensor) -> Tensor:
+    """One matrix for each key-value head of each row; a group's queries share theirs."""
+    return x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1])
+
+
+def _attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
+) -> Tensor:
+    y = q.new_empty(*q.shape[:-1], v.shape[-1])
+    for at_q, at_k, weights in _weights(q, k, documents, edges, causal, window):
+        part = y[at_q]
+        part.copy_((weights @ _stacked(v[at_k])).view(part.shape))
+    return y
+
+
+def _attention_backward(
+    dy: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Tensor | None,
+    edges: list[int],
+    causal: bool,
+    window: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+    for at_q, at_k, weights in _weights(q, k, documents, edges, causal, window):
+        d_out, queries, keys, values = _stacked(dy[at_q]), dq[at_q], dk[at_k], dv[at_k]
+        d_scores = softmax_backward(d_out @ _stacked(v[at_k]).mT, weights)
+        queries.copy_((d_scores @ _stacked(k[at_k])).view(queries.shape))
+        keys.add_((d_scores.mT @ _stacked(q[at_q])).view(keys.shape))
+        values.add_((weights.mT @ d_out).view(values.shape))
+    return dq, dk, dv
+
+
+attention_forward = operator(_attention_forward, lambda q, k, v, *_: q.new_empty(*q.shape[:-1], v.shape[-1]))
+attention_backward = operator(
+    _attention_backward, lambda dy, *rest: tuple(x.new_empty(x.shape) for x in rest[:3])
+)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.rest = rest
+        return attention_forward(q, k, v, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *attention_backward(dy.contiguous(), *ctx.saved_tensors, *ctx.rest), *[None] * len(ctx.rest)
+
+
+def attend_in_blocks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Sequence[range],
+    causal: bool,
+    window: int | None,
+    documents: Tensor | None,
+) -> Tensor:
+    """The same function as `ftrain.nn.attention.attend`."""
+    q = rearrange(
+        q * q.shape[-1] ** -0.5, "batch seq (heads group) dim -> batch heads seq group dim", heads=k.shape[2]
+    )
+    k, v = (rearrange(x, "batch seq heads dim -> batch heads seq dim").contiguous() for x in (k, v))
+    edges = [edge for span in spans for edge in (span.start, span.stop)]
+    y = _Attention.apply(q.contiguous(), k, v, documents, edges, causal, window or 0)
+    return rearrange(y, "batch heads seq group dim -> batch seq (heads group) dim")
