@@ -9,7 +9,7 @@ from ftrain.compiler.schedule import Pipeline
 from ftrain.core.model import Model
 from ftrain.core.state import State
 from ftrain.optim import Transform
-from ftrain.runtime.runner import choose_backend
+from ftrain.runtime.runner import Backend, choose_backend
 from ftrain.runtime.step import Step
 from ftrain.runtime.world import TIMEOUT_SECONDS, device_type, join, started_ranks
 
@@ -29,7 +29,7 @@ def compile(
     microbatch: int | None = None,
     precision: str = "auto",
     remat: str = "none",
-    compile: bool | str = True,
+    compile: bool | Backend = True,
     device: str = "auto",
     donate: bool = False,
     timeout: float = TIMEOUT_SECONDS,

@@ -11,15 +11,16 @@ from ftrain.compiler.graph import Graph
 from ftrain.core.errors import unknown
 from ftrain.core.torch_internals import has_cpp_compiler
 
+Backend = str | Callable[..., Any]
 Environment = Mapping[str, Any]
 
-_INDUCTOR = {"size_asserts": False, "cpp.dynamic_threads": False}
+_INDUCTOR = {"size_asserts": False}
 
 
-def choose_backend(compile: bool | str, device: str) -> str | None:
-    """The name of the torch.compile backend; None runs eagerly."""
+def choose_backend(compile: bool | Backend, device: str) -> Backend | None:
+    """None runs eagerly."""
     backend = "inductor" if compile is True else compile or None
-    if backend not in (None, "inductor") and backend not in (known := torch.compiler.list_backends(())):
+    if isinstance(backend, str) and backend != "inductor" and backend not in (known := torch.compiler.list_backends(())):
         raise unknown("torch.compile backend", backend, known)
     if backend == "inductor" and device == "cpu" and not has_cpp_compiler():
         logging.getLogger("ftrain").warning(
@@ -30,7 +31,7 @@ def choose_backend(compile: bool | str, device: str) -> str | None:
 
 
 class Runner:
-    def __init__(self, backend: str | None) -> None:
+    def __init__(self, backend: Backend | None) -> None:
         self.backend = backend
         self._by_signature: dict[Hashable, Callable[..., Sequence[Tensor]]] = {}
         self._by_graph: dict[Graph, Callable[..., Sequence[Tensor]]] = {}

@@ -21,7 +21,7 @@ from ftrain.optim import Transform
 from ftrain.runtime import batches
 from ftrain.runtime.executor import Executable, Execution
 from ftrain.runtime.host import fastest_products, keep_freed_memory
-from ftrain.runtime.runner import Runner
+from ftrain.runtime.runner import Backend, Runner
 from ftrain.runtime.treewise import run_treewise
 from ftrain.runtime.weights import optimizer_parts, share_updates
 from ftrain.runtime.world import World, local
@@ -31,7 +31,7 @@ class Step:
     """`state = step(state, batch)`. Graphs are made at the first batch of each shape."""
 
     def __init__(
-        self, plan: Plan, optimizer: Transform, world: World, backend: str | None, donate: bool
+        self, plan: Plan, optimizer: Transform, world: World, backend: Backend | None, donate: bool
     ) -> None:
         self.plan, self.optimizer, self.world, self.donate = plan, optimizer, world, donate
         self._run = Runner(backend)

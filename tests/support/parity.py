@@ -1,6 +1,8 @@
 """A short run on any layout, and the same run by plain autograd and torch.optim on whole tensors."""
 
+import os
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -87,6 +89,17 @@ def train(case):
     return metrics, whole_tensors(state.params)
 
 
+def train_with_cache(case, folder):
+    from torch._inductor.utils import clear_caches
+
+    with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder):
+        clear_caches()
+        try:
+            return train(case)
+        finally:
+            clear_caches()
+
+
 def reference(case):
     model = case.model()
     params = model.init(seed=1)
@@ -117,10 +130,10 @@ def reference(case):
     return metrics, whole_tensors(params)
 
 
-def assert_parity(case, tolerance=1e-4):
+def assert_parity(case, tolerance=1e-4, results=None):
     expected_metrics, expected_weights = reference(case)
     seen = set()
-    for metrics, weights in on_ranks(case.ranks, train, case):
+    for metrics, weights in results or on_ranks(case.ranks, train, case):
         np.testing.assert_allclose(metrics, expected_metrics, rtol=0, atol=tolerance)
         for path, weight in weights.items():
             np.testing.assert_allclose(weight, expected_weights[path], rtol=0, atol=tolerance, err_msg=path)

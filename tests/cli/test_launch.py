@@ -1,0 +1,122 @@
+"""Real processes: launchers, signals and deaths."""
+
+import os
+import signal
+import socket
+import sys
+
+import psutil
+import pytest
+
+from tests.support.runs import assert_same_run, checkpoints, lines, run, start, wait_until, write_spec
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+LONG = "mesh.fsdp=2", "train.steps=60", "checkpoint.every=7", "data.valid=0.1", "eval.every=5"
+
+
+@pytest.fixture
+def spec(tmp_path):
+    return write_spec(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    return run(write_spec(tmp_path_factory.mktemp("straight")), "run", *LONG)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def ranks_of(launcher):
+    """Only ranks have connections."""
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    return [each for each in family if each.status() != psutil.STATUS_ZOMBIE and each.net_connections("tcp")]
+
+
+def finish(process, status=0):
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == status, output
+    return output
+
+
+def test_signals_to_the_launcher_a_rank_and_the_group_save_and_stop(spec, straight):
+    out = spec.parent / "run"
+    senders = [
+        lambda process: process.send_signal(signal.SIGTERM),
+        lambda process: ranks_of(process)[-1].send_signal(signal.SIGUSR1),
+        lambda process: os.killpg(process.pid, signal.SIGINT),
+    ]
+    for send in senders:
+        process, begun = start("run", spec, f"out={out}", *LONG), len(lines(out))
+        wait_until(lambda begun=begun: len(lines(out)) > begun, process)
+        assert {c.laddr.ip for rank in ranks_of(process) for c in rank.net_connections("tcp")} == {"127.0.0.1"}
+        send(process)
+        output = finish(process)
+        assert "which is saved" in output and "Traceback" not in output
+        assert checkpoints(out)[-1] == f"step-{len(lines(out)):08}"
+    assert_same_run(run(spec, "run", *LONG), straight)
+    assert lines(out, "valid_loss") == lines(straight, "valid_loss")
+
+
+def test_a_signal_while_compiling_stops_with_nothing_lost(spec, tmp_path):
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    process = start("run", spec, f"out={tmp_path}/run", "train.compile=true", env=environment)
+    wait_until(lambda: any((tmp_path / "cache").rglob("*.cpp")), process)
+    os.killpg(process.pid, signal.SIGTERM)
+    assert "nothing new to save" in finish(process)
+    assert not (tmp_path / "run/checkpoints").exists()
+
+
+def test_a_dead_rank_stops_all_with_one_message_and_a_dead_launcher_leaves_no_lock(spec, straight):
+    out = spec.parent / "run"
+    process = start("run", spec, f"out={out}", *LONG)
+    wait_until(lambda: len(lines(out)) > 8, process)
+    ranks_of(process)[-1].kill()
+    output = finish(process, status=1)
+    assert output.count("Error") == 1 and "Rank 1 was killed" in output and "Traceback" not in output
+    process = start("run", spec, f"out={out}", *LONG)
+    wait_until(lambda: len(lines(out)) > 22, process)
+    process.kill()
+    assert_same_run(run(spec, "run", *LONG), straight)
+    finish(process, status=-signal.SIGKILL)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "own"])
+def test_a_dead_rank_restarts_from_the_newest_checkpoint(spec, straight, launcher):
+    out = spec.parent / "run"
+    arguments = "run", spec, f"out={out}", *LONG, "checkpoint.resume=never"
+    torchrun = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=1", "-m", "ftrain_cli"]
+    process = start(*arguments, launcher=torchrun) if launcher == "torchrun" else start(*arguments, "train.restarts=1")
+    wait_until(lambda: (out / "checkpoints/step-00000007/manifest.json").exists(), process)
+    ranks_of(process)[-1].kill()
+    assert "Resuming from" in finish(process)
+    assert_same_run(out, straight)
+
+
+def test_a_stuck_rank_is_a_timeout_that_names_the_step_and_the_rank(spec):
+    out = spec.parent / "run"
+    process = start("run", spec, f"out={out}", "mesh.dp=2", "train.steps=9999", "train.timeout=4")
+    wait_until(lambda: len(lines(out)) > 2, process)
+    waiting, stuck = ranks_of(process)
+    stuck.suspend()
+    wait_until(lambda: not waiting.is_running(), process)
+    stuck.resume()
+    assert f"Rank 0 waited 4 s for another in step {len(lines(out)) + 1}" in finish(process, status=1)
+
+
+def test_two_torchrun_agents_train_one_run(spec):
+    arguments = "run", spec, f"out={spec.parent}/run", "mesh.fsdp=-1", "mesh.tp=2"
+    meeting = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    for agent in [start(*arguments, launcher=[*TORCHRUN, *meeting, f"--node-rank={n}", "-m", "ftrain_cli"]) for n in (0, 1)]:
+        finish(agent)
+    assert_same_run(spec.parent / "run", run(spec, "straight"), tolerance=1e-4)
+
+
+def test_slurms_tasks_train_one_run(spec):
+    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1]", "MASTER_PORT": str(free_port())}
+    tasks = [os.environ | job | {"SLURM_PROCID": n, "SLURM_LOCALID": n} for n in "01"]
+    for task in [start("run", spec, f"out={spec.parent}/run", env=environment) for environment in tasks]:
+        finish(task)
+    assert_same_run(spec.parent / "run", run(spec, "straight"), tolerance=1e-4)

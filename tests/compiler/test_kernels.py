@@ -1,0 +1,65 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ftrain.compiler.kernels.attention import attend_in_blocks
+from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
+from ftrain.nn.attention import attend
+from ftrain.runtime.host import fastest_products
+
+
+def with_gradients(fn, inputs, dy):
+    y = fn(*inputs)
+    return y, *torch.autograd.grad(y, inputs, dy.to(y.dtype))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_tiled_head_equals_cross_entropy_in_float64(seed):
+    r = random.Random(seed)
+    torch.manual_seed(seed)
+    rows, vocab, spread = r.randint(1, 70), r.randint(2, 300), r.choice([0.1, 1, 30])
+    x, head = (spread * torch.randn(rows, 8)).requires_grad_(), torch.randn(vocab, 8, requires_grad=True)
+    valid = torch.rand(rows) < 0.7
+    targets, dy = torch.where(valid, torch.randint(vocab, (rows,)), -100), torch.rand(rows) * valid
+    options = [int(each) for each in HeadOptions(r.randint(1, 40), r.randint(1, 99), False, 1, False)]
+    found = with_gradients(lambda *xs: HeadLosses.apply(*xs, targets, valid, options, ""), (x, head), dy)
+    expected = with_gradients(lambda x, w: F.cross_entropy(x.double() @ w.double().T, targets, reduction="none"), (x, head), dy)
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours, theirs.float(), rtol=0, atol=1e-4 * max(1, float(theirs.detach().abs().max())))
+
+
+@pytest.mark.parametrize("kernel", [attend, attend_in_blocks])
+@pytest.mark.parametrize("seed", range(10))
+def test_attention_equals_its_definition(kernel, seed):
+    r = random.Random(seed)
+    torch.manual_seed(seed)
+    length, causal, window = r.choice([4, 100, 1200]), r.random() < 0.8, r.choice([None, None, 3, 600])
+    documents = r.choice([None, (torch.rand(2, length) < 0.05).cumsum(1)])
+    spans = r.choice([[range(length)], [range(length // 4, length // 2), range(length // 2, 3 * length // 4)]])
+    at = torch.tensor([position for span in spans for position in span])
+    q = torch.randn(2, len(at), 4, 8, requires_grad=True)
+    k, v = (torch.randn(2, length, 2, 8, requires_grad=True) for _ in "kv")
+
+    def definition(q, k, v):
+        behind = at[:, None] - torch.arange(length)
+        seen = ((behind >= 0) | (not causal)) & (behind < (window or length))
+        if documents is not None:
+            seen = seen & (documents[:, None, at, None] == documents[:, None, None, :])
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)) / 8**0.5
+        return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v.repeat_interleave(2, 2))
+
+    dy = torch.randn_like(q)
+    found = with_gradients(lambda *xs: kernel(*xs, spans, causal, window, documents), (q, k, v), dy)
+    torch.testing.assert_close(found, with_gradients(definition, (q, k, v), dy), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 64), (2048, 256, 704), (33, 4096, 1000)])
+def test_the_faster_products_are_still_fp32(shape):
+    torch.manual_seed(0)
+    a, b, before = torch.randn(shape[:2]), torch.randn(shape[1:]), torch.backends.mkldnn.matmul.fp32_precision
+    with fastest_products():
+        found = [a @ b, a.T.contiguous().T @ b, torch.zeros(len(a), shape[2]).addmm_(a, b), (a.expand(2, -1, -1) @ b.expand(2, -1, -1))[1]]
+    assert all((each - a.double() @ b.double()).abs().max() < 1e-5 * shape[1] ** 0.5 for each in found)
+    assert torch.backends.mkldnn.matmul.fp32_precision == before

@@ -1,0 +1,23 @@
+import os
+import tempfile
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+_cache = tempfile.TemporaryDirectory()
+os.environ.update(FTRAIN_CACHE=_cache.name, HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the property tests in full: about half an hour")
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("--thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]

@@ -1,0 +1,49 @@
+import json
+
+import numpy as np
+import pytest
+
+import ftrain as ft
+from tests.support import on_each_rank
+from tests.support.outside import hub_model, shared_file
+from tests.support.ranks import on_ranks
+
+PUBLISHED = {
+    "gpt2": 124_439_808,
+    "d24": 354_823_168,
+    "gpt2-large": 774_030_080,
+    "d48": 1_557_611_200,
+    "llama2-7b": 6_738_415_616,
+    "llama2-13b": 13_015_864_320,
+    "llama2-70b": 68_976_648_192,
+    "llama3-8b": 8_030_261_248,
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_presets_have_their_published_parameter_counts(name):
+    assert sum(param.numel for param in ft.tree.leaves(ft.models.preset(name).params)) == PUBLISHED[name]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"heads": 5}, "must divide width"),
+        ({"kv_heads": 3}, "must divide heads"),
+        ({"width": 12}, "even head size"),
+        ({"layers": 0}, "above 0"),
+        ({"layers": 10**9}, "limit"),
+        ({"layer": 2}, "Did you mean 'layers'"),
+        ({"context": 2}, "Unknown Llama setting"),
+    ],
+)
+def test_impossible_sizes_are_refused(settings, message):
+    with pytest.raises(ft.UserError, match=message):
+        ft.models.llama(**settings)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_pretrained_gpt2_gives_the_losses_that_llm_c_publishes(ranks):
+    data = shared_file("llmc_gpt2_losses.json")
+    found = on_ranks(ranks, on_each_rank.llmc_losses, hub_model("openai-community/gpt2"), data, {"fsdp": ranks})
+    np.testing.assert_allclose(found[0], json.loads(data.read_text())["losses"], rtol=0, atol=1e-3)

@@ -1,0 +1,96 @@
+"""What tests run on pooled ranks, other than a plain training run."""
+
+import json
+
+import torch
+import torch.distributed as dist
+
+import ftrain as ft
+from tests.support.outside import imported
+from tests.support.parity import whole_tensors
+
+
+def trained(case):
+    init, step = case.compile()
+    state = init(seed=1)
+    for number in range(case.steps):
+        state = step(state, case.batch(number))
+    return state
+
+
+def starting_weights(case):
+    return whole_tensors(case.compile()[0](seed=1).params)
+
+
+def local_norm_weights(case):
+    params = ft.tree.flatten(trained(case).params)
+    return {path: x.to_local().tolist() for path, x in params.items() if ft.tree.matches(path, ["*norm*", "*o_bias"])}
+
+
+def local_sizes(case):
+    return {path: x.to_local().numel() for path, x in ft.tree.flatten(trained(case)).items() if hasattr(x, "to_local")}
+
+
+def loss_with_zero_head(case):
+    params = case.model().init()
+    params["head"].zero_()
+    init, step = case.compile()
+    return float(step(init(params=params), case.batch(0)).metrics["loss"])
+
+
+def refusal(fn, *args):
+    try:
+        fn(*args)
+    except ft.UserError as error:
+        return str(error)
+
+
+def step_on_own_batch(case):
+    init, step = case.compile()
+    step(init(), case.batch(dist.get_rank()))
+
+
+def losses_plain_and_placed(case):
+    init, step = case.compile()
+    mesh, batch, state = ft.mesh(**case.mesh), case.batch(0), init()
+    own = {name: x.chunk(mesh.data_ranks)[ft.data_rank(mesh)] for name, x in batch.items()}
+    return [float(step(state, each).metrics["loss"]) for each in (batch, ft.place(own, mesh))]
+
+
+def save_trained(case, folder):
+    ft.save(trained(case), folder)
+
+
+def load_and_save(case, source, target):
+    ft.save(ft.load(source, like=case.compile()[0](seed=9)), target)
+
+
+def llmc_losses(source, data_file, mesh):
+    data = json.loads(data_file.read_text())
+    model, params = imported(source)
+    settings = data["adamw"]
+    optimizer = ft.optim.chain(ft.optim.clip_by_global_norm(data["clip"]), ft.optim.adamw(**settings))
+    init, step = ft.compile(model, optimizer, mesh=ft.mesh(**mesh), compile=False, donate=True, device="cpu")
+    state, tokens, losses = init(params=params), torch.tensor(data["tokens"]), []
+    del params
+    batch = {"tokens": tokens[:-1].view(data["batch"], -1), "targets": tokens[1:].view(data["batch"], -1)}
+    for _ in data["losses"]:
+        state = step(state, batch)
+        losses.append(float(state.metrics["loss"]))
+    return losses
+
+
+def skip_a_poisoned_step(mesh):
+    """Only one rank's rows hold the infinity."""
+    model = ft.Model.from_loss(
+        {"w": ft.Param(out=4, embed=6)}, lambda p, batch: (ft.nn.linear(batch["x"], p["w"]).square().sum(), len(batch["x"]))
+    )
+    init, step = ft.compile(model, ft.optim.adamw(0.1), mesh=ft.mesh(**mesh), compile=False, device="cpu")
+    x = torch.ones(4, 6)
+    before = step(init(), {"x": x})
+    after = step(before, {"x": x.index_fill(0, torch.tensor([3]), torch.inf)})
+    same = all(
+        (a == b).all() for a, b in zip(*(whole_tensors([s.params, s.opt]).values() for s in (before, after)), strict=True)
+    )
+    counts = [[int(s.metrics[name]) for name in ("skipped", "skipped_in_a_row")] for s in (after, step(after, {"x": x}))]
+    return same, after.step, counts

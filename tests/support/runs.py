@@ -1,0 +1,111 @@
+"""Small runs through the trainer: in this process, on pooled ranks, or through the real command."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ftrain.checkpoint.history import newest_checkpoint
+from ftrain.checkpoint.loading import stored_tensors
+from ftrain.checkpoint.manifest import read_manifest
+from ftrain.checkpoint.storage import locate
+from ftrain.compiler.mesh import Mesh
+from ftrain.trainer.job import make_job
+from ftrain.trainer.loop import train
+from ftrain.trainer.spec_file import load_spec
+from tests.support.ranks import on_ranks
+
+ROOT = Path(__file__).resolve().parents[2]
+FTRAIN = [sys.executable, "-m", "ftrain_cli"]
+
+SPEC = """
+[model]
+name = "llama"
+layers = 2
+width = 16
+heads = 4
+
+[data]
+train = "text.txt"
+seq_len = 8
+
+[train]
+steps = 6
+batch = 12
+compile = false
+device = "cpu"
+
+[optimizer]
+lr = 0.01
+warmup = 2
+"""
+
+
+def write_spec(folder, rows=48):
+    """With the default rows, an epoch is four steps."""
+    letters = np.random.default_rng(0).choice(list("abcdefgh \n"), rows * 8 + 1)
+    (folder / "text.txt").write_text("".join(letters))
+    (folder / "spec.toml").write_text(SPEC)
+    return folder / "spec.toml"
+
+
+class NoSignals(threading.Event):
+    def __bool__(self):
+        return False
+
+
+def _train(spec):
+    train(make_job(spec), NoSignals())
+
+
+def run(spec_file, out, *overrides):
+    """`out` is a folder beside the spec, or a URL."""
+    out = out if "://" in out else spec_file.parent / out
+    spec = load_spec(spec_file, [f"out={out}", *overrides])
+    on_ranks(Mesh(**spec.mesh.model_dump()).over(1).size, _train, spec)
+    return locate(out)
+
+
+def command(*arguments, **options):
+    return subprocess.run([*FTRAIN, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+
+
+def start(*arguments, launcher=FTRAIN, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen([*launcher, *map(str, arguments)], text=True, start_new_session=True, **pipes, **options)
+
+
+def wait_until(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.005)
+
+
+def lines(out, having="loss"):
+    metrics = out / "metrics.jsonl"
+    whole = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+    return [line for line in map(json.loads, whole) if having in line]
+
+
+def curve(out):
+    return [[line[name] for name in ("step", "loss", "grad_norm", "lr", "tokens")] for line in lines(out)]
+
+
+def checkpoints(out):
+    return sorted(path.name for path in (out / "checkpoints").iterdir())
+
+
+def saved(out):
+    folder = newest_checkpoint(locate(out))
+    tensors = stored_tensors(folder, read_manifest(folder))
+    return {path: stored.whole(torch.float64) for path, stored in tensors.items()}
+
+
+def assert_same_run(found, expected, tolerance=0.0):
+    np.testing.assert_allclose(curve(found), curve(expected), rtol=0, atol=tolerance)
+    torch.testing.assert_close(saved(found), saved(expected), rtol=0, atol=tolerance)

@@ -1,0 +1,108 @@
+import pytest
+
+import ftrain as ft
+from ftrain.trainer.job import make_job
+from ftrain.trainer.launch_environment import first_host
+from ftrain.trainer.spec import DataSpec, ModelSpec, OptimizerSpec
+from ftrain.trainer.spec_file import load_spec
+from tests.support.runs import ROOT, SPEC, curve, run
+
+
+def test_paths_start_at_their_own_spec_and_overrides_at_the_current_folder(spec, tmp_path, monkeypatch):
+    child = tmp_path / "inner [1]" / "child.toml"
+    child.parent.mkdir()
+    child.write_text('extends = "../spec.toml"\n[train]\nepochs = 2\n[data]\nvalid = "*.txt"')
+    (child.parent / "v.txt").write_text("some text")
+    monkeypatch.chdir(child.parent)
+    found = load_spec(child, ["optimizer.betas=[0.8,0.9]", 'sharding.tensors.blocks.*.mlp.up=["",""]'])
+    assert (found.data.train, found.out) == (str(tmp_path / "text.txt"), str(child.parent / "runs" / "child"))
+    assert (found.optimizer.betas, found.sharding.tensors) == ([0.8, 0.9], {"blocks.*.mlp.up": ["", ""]})
+    assert (make_job(found).steps, make_job(found).valid_rows.count) == (8, 1)
+    assert load_spec(spec, ["data.train=v.txt"]).data.train == str(child.parent / "v.txt")
+
+
+def test_a_spec_as_windows_saves_it_is_the_same_spec(spec):
+    clean = load_spec(spec)
+    spec.write_bytes(("\ufeff" + SPEC.replace("\n", "\r\n")).encode())
+    assert load_spec(spec) == clean
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.step=1", "Did you mean 'train.steps'"),
+        ("train.lr=1", "Did you mean 'optimizer.lr'"),
+        ("Train.steps=1", "Did you mean 'train'"),
+        ("train.steps", "not key=value"),
+        ("train.steps=many", "train.steps is 'many'.*integer"),
+        ("train.steps=true", "integer"),
+        ("train=3", "be a table"),
+        ("optimizer.lr=nan", "finite"),
+        ("train.precision=fp64", "'bf16'"),
+        ("train={steps=1,epochs=1}", "Keep one"),
+        ("model.name=lama", "Did you mean 'llama'"),
+        ("model.name=gpt2 model.kv_heads=2", "Unknown Gpt2 setting 'kv_heads'"),
+        ("model.name=gpt2 model.context=4", "4 positions"),
+        ("optimizer.name=sgd optimizer.eps=0.1", "no setting of sgd"),
+        ("optimizer.momentum=0.5", "no setting of adamw"),
+        ("model.vocab=100", "token id 104"),
+        ("data.train=missing.txt", "No file matches"),
+        ("data.seq_len=1000", "too few"),
+        ("data.valid=0.001", "too few"),
+        ("data.tokenizer=./nowhere", "no folder"),
+        ("model.weights=./nowhere", "no folder"),
+        ("mesh.dp=5", "does not divide"),
+        ("mesh.cp=3", "multiple of 6"),
+        ("mesh.tp=8", "work for it"),
+        ("train.batch_tokens=100", "whole number of rows"),
+        ("train.device=tpu", "no 'tpu' device"),
+        ("train.compile=fast", "backend"),
+        ("train.trainable=['nothing']", "matches no parameter"),
+    ],
+)
+def test_bad_input_is_refused_before_any_rank_starts(spec, overrides, message):
+    with pytest.raises(ft.UserError, match=message):
+        make_job(load_spec(spec, overrides.split()))
+
+
+def test_a_spec_that_extends_itself_is_refused(spec):
+    spec.write_text('extends = "spec.toml"')
+    with pytest.raises(ft.UserError, match="extends itself"):
+        load_spec(spec)
+
+
+CHANGES = {
+    "model": {
+        **{"name": "gpt2", "layers": 1, "width": 8, "heads": 2, "kv_heads": 2, "head_dim": 6, "ffn": 8, "vocab": 300},
+        **{"tie": "true", "dropout": 0.5, "norm_eps": 0.1, "rope_base": 2, "rope_scaling": "{context=4}", "window": 2},
+        **{"qkv_bias": "true", "qk_norm": "true"},
+    },
+    "data": {"train": "random", "valid": 0.3, "seq_len": 4, "shuffle": "false"},
+    "optimizer": {
+        **{"name": "sgd", "lr": 0.1, "betas": [0.5, 0.5], "eps": 0.1, "weight_decay": 0.9, "no_decay": [], "clip": 0.001},
+        **{"schedule": "linear", "warmup": 1, "floor": 0.5},
+    },
+    "train": {"overfit": "true", "batch_tokens": 48, "trainable": ["head"], "precision": "bf16"},
+}
+
+
+@pytest.mark.parametrize(("section", "key"), [(section, key) for section in CHANGES for key in CHANGES[section]])
+def test_no_setting_is_parsed_and_ignored(spec, straight, section, key):
+    assert curve(run(spec, "run", f"{section}.{key}={CHANGES[section][key]}")) != curve(straight)
+
+
+def test_the_settings_above_are_all_that_there_are():
+    tested_elsewhere = {"model": {"weights", "context"}, "data": {"tokenizer"}, "optimizer": {"momentum"}}
+    for section, kind in (("model", ModelSpec), ("data", DataSpec), ("optimizer", OptimizerSpec)):
+        assert CHANGES[section].keys() | tested_elsewhere[section] == kind.model_fields.keys()
+
+
+@pytest.mark.parametrize("name", ["tiny", "gpt2_124m", "llama_7b"])
+def test_shipped_specs_are_ready_to_run_on_the_builtin_text(name):
+    job = make_job(load_spec(ROOT / "specs" / f"{name}.toml"))
+    assert job.train_rows.count > 500 and job.train_batch(0)["tokens"].shape == (job.batch, job.spec.data.seq_len)
+
+
+@pytest.mark.parametrize(("nodes", "host"), [("gpu[03-05,09],login", "gpu03"), ("a,b", "a"), ("r[1-2]n[07,09]", "r1n07")])
+def test_the_first_of_slurms_nodes_is_found(nodes, host):
+    assert first_host(nodes) == host
