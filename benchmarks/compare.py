@@ -117,26 +117,20 @@ def parse():
 def main():
     options = parse()
     columns = ["ours", *options.peers, "floor"]
-    print(
-        f"| width x layers, vocabulary; rows x tokens; layout | {' | '.join(columns)} | ratio | GiB, ours / peer |"
-    )
+    print(f"| width x layers, vocabulary; rows x tokens; layout | {' | '.join(columns)} | ratio | GiB, ours / peer |")
     print("|---" * (len(columns) + 3) + "|")
     ratios = []
     for number, cell in enumerate(SUITES[options.suite]):
         if options.cells and number not in options.cells:
             continue
         # torchtitan's pipelining lives in its trainer, which needs CUDA.
-        found = measure(
-            cell, [name for name in columns if not ("pp" in cell.mesh and "titan" in name)], options
-        )
+        found = measure(cell, [name for name in columns if not ("pp" in cell.mesh and "titan" in name)], options)
         ours, best = (
             found["ours"],
             min((found[name] for name in PEERS if name in found), default=found["ours"]),
         )
         ratios.append(best[0] / ours[0])
-        speeds = (
-            f"{cell.rows * cell.length / found[name][0]:,.0f}" if name in found else "" for name in columns
-        )
+        speeds = (f"{cell.rows * cell.length / found[name][0]:,.0f}" if name in found else "" for name in columns)
         memory = f"{ours[1] / 2**30:.2f} / {best[1] / 2**30:.2f}"
         print(f"| {cell} | {' | '.join(speeds)} | {ratios[-1]:.2f} | {memory} |", flush=True)
     print(

@@ -35,17 +35,16 @@ def run(spec: SpecFile, overrides: Overrides = None) -> None:
 def inspect_sharding(
     spec: SpecFile,
     overrides: Overrides = None,
-    devices: Annotated[
-        int | None, typer.Option(min=1, help="Plan for this many; fsdp takes the rest.")
-    ] = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="Plan for this many; fsdp takes the rest.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Show where each tensor and stage would go, with no ranks and no GPU."""
     from ftrain.trainer.spec_file import load_spec
 
     checked = load_spec(spec, overrides or ())
-    from ftrain.trainer.inspection import inspect
     from ftrain_cli.tables import print_sharding
+
+    from ftrain.trainer.inspection import inspect
 
     found = inspect(checked, devices)
     if as_json:

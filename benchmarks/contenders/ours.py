@@ -4,9 +4,7 @@ import ftrain as ft
 
 
 def build(cell, variant, device):
-    model = ft.models.llama(
-        layers=cell.layers, width=cell.width, heads=cell.heads, ffn=cell.ffn, vocab=cell.vocab
-    )
+    model = ft.models.llama(layers=cell.layers, width=cell.width, heads=cell.heads, ffn=cell.ffn, vocab=cell.vocab)
     optimizer = ft.optim.chain(ft.optim.clip_by_global_norm(1.0), ft.optim.adamw(3e-4))
     options = {"microbatch": cell.microbatch, "remat": cell.remat, "device": device, "donate": True}
     init, step = ft.compile(model, optimizer, mesh=ft.mesh(**cell.mesh), **options)

@@ -8,18 +8,14 @@ from torch.distributed.tensor import DTensor
 
 
 def own_rows(cell, batch, device):
-    return batch.chunk(cell.data_ranks)[dist.get_rank() if cell.data_ranks > 1 else 0].to(
-        device, non_blocking=True
-    )
+    return batch.chunk(cell.data_ranks)[dist.get_rank() if cell.data_ranks > 1 else 0].to(device, non_blocking=True)
 
 
 def updater(model, stages=False):
     """Tensors of one kind are updated together, since fused operators cannot mix DTensors with plain ones."""
     parameters = sorted(model.parameters(), key=lambda p: isinstance(p, DTensor))
     groups = [list(same) for _, same in groupby(parameters, lambda p: isinstance(p, DTensor))]
-    optimizer = torch.optim.AdamW(
-        [{"params": g} for g in groups], 3e-4, (0.9, 0.95), weight_decay=0.1, fused=True
-    )
+    optimizer = torch.optim.AdamW([{"params": g} for g in groups], 3e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
 
     def update():
         norms = [torch.nn.utils.get_total_norm([p.grad for p in group]) for group in groups]

@@ -73,9 +73,7 @@ def build(cell, variant, device):
 def _split_tensors(llama, mesh):
     columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
     styles = {f"model.layers.*.{name}": parallel.ColwiseParallel() for name in columns}
-    styles |= {
-        f"model.layers.*.{name}": parallel.RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")
-    }
+    styles |= {f"model.layers.*.{name}": parallel.RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
     styles["model.embed_tokens"] = parallel.RowwiseParallel(input_layouts=Replicate())
     styles["lm_head"] = parallel.ColwiseParallel(use_local_output=False)
     parallel.parallelize_module(llama, mesh, styles)

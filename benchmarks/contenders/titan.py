@@ -81,9 +81,7 @@ def _model_config(cell, llama3):
     return llama3.Llama3Model.Config(
         dim=cell.width,
         vocab_size=cell.vocab,
-        tok_embeddings=Embedding.Config(
-            num_embeddings=cell.vocab, embedding_dim=cell.width, param_init=small
-        ),
+        tok_embeddings=Embedding.Config(num_embeddings=cell.vocab, embedding_dim=cell.width, param_init=small),
         norm=RMSNorm.Config(normalized_shape=cell.width, param_init={"weight": torch.nn.init.ones_}),
         lm_head=Linear.Config(in_features=cell.width, out_features=cell.vocab, param_init=small),
         layers=layers,

@@ -25,9 +25,7 @@ def export(run: str, target: Path, format: str = "hf") -> int:
     if checkpoint is None:
         raise UserError(f"There is no checkpoint at {run}. Give a run's folder, or one of its checkpoints.")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise UserError(
-            f"{target} already exists, and an export replaces nothing. Give a new or empty folder."
-        )
+        raise UserError(f"{target} already exists, and an export replaces nothing. Give a new or empty folder.")
     manifest, weights = read_manifest(checkpoint), read_checkpoint(checkpoint)
     tensors, dtype = weights.tensors() or {}, DTYPES[manifest.tensors["params.embed"].dtype]
     target = target.resolve()

@@ -49,7 +49,7 @@ _LLAMAS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 # The values that leave the outputs as ours are. An absent setting does too.
-_HARMLESS = {
+_HARMLESS: dict[str, tuple[object, ...]] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
     "hidden_act": ("silu", "swish"),
     "scale_attn_weights": (True,),
@@ -77,9 +77,14 @@ def from_hf(config: Config, source: str) -> Decoder:
     def renamed(names: Mapping[str, str]) -> dict[str, Any]:
         return {ours: config[theirs] for ours, theirs in names.items() if theirs in config}
 
-    if kind == "gpt2":
-        return Gpt2(**_GPT2 | renamed(_GPT2_NAMES))
-    settings = _LLAMAS[kind][1] | renamed(_LLAMA_NAMES)
+    family, settings = (
+        (Gpt2, _GPT2 | renamed(_GPT2_NAMES)) if kind == "gpt2" else (Llama, _LLAMAS[kind][1] | renamed(_LLAMA_NAMES))
+    )
+    for name, value in settings.items():
+        if not isinstance(value, int | float | None):
+            raise UserError(f"The config of {source} gives {value!r} as the model's {name}. Make it a number.")
+    if family is Gpt2:
+        return Gpt2(**settings)
     return Llama(
         **settings,
         rope_base=float(rope.get("rope_theta") or config.get("rope_theta") or 1e4),
@@ -106,9 +111,7 @@ def _window(config: Config, layers: int, source: str) -> int | None:
     sliding = {kind == "sliding_attention" for kind in config.get("layer_types") or []}
     sliding = sliding or {layer >= config.get("max_window_layers", 28) for layer in range(layers)}
     if len(sliding) > 1:
-        raise _unsupported(
-            source, "use_sliding_window", "true for some layers only (max_window_layers, layer_types)"
-        )
+        raise _unsupported(source, "use_sliding_window", "true for some layers only (max_window_layers, layer_types)")
     return window if sliding.pop() else None
 
 
@@ -133,9 +136,7 @@ def to_hf(c: Decoder, context: int) -> dict[str, Any]:
         }
     assert isinstance(c, Llama)
     if c.qkv_bias and c.qk_norm:
-        raise UserError(
-            "No Hugging Face model has both qkv_bias and qk_norm, so this one cannot be exported to it."
-        )
+        raise UserError("No Hugging Face model has both qkv_bias and qk_norm, so this one cannot be exported to it.")
     kind = "qwen2" if c.qkv_bias else "qwen3" if c.qk_norm else "mistral" if c.window else "llama"
     scaling = c.rope_scaling and {"rope_type": "llama3"} | {
         theirs: getattr(c.rope_scaling, ours) for ours, theirs in _ROPE_NAMES.items()

@@ -81,9 +81,7 @@ class Foreign:
                     f"The weights' {name} is {tensor.dtype} of shape {list(tensor.shape)}, but their config "
                     f"calls for unquantized floats of shape {list(self.shape)}. Use the config made with them."
                 )
-            return (
-                (tensor.T if self.transposed else tensor).chunk(len(self.params))[index].reshape(param.shape)
-            )
+            return (tensor.T if self.transposed else tensor).chunk(len(self.params))[index].reshape(param.shape)
 
         named = enumerate(self.params.items())
         return {path: Stored.of(param.shape, partial(part, index, param)) for index, (path, param) in named}
@@ -106,9 +104,7 @@ def foreign_tensors(c: Decoder) -> dict[str, Foreign]:
                 yield f"{blocks}.{layer}.{theirs}", [f"blocks.{layer}.{path}" for path in ours.split()]
 
     return {
-        name: Foreign(
-            {path: params[path] for path in paths}, is_gpt2 and ".c_" in name and name.endswith("weight")
-        )
+        name: Foreign({path: params[path] for path in paths}, is_gpt2 and ".c_" in name and name.endswith("weight"))
         for name, paths in names()
         if paths[0] in params
     }
@@ -119,11 +115,5 @@ def from_foreign(c: Decoder, found: Mapping[str, Callable[[], Tensor]], source: 
     wanted = foreign_tensors(c)
     for name in sorted(wanted.keys() ^ found.keys()):
         problem = f"lack {name}" if name in wanted else f"have {name}, for which their config has no place"
-        raise UserError(
-            f"The weights at {source} {problem}. Give a whole causal language model with its own config."
-        )
-    return {
-        path: part
-        for name, foreign in wanted.items()
-        for path, part in foreign.split(name, found[name]).items()
-    }
+        raise UserError(f"The weights at {source} {problem}. Give a whole causal language model with its own config.")
+    return {path: part for name, foreign in wanted.items() for path, part in foreign.split(name, found[name]).items()}

@@ -20,9 +20,7 @@ class History:
 
     def steps(self) -> list[int]:
         """Oldest first, finished or not."""
-        return sorted(
-            int(found[1]) for path in storage.children(self.folder) if (found := _STEP.fullmatch(path.name))
-        )
+        return sorted(int(found[1]) for path in storage.children(self.folder) if (found := _STEP.fullmatch(path.name)))
 
     def committed(self) -> list[int]:
         return [step for step in self.steps() if (self.at(step) / NAME).exists()]

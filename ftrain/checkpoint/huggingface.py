@@ -31,9 +31,7 @@ def read_huggingface(source: str) -> Pretrained:
     alone = Path(source).is_file()
     file = Path(source) if alone else model_file(source, "config.json")
     if file is None:
-        raise UserError(
-            f"{source} holds no config.json, params.json or checkpoint. Give a model's or a run's folder."
-        )
+        raise UserError(f"{source} holds no config.json, params.json or checkpoint. Give a model's or a run's folder.")
     settings = read_json(file)
     config = from_hf(settings, source)
     has_tokenizer = not alone and model_file(source, "tokenizer.json") is not None
@@ -67,9 +65,7 @@ def _tensors(source: str, config: Decoder) -> Mapping[str, Stored] | None:
 def _weight_files(source: str) -> list[Path]:
     def required(name: str) -> Path:
         if Path(name).name != name or (file := model_file(source, name)) is None:
-            raise UserError(
-                f"The index of {source} lists {name}, which is not in that folder. Fetch the model again."
-            )
+            raise UserError(f"The index of {source} lists {name}, which is not in that folder. Fetch the model again.")
         return file
 
     for name in _WEIGHTS:
@@ -95,10 +91,7 @@ def write_huggingface(
 ) -> None:
     """Holds one tensor at a time."""
     settings = to_hf(config, hints.get("max_position_embeddings", 2048))  # type: ignore[arg-type]
-    foreign = {
-        name if name == HEAD else prefix(config) + name: each
-        for name, each in foreign_tensors(config).items()
-    }
+    foreign = {name if name == HEAD else prefix(config) + name: each for name, each in foreign_tensors(config).items()}
     sizes = {name: prod(each.shape) * dtype.itemsize for name, each in foreign.items()}
     groups: list[list[str]] = [[]]
     for name in foreign:

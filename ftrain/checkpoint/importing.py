@@ -20,9 +20,7 @@ def open_weights(source: str) -> Pretrained:
     if checkpoint := newest_checkpoint(location):
         return read_checkpoint(checkpoint)
     if not is_local(location):
-        raise UserError(
-            f"There is no checkpoint at {source}. Other tools' weights must be local, or on the hub."
-        )
+        raise UserError(f"There is no checkpoint at {source}. Other tools' weights must be local, or on the hub.")
     if path.is_file() and path.suffix.lower() != ".json":
         return read_llmc(path)
     if (path / PARAMS).exists() and not (path / "config.json").exists():
@@ -33,13 +31,9 @@ def open_weights(source: str) -> Pretrained:
 def read_checkpoint(folder: UPath) -> Pretrained:
     manifest = read_manifest(folder)
     if "model" not in manifest.run:
-        raise UserError(
-            f"{folder} was written by ft.save, so it does not say what its model is. Read it with ft.load."
-        )
+        raise UserError(f"{folder} was written by ft.save, so it does not say what its model is. Read it with ft.load.")
     stored = stored_tensors(folder, manifest)
-    params = {
-        path.removeprefix("params."): each for path, each in stored.items() if path.startswith("params.")
-    }
+    params = {path.removeprefix("params."): each for path, each in stored.items() if path.startswith("params.")}
     return Pretrained(
         config_from(manifest.run["model"]), lambda: params, manifest.run["tokenizer"], manifest.run["hints"]
     )

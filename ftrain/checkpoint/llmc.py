@@ -33,14 +33,10 @@ def _in_file_order(c: Gpt2) -> dict[str, Foreign]:
 def read_llmc(file: Path) -> Pretrained:
     fields = np.fromfile(file, "<i4", 8).tolist()
     if len(fields) < 8 or fields[0] != _MAGIC:
-        raise UserError(
-            f"{file} is neither an llm.c model nor a config.json. Give the model's folder instead."
-        )
+        raise UserError(f"{file} is neither an llm.c model nor a config.json. Give the model's folder instead.")
     _, version, context, vocab, layers, heads, width, padded = fields
     if version not in _DTYPES:
-        raise UserError(
-            f"{file} has llm.c version {version}; ftrain reads 3 (fp32) and 5 (bf16). Write it again."
-        )
+        raise UserError(f"{file} has llm.c version {version}; ftrain reads 3 (fp32) and 5 (bf16). Write it again.")
     config, dtype = (
         Gpt2(layers=layers, width=width, heads=heads, vocab=vocab, context=context),
         _DTYPES[version],
@@ -49,9 +45,7 @@ def read_llmc(file: Path) -> Pretrained:
     sizes = (padded * width if name == _EMBED else prod(each.shape) for name, each in tensors.items())
     *starts, end = accumulate((size * dtype.itemsize for size in sizes), initial=4 * _HEADER)
     if file.stat().st_size != end:
-        raise UserError(
-            f"{file} has {file.stat().st_size:,} bytes, but its header calls for {end:,}. Copy it again."
-        )
+        raise UserError(f"{file} has {file.stat().st_size:,} bytes, but its header calls for {end:,}. Copy it again.")
 
     def fetch(start: int, shape: tuple[int, ...]) -> Tensor:
         mapped = np.memmap(file, np.uint8, "c", start, prod(shape) * dtype.itemsize)

@@ -41,9 +41,7 @@ def load_into(folder: UPath, state: State) -> State:
     return state
 
 
-def require_same_tensors(
-    name: str, source: Mapping[str, Stored], wanted: Mapping[str, tuple[int, ...]]
-) -> None:
+def require_same_tensors(name: str, source: Mapping[str, Stored], wanted: Mapping[str, tuple[int, ...]]) -> None:
     for path in dict.fromkeys([*wanted, *source]):
         found, needed = source[path].shape if path in source else None, wanted.get(path)
         if found != needed:
@@ -87,8 +85,6 @@ def stored_tensors(folder: UPath, manifest: Manifest) -> dict[str, Stored]:
                     target.copy_(buffer[wanted.within(band).slices])
 
     return {
-        path: Stored(
-            entry.shape, [(shard.box, partial(read, shard, DTYPES[entry.dtype])) for shard in entry.shards]
-        )
+        path: Stored(entry.shape, [(shard.box, partial(read, shard, DTYPES[entry.dtype])) for shard in entry.shards])
         for path, entry in manifest.tensors.items()
     }

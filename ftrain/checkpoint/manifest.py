@@ -18,9 +18,7 @@ FORMAT_VERSION = 1
 
 class Damaged(UserError):
     def __init__(self, folder: UPath, cause: str) -> None:
-        super().__init__(
-            f"The checkpoint {folder} is damaged: {cause}. Use an earlier one, or copy it again."
-        )
+        super().__init__(f"The checkpoint {folder} is damaged: {cause}. Use an earlier one, or copy it again.")
         self.folder, self.cause = folder, cause
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -50,16 +50,12 @@ _STRETCHED_BY_32 = {(2048, 16), (3072, 28)}
 def read_meta(folder: Path) -> Pretrained:
     settings = read_json(folder / PARAMS)
     for name in sorted(settings.keys() - _UNDERSTOOD):
-        raise UserError(
-            f"{folder / PARAMS} sets {name}, which ftrain does not implement. Use a model without it."
-        )
+        raise UserError(f"{folder / PARAMS} sets {name}, which ftrain does not implement. Use a model without it.")
     for name in sorted({"dim", "n_layers", "n_heads"} - settings.keys()):
         raise UserError(f"{folder / PARAMS} lacks {name}. Fetch it again.")
     ranks = [open_tensors(file) for file in sorted(folder.glob("consolidated.*.pth"))]
     if not ranks or "tok_embeddings.weight" not in ranks[0]:
-        raise UserError(
-            f"{folder} has no consolidated.00.pth of a Llama beside its {PARAMS}. Fetch the whole model."
-        )
+        raise UserError(f"{folder} has no consolidated.00.pth of a Llama beside its {PARAMS}. Fetch the whole model.")
 
     width, layers, multiple = settings["dim"], settings["n_layers"], settings.get("multiple_of", 256)
     ffn = int((settings.get("ffn_dim_multiplier") or 1) * (8 * width // 3))

@@ -67,10 +67,7 @@ class _Reader(dcp.StorageReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         def describe(stored: Stored) -> TensorStorageMetadata:
-            chunks = [
-                ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
-                for box, _ in stored.parts
-            ]
+            chunks = [ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box, _ in stored.parts]
             return TensorStorageMetadata(TensorProperties(), torch.Size(stored.shape), chunks)
 
         return dcp.Metadata({path: describe(stored) for path, stored in self.source.items()})

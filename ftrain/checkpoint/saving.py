@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -88,8 +89,9 @@ class Saver:
         # Buffers are kept, because a copy into fresh memory spends most of its time on page faults.
         values, buffer = part.values, self._buffers.get(part.path)
         if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
-            buffer = torch.empty(values.shape, dtype=values.dtype, pin_memory=not values.is_cpu)
-            self._buffers[part.path] = buffer
+            # numpy asks the kernel for huge pages, which makes even the first copy quick.
+            memory = torch.from_numpy(np.empty(values.nbytes, np.uint8)).view(values.dtype).view(values.shape)
+            buffer = self._buffers[part.path] = memory if values.is_cpu else memory.pin_memory()
         return _Part(part.path, part.shape, part.box, buffer.copy_(values))
 
     def _write(
@@ -103,9 +105,7 @@ class Saver:
         rank = dist.get_rank() if self._group else 0
         # Names that no earlier save has used leave a checkpoint in this folder whole until the commit.
         token = secrets.token_hex(4)
-        files = {
-            f"shard-{rank:05}-{n:03}-{token}.safetensors": each for n, each in enumerate(_into_files(parts))
-        }
+        files = {f"shard-{rank:05}-{n:03}-{token}.safetensors": each for n, each in enumerate(_into_files(parts))}
 
         def write_shards() -> list[Written]:
             storage.make_folder(folder)
@@ -116,9 +116,7 @@ class Saver:
             for described, entries in (each for ranks in written for each in ranks):
                 manifest.files.update(described)
                 for path, entry in entries:
-                    manifest.tensors.setdefault(path, Entry(entry.shape, entry.dtype, [])).shards.extend(
-                        entry.shards
-                    )
+                    manifest.tensors.setdefault(path, Entry(entry.shape, entry.dtype, [])).shards.extend(entry.shards)
             before()
             replaced = _files_of(folder)
             write_manifest(folder, manifest)

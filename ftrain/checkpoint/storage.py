@@ -78,5 +78,10 @@ def move(source: UPath, target: UPath) -> None:
     make_folder(target.parent)
     if is_local(source):
         os.rename(str(source), str(target))
-    else:
-        source.fs.mv(source.path, target.path, recursive=source.is_dir())
+        return
+    # A store has no folders to rename. All is copied before anything is removed.
+    files = source.fs.find(source.path)
+    for file in files:
+        source.fs.cp_file(file, target.path + file.removeprefix(source.path))
+    for file in files:
+        source.fs.rm_file(file)

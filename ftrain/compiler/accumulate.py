@@ -5,8 +5,8 @@ import operator
 from torch import fx
 
 from ftrain.compiler.graph import ancestors, aten, is_view, producer, value
-from ftrain.compiler.kernels.head import head_gradients, head_losses, head_pass_
 from ftrain.compiler.kernels.adding import add_product_, add_rows_
+from ftrain.compiler.kernels.head import head_gradients, head_losses, head_pass_
 
 # A smaller product is cheaper to add in a fused loop than through an operator of its own.
 _LARGE = 1 << 16
@@ -31,6 +31,11 @@ def add_in_place(gradient: fx.Node, total: fx.Node) -> list[fx.Node]:
             made_by.target, made_by.args = head_pass_, (*made_by.args[:-1], total)
             return [made_by]
         return [graph.call_function(aten.add_.Tensor, (total, gradient))]
+
+
+def is_of_lookup(gradient: fx.Node) -> bool:
+    """Inductor would add an embedding's rows with atomics, in an order that differs from run to run."""
+    return _origin(gradient).target is aten.embedding_dense_backward.default
 
 
 def unrounded(gradient: fx.Node) -> fx.Node:

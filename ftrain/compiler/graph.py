@@ -82,7 +82,8 @@ class Trace:
             return found is not None
 
         needed = ancestors([*outputs, *effects], stop=is_input)
-        graph, copies = fx.Graph(), {}
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
         for node in sources:
             copies[node] = graph.placeholder(f"{sources[node][0]}_{len(copies)}")
             copies[node].meta["val"] = value(node)
@@ -153,9 +154,7 @@ def _simplify(graph: fx.Graph, merge: bool) -> None:
     for node in list(graph.nodes):
         if node.op != "call_function":
             continue
-        idle_wait = node.target is collectives.wait_tensor.default and not is_collective(
-            node.all_input_nodes[0]
-        )
+        idle_wait = node.target is collectives.wait_tensor.default and not is_collective(node.all_input_nodes[0])
         if idle_wait or node.target in (aten.detach.default, aten.alias.default):
             same = node.all_input_nodes[0]
         elif merge and "empty" not in str(node.target):

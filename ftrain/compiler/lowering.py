@@ -89,9 +89,7 @@ class Lowering(TorchFunctionMode):
     def positions(self, x: Tensor, limit: int | None = None) -> Tensor:
         length = x.shape[1] * self.plan.mesh.cp
         every = nn.positions(torch.empty(0, length, device=x.device), limit)
-        return torch.cat(
-            [every[span.start : span.stop] for span in self.plan.spans(length, self.site.cp_index)]
-        )
+        return torch.cat([every[span.start : span.stop] for span in self.plan.spans(length, self.site.cp_index)])
 
     def attention(
         self,
@@ -139,7 +137,8 @@ class Lowering(TorchFunctionMode):
         """[batch, seq, ...] from every cp rank, in the order of positions."""
         if self.site.cp is None:
             return x
-        length, parts = x.shape[1] * self.plan.mesh.cp, {}
+        length = x.shape[1] * self.plan.mesh.cp
+        parts: dict[int, Tensor] = {}
         for index, share in enumerate(_GatherRows.apply(x, self.site.cp)):
             spans = self.plan.spans(length, index)
             parts |= dict(zip((span.start for span in spans), share.chunk(len(spans), 1), strict=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from math import prod
 
 from ftrain.core.box import Box
@@ -72,6 +73,7 @@ class Mesh:
         return box
 
 
+@cache
 def split_dim(layout: Layout, axis: str) -> int | None:
     """The dimension that `axis` splits, if any."""
     return next((dim for dim, axes in enumerate(layout) if axis in axes), None)

@@ -65,9 +65,7 @@ class PieceGraphs:
     id_ranges: Sequence[tuple[int, IdRange]]
 
 
-def trace_pieces(
-    plan: Plan, site: Site, batch: Tree[Value], microbatches: int, train: bool
-) -> list[PieceGraphs]:
+def trace_pieces(plan: Plan, site: Site, batch: Tree[Value], microbatches: int, train: bool) -> list[PieceGraphs]:
     """The graphs of every piece, for a microbatch like `batch`. Equal pieces share theirs."""
     paths = tree.map_with_path(lambda path, _: path, plan.model.params)
     known: dict[Hashable, PieceGraphs] = {}
@@ -126,24 +124,19 @@ class _Tracer:
                 return self._joint(*(list(islice(arguments, len(each))) for each in groups.values()))
 
         examples = [example for each in groups.values() for example in each]
-        traced = trace(
-            f"The piece {self.piece.name}", joint, examples, self.plan.device, decompositions(self.plan)
-        )
+        traced = trace(f"The piece {self.piece.name}", joint, examples, self.plan.device, decompositions(self.plan))
         sources = dict(zip(traced.inputs, names, strict=True))
         results = iter(traced.outputs)
         outputs = list(islice(results, len(tree.leaves(self.outputs))))
-        dy = list(
-            islice(results, 0 if self.last else sum(v.differentiable for v in tree.leaves(self.outputs)))
-        )
+        dy = list(islice(results, 0 if self.last else sum(v.differentiable for v in tree.leaves(self.outputs))))
         dx = list(islice(results, sum(each.differentiable for each in inputs)))
-        dw = dict(
-            zip((i for i, each in enumerate(self.weights) if each.differentiable), results, strict=True)
-        )
+        dw = dict(zip((i for i, each in enumerate(self.weights) if each.differentiable), results, strict=True))
         sources |= {node: ("dy", index) for index, node in enumerate(dy)}
 
         if self.last:
             accumulate.share_losses(traced.module.graph)
-        fresh, added = [i for i in dw if not summed[i]], [i for i in dw if summed[i]]
+        added = [i for i in dw if summed[i] or accumulate.is_of_lookup(dw[i])]
+        fresh = [i for i in dw if i not in added]
         totals = traced.inputs[len(traced.inputs) - len(self.weights) :]
         effects = [effect for i in added for effect in accumulate.add_in_place(dw[i], totals[i])]
         gradients = [*dx, *(accumulate.unrounded(dw[i]) for i in fresh)]
@@ -175,14 +168,10 @@ class _Tracer:
                 needed = set(ancestors(outputs))
                 passed = [node for node in traced.nodes if producer(node) in needed]
                 activations = {node for node in passed if node in sources and sources[node][0] == "x"}
-                keep = recompute.kept(
-                    passed, activations, self.plan.remat, self.site.cp.name if self.site.cp else ""
-                )
+                keep = recompute.kept(passed, activations, self.plan.remat, self.site.cp.name if self.site.cp else "")
 
                 def given_or_saved(node: fx.Node) -> Source | None:
-                    return given(node) or (
-                        ("saved", saved.setdefault(node, len(saved))) if node in keep else None
-                    )
+                    return given(node) or (("saved", saved.setdefault(node, len(saved))) if node in keep else None)
 
                 backward = traced.extract(gradients, given_or_saved, effects, late=set(passed))
             forward = traced.extract([*outputs, *saved], given)
@@ -202,9 +191,7 @@ class _Tracer:
         with lowering:
             params = tree.map(weights.__getitem__, self.slots)
             result = self.piece.fn(params, x, tree.refill(self.batch, batch), key if self.train else None)
-        self.id_ranges = [
-            (i, limits) for ids, limits in lowering.lookups for i, t in enumerate(batch) if t is ids
-        ]
+        self.id_ranges = [(i, limits) for ids, limits in lowering.lookups for i, t in enumerate(batch) if t is ids]
 
         result = self._checked(result)
         places = tree.map(lambda y: WHOLE if self.last else settled(placement_of(y)), result)
@@ -233,9 +220,7 @@ class _Tracer:
             return loss_terms(self.piece, result, self.plan.device)
         for path, leaf in tree.flatten(result).items():
             if not isinstance(leaf, Tensor):
-                raise UserError(
-                    f"The piece {self.piece.name} passes on {path or leaf!r}, which is no tensor."
-                )
+                raise UserError(f"The piece {self.piece.name} passes on {path or leaf!r}, which is no tensor.")
         return result
 
 
@@ -243,10 +228,7 @@ def loss_terms(piece: Piece, result: Tree, device: str) -> dict[str, Tensor]:
     """The last piece's result by name: "loss", "count", and any further sums."""
     if isinstance(result, tuple | list) and len(result) in (2, 3):
         terms = {"loss": result[0], "count": result[1], **(result[2] if len(result) == 3 else {})}
-        terms = {
-            name: t if isinstance(t, Tensor) else torch.full((), t, device=device)
-            for name, t in terms.items()
-        }
+        terms = {name: t if isinstance(t, Tensor) else torch.full((), t, device=device) for name, t in terms.items()}
         if all(term.ndim == 0 for term in terms.values()):
             return {name: term.float() for name, term in terms.items()}
     raise UserError(
@@ -278,13 +260,7 @@ def _constants(traced: Trace, sources: dict[fx.Node, Source]) -> Iterator[fx.Nod
         elif node.op == "get_attr":
             tables.add(node)
             yield node
-        elif getattr(node.target, "overloadpacket", None) is aten.arange or tables & set(
-            node.all_input_nodes
-        ):
+        elif getattr(node.target, "overloadpacket", None) is aten.arange or tables & set(node.all_input_nodes):
             tables.add(node)
-            if (
-                isinstance(value(node), Tensor)
-                and not is_view(node)
-                and value(node).numel() <= _CONSTANT_LIMIT
-            ):
+            if isinstance(value(node), Tensor) and not is_view(node) and value(node).numel() <= _CONSTANT_LIMIT:
                 yield node

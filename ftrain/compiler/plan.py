@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from ftrain.compiler import stages
@@ -34,7 +35,7 @@ class TensorPlan:
     def shape(self) -> tuple[int, ...]:
         return self.param.shape
 
-    @property
+    @cached_property
     def compute(self) -> Layout:
         return compute_layout(self.storage)
 
@@ -139,8 +140,7 @@ def make_plan(
 
     corner = mesh.coordinates(0)
     gathered_bytes = {
-        path: prod(mesh.box(t.shape, t.compute, corner).sizes) * numbers.compute.itemsize
-        for path, t in tensors.items()
+        path: prod(mesh.box(t.shape, t.compute, corner).sizes) * numbers.compute.itemsize for path, t in tensors.items()
     }
     # A pipeline's microbatches take turns at each stage, so resharding would gather for each of them.
     too_large = sum(gathered_bytes.values()) > tuning.resident_bytes and mesh.pp == 1

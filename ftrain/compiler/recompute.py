@@ -10,9 +10,7 @@ from ftrain.core.torch_internals import collectives
 _PRODUCTS = ("product", "attention", "convolution", "head_")
 
 
-def kept(
-    forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str, cp_group: str
-) -> set[fx.Node]:
+def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str, cp_group: str) -> set[fx.Node]:
     """`forward` is in order, and `activations` are its inputs that are no weights.
 
     "selective" keeps what products, collectives and reductions return, and "none" also what products
@@ -21,7 +19,9 @@ def kept(
     """
     if remat == "full":
         return set()
-    results, operands, own = set(), set(), set()
+    results: set[fx.Node] = set()
+    operands: set[fx.Node] = set()
+    own: set[fx.Node] = set()
     for node in forward:
         inputs = producer(node).all_input_nodes
         if node.target is collectives.wait_tensor.default:

@@ -92,14 +92,11 @@ def compute_layout(storage: Layout) -> Layout:
 def require_matches(setting: str, globs: Iterable[str], paths: Iterable[str]) -> None:
     for glob in globs:
         if not any(tree.matches(path, [glob]) for path in paths):
-            raise UserError(
-                f"{setting}: {glob!r} matches no parameter. `ftrain inspect-sharding` lists their paths."
-            )
+            raise UserError(f"{setting}: {glob!r} matches no parameter. `ftrain inspect-sharding` lists their paths.")
 
 
 def _split_longest(param: Param, layout: Layout, axis: str, dims: Sequence[int]) -> Layout:
     longest = max(dims, key=lambda dim: param.shape[dim], default=None)
     return tuple(
-        tuple(sorted((*on, axis), key=NESTING.index)) if dim == longest else on
-        for dim, on in enumerate(layout)
+        tuple(sorted((*on, axis), key=NESTING.index)) if dim == longest else on for dim, on in enumerate(layout)
     )

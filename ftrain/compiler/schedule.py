@@ -49,22 +49,22 @@ def timeline(schedule: str, ranks: int, stages: int, microbatches: int, train: b
     finished = {backward: [0] * stages for backward in (False, True)}
     all_forward_first = schedule == "gpipe" and ranks > 1
 
+    def room(stage: int) -> int:
+        # A rank's last stage holds one microbatch for each rank from there on; its others, nearly a round more.
+        return ranks - stage % ranks + (ranks - 1 if stage < stages - ranks else 0)
+
     def ready(stage: int, backward: bool) -> bool:
         microbatch = started[backward][stage]
         if backward:
             source = finished[False][stage] if stage == stages - 1 else finished[True][stage + 1]
-            return (
-                train
-                and microbatch < source
-                and (not all_forward_first or finished[False][-1] == microbatches)
-            )
+            return train and microbatch < source and (not all_forward_first or finished[False][-1] == microbatches)
         held = microbatch - started[True][stage]
-        has_room = not train or all_forward_first or held < min(stages - stage, 2 * ranks)
+        has_room = not train or all_forward_first or held < room(stage)
         return has_room and microbatch < (finished[False][stage - 1] if stage else microbatches)
 
     def urgency(work: Work) -> tuple[bool, int, int]:
         # Microbatches pass through a rank's stages in rounds of `ranks`, which keeps every rank fed.
-        return not work.backward, work.microbatch // ranks, -work.stage if work.backward else work.stage
+        return work.backward, work.microbatch // ranks, -work.stage if work.backward else work.stage
 
     events: list[Work | Transfer] = []
     running: dict[int, tuple[int, Work]] = {}

@@ -14,9 +14,7 @@ from ftrain.core.box import Box
 WHOLE, SUMMAND = Replicate(), Partial()
 
 
-def as_dtensor(
-    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
-) -> DTensor:
+def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
     """With the whole shape stated, shards may be uneven."""
     strides = [1] * len(shape)
     for dim in reversed(range(len(shape) - 1)):
@@ -67,9 +65,7 @@ class TensorParallel:
         placed = x if isinstance(x, DTensor) else as_dtensor(x, self.mesh, [WHOLE], x.shape)
         return placed.redistribute(placements=[placement]).to_local()
 
-    def local(
-        self, x: Tensor, placement: Placement, gradient: Placement | None = None, defer: bool = False
-    ) -> Tensor:
+    def local(self, x: Tensor, placement: Placement, gradient: Placement | None = None, defer: bool = False) -> Tensor:
         """`x` moved to `placement`, as a plain tensor whose gradient lies at `gradient`.
 
         That gradient returns to where `x` was, unless `defer` leaves it to be summed once a step.
@@ -107,6 +103,7 @@ class TensorParallel:
     ) -> Tensor:
         rows, outputs, split = x.ndim - inputs, weight.ndim - inputs, placement_of(weight)
         lies: Placement
+        bias_at: tuple[Placement, Placement]  # The bias, and its gradient.
         if isinstance(split, Shard) and split.dim < outputs:
             operand, lies, bias_at = self.shared(x), Shard(rows + split.dim), (split, split)
         elif isinstance(split, Shard):
@@ -143,9 +140,7 @@ class TensorParallel:
         else:
             # This rank's query heads do not end where a group ends, so each gets its own copy.
             mine = self.box(q.shape, split).slices[2]
-            keys, values = (
-                self.shared(x).repeat_interleave(heads // kv_heads, 2)[:, :, mine] for x in (k, v)
-            )
+            keys, values = (self.shared(x).repeat_interleave(heads // kv_heads, 2)[:, :, mine] for x in (k, v))
         return self.placed(kernel(self.local(q, split), keys, values), split, (*q.shape[:3], v.shape[3]))
 
     def head(self, kernel: Callable[..., Tensor], x: Tensor, head: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class TreeProgram:
-    outputs: Tree[Slot]
+    outputs: dict[str, Tree]
     phases: Sequence[Phase]
     shared_outputs: Mapping[str, int]
     """For each result that every rank holds, its name among the last phase's scalars."""
@@ -78,7 +78,7 @@ def compile_treewise(
     fn: Callable[[Tree], Tree], inputs: Tree[Slot], slot_for: Callable[[str, Tensor], Slot], where: Where
 ) -> TreeProgram:
     """`fn` reads "tensors" by path, and each result replaces the tensor at its own path."""
-    outputs: Tree[Slot] = None
+    outputs: dict[str, Tree] = {}
 
     def flat(*tensors: Tensor) -> list[Tensor]:
         nonlocal outputs
@@ -107,9 +107,7 @@ def compile_treewise(
 
 
 class _Cutter:
-    def __init__(
-        self, traced: Trace, paths: Mapping[fx.Node, str], slots: Mapping[str, Slot], where: Where
-    ) -> None:
+    def __init__(self, traced: Trace, paths: Mapping[fx.Node, str], slots: Mapping[str, Slot], where: Where) -> None:
         self.traced, self.paths, self.slots, self.where = traced, paths, slots, where
         self.owners = {slot.unit: slot.owners for slot in slots.values()}
         self.lowered: dict[Hashable, Graph] = {}
@@ -117,12 +115,8 @@ class _Cutter:
         self.sums_before: dict[fx.Node, int] = {}
         for node in traced.nodes[:-1]:
             is_sum = str(node.target) == _TREE_SUM
-            self.sums_before[node] = is_sum + max(
-                (self.sums_before[n] for n in node.all_input_nodes), default=0
-            )
-            units = (
-                {slots[paths[node]].unit} if node in paths else {self.unit[n] for n in node.all_input_nodes}
-            )
+            self.sums_before[node] = is_sum + max((self.sums_before[n] for n in node.all_input_nodes), default=0)
+            units = {slots[paths[node]].unit} if node in paths else {self.unit[n] for n in node.all_input_nodes}
             units = set() if is_sum else units - {()}
             if len(units) > 1:
                 raise UserError(
@@ -164,13 +158,10 @@ class _Cutter:
         for unit, paths in by_unit.items():
             slots = [self.slots[path] for path in paths]
 
-            def finish(
-                found: list[Tensor], extra: Sequence[Tensor], slots: list[Slot] = slots
-            ) -> list[Tensor]:
+            def finish(found: list[Tensor], extra: Sequence[Tensor], slots: list[Slot] = slots) -> list[Tensor]:
                 *targets, key = extra
                 values = [
-                    self._stored(*each, keys.fold(key, n))
-                    for n, each in enumerate(zip(found, slots, strict=True))
+                    self._stored(*each, keys.fold(key, n)) for n, each in enumerate(zip(found, slots, strict=True))
                 ]
                 for target, new in zip(targets, values, strict=True):
                     target.copy_(new)
@@ -213,9 +204,7 @@ class _Cutter:
     ) -> Graph:
         """Runs `logical` on DTensors, which adds what collectives it needs, and records the local work."""
         reads = list(dict.fromkeys([*logical.reads, *extra]))
-        dtypes = {
-            read: value(node).dtype for read, node in zip(logical.reads, logical.nodes.nodes, strict=False)
-        }
+        dtypes = {read: value(node).dtype for read, node in zip(logical.reads, logical.nodes.nodes, strict=False)}
         slots = [
             self.slots[name] if group == "tensors" else Slot((), dtypes.get((group, name), torch.int64))
             for group, name in reads
@@ -227,9 +216,7 @@ class _Cutter:
 
             def local_work(*local: Tensor) -> list[Tensor]:
                 arguments = [
-                    as_dtensor(x, mesh, placements(slot.layout, mesh), slot.shape)
-                    if mesh and slot.unit
-                    else x
+                    as_dtensor(x, mesh, placements(slot.layout, mesh), slot.shape) if mesh and slot.unit else x
                     for x, slot in zip(local[: len(logical.reads)], slots, strict=False)
                 ]
                 with implicit_replication():

@@ -50,9 +50,7 @@ def compile_update(
         finite = norm.isfinite()
         updates, following = optimizer.update(grads, state, params)
         if tree.flatten(following).keys() != tree.flatten(state).keys():
-            raise UserError(
-                "The optimizer's update must return a state with the same paths as its init gave."
-            )
+            raise UserError("The optimizer's update must return a state with the same paths as its init gave.")
         rates = [rate for path, rate in tree.flatten(following).items() if tree.matches(path, ["lr", "*.lr"])]
         return {
             "params": tree.map(lambda p, u: torch.where(finite, p + u, p), params, updates),
@@ -101,9 +99,7 @@ def _like(tensor: TensorPlan, dtype: torch.dtype) -> Slot:
 def _trainable(plan: Plan) -> Tree[Slot]:
     """The parameters as the optimizer sees them: a frozen one is None."""
     return tree.map_with_path(
-        lambda path, _: (
-            _like(plan.tensors[path], plan.precision.storage) if plan.tensors[path].trainable else None
-        ),
+        lambda path, _: _like(plan.tensors[path], plan.precision.storage) if plan.tensors[path].trainable else None,
         plan.model.params,
     )
 
@@ -117,7 +113,5 @@ def _slot_for(plan: Plan, path: str, result: Tensor) -> Slot:
     if tuple(result.shape) == tensor.shape:
         return _like(tensor, plan.precision.storage if result.dtype == torch.float32 else result.dtype)
     if parts[0] == "params":
-        raise UserError(
-            f"The optimizer's update for {path} has shape {tuple(result.shape)}, not {tensor.shape}."
-        )
+        raise UserError(f"The optimizer's update for {path} has shape {tuple(result.shape)}, not {tensor.shape}.")
     return Slot(tuple(result.shape), result.dtype, (), tensor.owners, tensor.readers)

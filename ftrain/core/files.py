@@ -11,17 +11,13 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def not_utf8(path: object, error: UnicodeDecodeError) -> UserError:
-    return UserError(
-        f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}). Save it as UTF-8."
-    )
+    return UserError(f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}). Save it as UTF-8.")
 
 
 def read_text(path: Path, limit: int = 64 << 20) -> str:
     try:
         if path.stat().st_size > limit:
-            raise UserError(
-                f"{path} is larger than {limit >> 20} MiB, the limit for such a file. Is it the right one?"
-            )
+            raise UserError(f"{path} is larger than {limit >> 20} MiB, the limit for such a file. Is it the right one?")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise not_utf8(path, error) from error
@@ -44,9 +40,7 @@ def model_file(source: str, name: str) -> Path | None:
     if Path(source).is_dir():
         return Path(source, name) if Path(source, name).is_file() else None
     if not _HUB_NAME.fullmatch(source):
-        raise UserError(
-            f"There is no folder {source}. Give a folder that exists, or a hub name like owner/model."
-        )
+        raise UserError(f"There is no folder {source}. Give a folder that exists, or a hub name like owner/model.")
     from huggingface_hub import errors, hf_hub_download
 
     try:

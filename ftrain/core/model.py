@@ -22,12 +22,13 @@ class Piece:
     """One link of the chain: `fn(params, x, batch, key) -> x`.
 
     `reads` is a path into the model's parameters, or a tree of paths; `params` has its structure.
-    `x` is what the piece before returned (None for the first), and `key` holds one random key a row.
+    `x` is what the piece before returned (None for the first), and `key` holds one random key a row
+    (None in evaluation).
     The last piece returns `(sum of losses, count)`, optionally with a dict of further sums.
     `cost` is the work per token that pipeline stages balance; by default, the parameters read.
     """
 
-    fn: Callable[[Tree, Tree, Tree, Tensor], Tree]
+    fn: Callable[[Tree, Tree, Tree, Tensor | None], Tree]
     reads: Tree[str] = ""
     cost: float | None = None
 
@@ -53,7 +54,7 @@ class Model:
     def from_loss(params: Tree[Param], loss: Callable[[Tree, Tree], Tree]) -> "Model":
         """The chain of one, for a plain `loss(params, batch) -> (sum, count)`."""
 
-        def whole_model(p: Tree, x: None, batch: Tree, key: Tensor) -> Tree:
+        def whole_model(p: Tree, x: None, batch: Tree, key: Tensor | None) -> Tree:
             return loss(p, batch)
 
         return Model(params, [Piece(whole_model)])
@@ -68,9 +69,7 @@ class Model:
 
         return tree.map_with_path(whole, self.params)
 
-    def apply(
-        self, params: Tree, batch: Tree, *, seed: int = 0, step: int = 0, stop: int | None = None
-    ) -> Tree:
+    def apply(self, params: Tree, batch: Tree, *, seed: int = 0, step: int = 0, stop: int | None = None) -> Tree:
         """Runs the first `stop` pieces, or all, on whole tensors: the meaning that every layout keeps."""
         first = tree.leaves(batch)[0]
         rows = torch.arange(len(first), device=first.device)

@@ -33,16 +33,17 @@ def _children(tree: Tree) -> Mapping[Any, Tree] | None:
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
     """The leaves by path: `{"a": [x, y]}` gives `{"a.0": x, "a.1": y}`."""
     found: dict[str, Any] = {}
-
-    def visit(node: Tree, path: str) -> None:
-        if (children := _children(node)) is not None:
-            for key, child in children.items():
-                visit(child, f"{path}.{key}" if path else str(key))
-        elif node is not None:
-            found[path] = node
-
-    visit(tree, prefix)
+    _collect(tree, prefix, found)
     return found
+
+
+def _collect(tree: Tree, path: str, found: dict[str, Any]) -> None:
+    # Not a closure: one that calls itself is a cycle, and would keep a step's gradients alive.
+    if (children := _children(tree)) is not None:
+        for key, child in children.items():
+            _collect(child, f"{path}.{key}" if path else str(key), found)
+    elif tree is not None:
+        found[path] = tree
 
 
 def leaves(tree: Tree) -> list[Any]:
@@ -60,9 +61,7 @@ def map_with_path(fn: Callable[..., Any], tree: Tree, *rest: Tree, prefix: str =
         return None if tree is None else fn(prefix, tree, *rest)
     others: list[Any] = [_children(other) for other in rest]
     mapped = {
-        key: map_with_path(
-            fn, child, *(o[key] for o in others), prefix=f"{prefix}.{key}" if prefix else str(key)
-        )
+        key: map_with_path(fn, child, *(o[key] for o in others), prefix=f"{prefix}.{key}" if prefix else str(key))
         for key, child in children.items()
     }
     if isinstance(tree, Mapping):

@@ -12,10 +12,7 @@ _ROUNDS = 6
 def row_numbers(positions: Iterable[int], count: int, seed: int, shuffle: bool) -> list[int]:
     """Each epoch of `count` positions takes every row once; when shuffled, each in an order of its own."""
     places = (divmod(position, count) for position in positions)
-    return [
-        _permuted(index, count, seed_of(seed, "epoch", epoch)) if shuffle else index
-        for epoch, index in places
-    ]
+    return [_permuted(index, count, seed_of(seed, "epoch", epoch)) if shuffle else index for epoch, index in places]
 
 
 def _permuted(index: int, count: int, key: int) -> int:

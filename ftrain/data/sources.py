@@ -43,9 +43,7 @@ def open_stream(source: str, tokenizer: Tokenizer) -> Stream:
 
 
 def is_text(source: str) -> bool:
-    return source == BUILTIN or (
-        source != RANDOM and any(read_token_file(f) is None for f in find_files(source))
-    )
+    return source == BUILTIN or (source != RANDOM and any(read_token_file(f) is None for f in find_files(source)))
 
 
 def find_files(source: str) -> list[Path]:
@@ -57,7 +55,5 @@ def find_files(source: str) -> list[Path]:
         raise UserError(f'No file matches {source}. Give a file, a folder, a glob, "builtin" or "random".')
     for file in files:
         if file.suffix.lower() in _NOT_PLAIN:
-            raise UserError(
-                f"{file} is not plain text or tokens, which are what ftrain reads. Save its text as .txt."
-            )
+            raise UserError(f"{file} is not plain text or tokens, which are what ftrain reads. Save its text as .txt.")
     return files

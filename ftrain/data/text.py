@@ -42,9 +42,7 @@ def tokenize_builtin(tokenizer: Tokenizer) -> np.ndarray:
     """The running Python's language reference, then the modules at the top of its standard library."""
     from pydoc_data.topics import topics
 
-    modules = sorted(
-        path for path in Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py") if path.stem.isidentifier()
-    )
+    modules = sorted(path for path in Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py") if path.stem.isidentifier())
 
     def tokens() -> Iterator[np.ndarray]:
         yield from tokenizer.encode([topics[name] for name in sorted(topics)])

@@ -7,7 +7,7 @@ import numpy as np
 from ftrain.core.errors import UserError
 
 _HEADER_BYTES = 1024
-_LLMC = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
+_LLMC: dict[int, tuple[int, np.dtype]] = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
 _LLMC_OTHERS = {20240326: "model", 20240328: "tokenizer"}
 
 
@@ -20,24 +20,18 @@ def read_token_file(path: Path) -> np.ndarray | None:
     size = path.stat().st_size
     magic, version, count = (*np.fromfile(path, "<i4", min(3, size // 4)).tolist(), 0, 0, 0)[:3]
     if magic in _LLMC_OTHERS:
-        raise UserError(
-            f"{path} is an llm.c {_LLMC_OTHERS[magic]} file, not tokens. Leave it out of the data."
-        )
+        raise UserError(f"{path} is an llm.c {_LLMC_OTHERS[magic]} file, not tokens. Leave it out of the data.")
     if magic in _LLMC:
         expected, dtype = _LLMC[magic]
         if version != expected:
-            raise UserError(
-                f"{path} has llm.c version {version}, and ftrain reads {expected}. Write it again."
-            )
+            raise UserError(f"{path} has llm.c version {version}, and ftrain reads {expected}. Write it again.")
         if size != _HEADER_BYTES + count * dtype.itemsize:
             raise UserError(f"{path} should hold {count:,} tokens, but has {size:,} bytes. Copy it again.")
         return map_tokens(path, dtype, _HEADER_BYTES)
     if path.suffix.lower() != ".bin":
         return None
     if path.with_suffix(".idx").exists():
-        raise UserError(
-            f"{path} has a Megatron index, which ftrain does not read. Give llm.c or uint16 tokens."
-        )
+        raise UserError(f"{path} has a Megatron index, which ftrain does not read. Give llm.c or uint16 tokens.")
     if size % 2:
         raise UserError(f"{path} has an odd number of bytes, so it is not uint16 tokens. Copy it again.")
     return map_tokens(path, np.dtype("<u2"))

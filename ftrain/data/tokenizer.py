@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Protocol
 
@@ -48,14 +49,13 @@ class ByteTokenizer:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def export(self, folder: Path) -> None:
-        # With no merges and no letters in its vocabulary, BPE falls back to bytes for everything.
-        model = tokenizers.models.BPE(
-            {f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True
-        )
-        tokenizer = tokenizers.Tokenizer(model)
-        tokenizer.decoder = tokenizers.decoders.Sequence(
-            [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
-        )
+        # Byte-level BPE with no merges. It spells a printable byte as itself, and the others from U+0100 on.
+        letters = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = map(chr, count(256))
+        vocabulary = {chr(byte) if chr(byte) in letters else next(stand_ins): byte for byte in range(256)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
         specials = {"bos_token": "<|bos|>", "eos_token": "<|eos|>", "pad_token": "<|pad|>"}
         tokenizer.add_special_tokens(list(specials.values()))
         tokenizer.save(str(folder / "tokenizer.json"))
@@ -93,19 +93,15 @@ class HuggingFaceTokenizer:
             if companion := model_file(self._home, name):
                 shutil.copyfile(companion, folder / name)
         ends = {"bos_token": self.bos, "eos_token": self.eos}
-        _write_config(
-            folder, {name: self._tokenizer.id_to_token(id) for name, id in ends.items() if id is not None}
-        )
+        _write_config(folder, {name: self._tokenizer.id_to_token(id) for name, id in ends.items() if id is not None})
 
     def _first_known(self, *tokens: str | dict | None) -> int | None:
         texts = (token["content"] if isinstance(token, dict) else token for token in tokens if token)
         return next((id for text in texts if (id := self._tokenizer.token_to_id(text)) is not None), None)
 
 
-def _write_config(folder: Path, defaults: dict[str, str]) -> None:
+def _write_config(folder: Path, defaults: Mapping[str, str | None]) -> None:
     """The generic class makes transformers follow tokenizer.json, whatever the model's type suggests."""
     path = folder / "tokenizer_config.json"
-    settings = (
-        defaults | (read_json(path) if path.exists() else {}) | {"tokenizer_class": "PreTrainedTokenizerFast"}
-    )
+    settings = defaults | (read_json(path) if path.exists() else {}) | {"tokenizer_class": "PreTrainedTokenizerFast"}
     path.write_text(json.dumps(settings, indent=2))

@@ -43,7 +43,7 @@ class Decoder(ABC):
     def build(self) -> Model: ...
 
 
-def chain(c: Decoder, params: Tree[Param], embed: Callable, block: Callable, head: Callable) -> Model:
+def chain(c: Decoder, params: dict[str, Tree[Param]], embed: Callable, block: Callable, head: Callable) -> Model:
     """The embedding reads all that is neither "blocks" nor "norm". Tying is reading one tensor twice."""
     tables = {name: name for name in params if name not in ("blocks", "norm")}
     if not c.tie:

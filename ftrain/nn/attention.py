@@ -57,13 +57,9 @@ def attend(
 
     blocks = list(query_blocks(spans, QUERY_BLOCK, length, causal, window))
     outputs = []
-    for (block, seen), queries in zip(
-        blocks, q.split([len(block) for block, _ in blocks], dim=1), strict=True
-    ):
+    for (block, seen), queries in zip(blocks, q.split([len(block) for block, _ in blocks], dim=1), strict=True):
         keys, values = (x[:, seen.start : seen.stop] for x in (k, v))
-        outputs.append(
-            _fused(queries, keys, values, visible(block, seen, causal, window, documents, q.device), False)
-        )
+        outputs.append(_fused(queries, keys, values, visible(block, seen, causal, window, documents, q.device), False))
     return torch.cat(outputs, dim=1)
 
 

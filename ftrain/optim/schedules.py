@@ -9,9 +9,7 @@ from torch import Tensor
 Schedule = Callable[[Tensor], Tensor]
 
 
-def _warm_then_decay(
-    peak: float, warmup: int, start: int, end: int, floor: float, decay: Schedule
-) -> Schedule:
+def _warm_then_decay(peak: float, warmup: int, start: int, end: int, floor: float, decay: Schedule) -> Schedule:
     def rate(count: Tensor) -> Tensor:
         done = count.float()
         progress = ((done - start) / max(1, end - start)).clamp(0, 1)
@@ -38,6 +36,4 @@ def cosine(peak: float, steps: int, warmup: int = 0, floor: float = 0.0) -> Sche
 
 def wsd(peak: float, steps: int, warmup: int = 0, floor: float = 0.0, decay: float = 0.2) -> Schedule:
     """Warms up, stays at `peak`, and falls in a line over the last `decay` share of the steps."""
-    return _warm_then_decay(
-        peak, warmup, max(warmup, round(steps * (1 - decay))), steps, floor, lambda t: 1 - t
-    )
+    return _warm_then_decay(peak, warmup, max(warmup, round(steps * (1 - decay))), steps, floor, lambda t: 1 - t)

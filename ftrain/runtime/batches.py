@@ -65,9 +65,7 @@ def data_rank(mesh: Mesh, device: str = "auto") -> int:
 def as_tensors(batch: Tree) -> Tree[Tensor]:
     def tensor(path: str, x: object) -> Tensor:
         if not isinstance(x, Tensor | np.ndarray) or x.ndim == 0:
-            raise UserError(
-                f"The batch's {path or 'value'} must be a tensor whose first dimension is the rows."
-            )
+            raise UserError(f"The batch's {path or 'value'} must be a tensor whose first dimension is the rows.")
         x = torch.tensor(x) if isinstance(x, np.ndarray) else x
         return x if x.dtype.is_floating_point or x.dtype in (torch.bool, torch.uint8) else x.long()
 
@@ -77,9 +75,7 @@ def as_tensors(batch: Tree) -> Tree[Tensor]:
 def take_share(plan: Plan, world: World, batch: Tree[Tensor]) -> Share:
     lengths = {path: len(x) for path, x in tree.flatten(batch).items()}
     if len(set(lengths.values())) != 1:
-        raise UserError(
-            f"The batch's tensors must all have the same number of rows, but they have {lengths}."
-        )
+        raise UserError(f"The batch's tensors must all have the same number of rows, but they have {lengths}.")
     total = max(lengths.values())
     microbatches, _ = plan.split(total)
     (mine,) = plan.mesh.box([total], _ROWS, world.place).slices
@@ -103,9 +99,7 @@ def microbatches(plan: Plan, world: World, share: Share) -> list[tuple[Tensor, .
         if plan.mesh.cp > 1 and x.ndim > 1:
             x = torch.cat([x[:, s.start : s.stop] for s in plan.spans(x.shape[1], world.place["cp"])], 1)
         x = x.contiguous()
-        return (x.pin_memory() if x.is_cpu and plan.device != "cpu" else x).to(
-            world.device, non_blocking=True
-        )
+        return (x.pin_memory() if x.is_cpu and plan.device != "cpu" else x).to(world.device, non_blocking=True)
 
     return list(zip(*(moved(x).chunk(share.microbatches) for x in tree.leaves(share.tensors)), strict=True))
 

@@ -43,9 +43,7 @@ def gather(
 def scatter(wholes: dict[str, Tensor], dims: Mapping[str, int], group: Group, index: int) -> Task[None]:
     """Replaces each of `dims`' tensors in `wholes` with this rank's part of its sum over `group`."""
     shapes = {path: _part_shape(wholes[path], dim, group) for path, dim in dims.items()}
-    mine = {
-        path: Box.whole(wholes[path].shape).chunk(dim, group.size, index).sizes for path, dim in dims.items()
-    }
+    mine = {path: Box.whole(wholes[path].shape).chunk(dim, group.size, index).sizes for path, dim in dims.items()}
     packed = _buffer(wholes[next(iter(dims))], (group.size,), shapes.values())
     for (path, dim), parts in zip(dims.items(), _views(packed, shapes.values()), strict=True):
         for part, whole in _pairs(parts, wholes.pop(path), dim):

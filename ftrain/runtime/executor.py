@@ -129,9 +129,7 @@ class Execution:
             environment["dy"] = self._take((piece + 1, microbatch, True))
         if graphs.backward is None:
             return
-        environment["totals"] = {
-            i: self.gradients.total(paths[i], environment["weights"][i]) for i in graphs.added
-        }
+        environment["totals"] = {i: self.gradients.total(paths[i], environment["weights"][i]) for i in graphs.added}
         results = list(self.run(graphs.backward, environment))
         if last:
             self._results += results[: len(self.terms)]
@@ -151,9 +149,7 @@ class Execution:
 
     def _receive(self, edge: Edge, rank: int) -> None:
         piece, _, gradient = edge
-        values = [
-            each for each in self.executable.pieces[piece].inputs if each.differentiable or not gradient
-        ]
+        values = [each for each in self.executable.pieces[piece].inputs if each.differentiable or not gradient]
         self._edges[edge] = [torch.empty(v.local, dtype=v.dtype, device=self.world.device) for v in values]
         self._receiving[edge] = [dist.irecv(x, rank) for x in self._edges[edge]]
 

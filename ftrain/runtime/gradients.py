@@ -47,7 +47,8 @@ class Gradients:
             if len(owners) > 1:
                 tied = sorted(path for path in self._reduced if self.plan.tensors[path].owners == owners)
                 buckets.finish(buckets.add_up(self._reduced, tied, self.world.group("pp", owners)))
-        return {path: self._reduced.pop(path).to(self.plan.precision.storage) for path in list(self._reduced)}
+                self._reduced |= {path: self._reduced[path].to(self.plan.precision.storage) for path in tied}
+        return self._reduced
 
     def _advance(self) -> None:
         self._running = [task for task in self._running if next(task, self) is not self]
@@ -75,12 +76,9 @@ class Gradients:
         for axis in self.axes:
             if whole := [path for path in paths if split_dim(tensors[path].optimizer, axis) is None]:
                 yield from buckets.add_up(sums, whole, self.world.group(axis))
-        self._reduced |= {
-            path: sums[path].to(
-                self.plan.precision.storage if len(tensors[path].owners) == 1 else torch.float32
-            )
-            for path in paths
-        }
+        if (dtype := self.plan.precision.storage) != torch.float32:
+            sums |= {path: sums[path].to(dtype) for path in paths if len(tensors[path].owners) == 1}
+        self._reduced |= sums
 
     def _scatter(self, sums: dict[str, Tensor], rounds: Iterable[tuple[str, dict[str, int]]]) -> Task[None]:
         for axis, dims in rounds:

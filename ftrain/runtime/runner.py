@@ -14,14 +14,18 @@ from ftrain.core.torch_internals import has_cpp_compiler
 Backend = str | Callable[..., Any]
 Environment = Mapping[str, Any]
 
-_INDUCTOR = {"size_asserts": False}
+_INDUCTOR = {"size_asserts": False, "alignment_asserts": False}
+
+
+def check_backend(compile: bool | Backend) -> None:
+    if isinstance(compile, str) and compile not in (known := torch.compiler.list_backends(())):
+        raise unknown("torch.compile backend", compile, known)
 
 
 def choose_backend(compile: bool | Backend, device: str) -> Backend | None:
     """None runs eagerly."""
+    check_backend(compile)
     backend = "inductor" if compile is True else compile or None
-    if isinstance(backend, str) and backend != "inductor" and backend not in (known := torch.compiler.list_backends(())):
-        raise unknown("torch.compile backend", backend, known)
     if backend == "inductor" and device == "cpu" and not has_cpp_compiler():
         logging.getLogger("ftrain").warning(
             "No C++ compiler was found, so ftrain trains eagerly, which is slower. Install g++ to compile."

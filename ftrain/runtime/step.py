@@ -1,6 +1,6 @@
 """`init` and `step` for a Plan. One process, any mesh, eager and compiled all come through here."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 
 import torch
@@ -30,9 +30,7 @@ from ftrain.runtime.world import World, local
 class Step:
     """`state = step(state, batch)`. Graphs are made at the first batch of each shape."""
 
-    def __init__(
-        self, plan: Plan, optimizer: Transform, world: World, backend: Backend | None, donate: bool
-    ) -> None:
+    def __init__(self, plan: Plan, optimizer: Transform, world: World, backend: Backend | None, donate: bool) -> None:
         self.plan, self.optimizer, self.world, self.donate = plan, optimizer, world, donate
         self._run = Runner(backend)
         self._executables: dict[Hashable, Executable] = {}
@@ -68,35 +66,32 @@ class Step:
     def blank_params(self) -> Tree[Tensor]:
         """Parameters with their places and memory, and no values yet."""
         world = self.world
-        return tree.refill(
-            self.plan.model.params, (world.placed(world.empty(s), s) for s in self._slots.values())
-        )
+        return tree.refill(self.plan.model.params, (world.placed(world.empty(s), s) for s in self._slots.values()))
 
     @torch.no_grad()
     @fastest_products()
     def __call__(self, state: State, batch: Tree) -> State:
-        params, opt = state.params, state.opt
+        params, opt, stored = state.params, state.opt, self._stored(state.params)
         metrics = self._first_metrics() | state.metrics
         scale = metrics["loss_scale"] if self.plan.precision.scales_loss else torch.ones_like(metrics["loss"])
-        totals, gradients = self._execute(state, batch, scale)
+        totals, gradients = self._execute(state, stored, batch, scale)
         if self.donate:
             state.donate()
         else:
             params = tree.map_with_path(lambda path, x: self._copy(x, self._slots[path]), params)
-            opt = tree.map(self._copy, opt, self._init.outputs["opt"])
+            opt, stored = tree.map(self._copy, opt, self._init.outputs["opt"]), self._stored(params)
 
-        stored, old = self._stored(params), {path: local(x) for path, x in tree.flatten(opt).items()}
-        parts = optimizer_parts(self.plan, self.world, stored)
-        tensors = tree.flatten(
-            {"params": parts, "grads": gradients, "opt": old, "totals": totals, "metrics": metrics}
-        )
+        parts, moments = optimizer_parts(self.plan, self.world, stored), tree.flatten(opt, "opt")
+        groups = {"params": parts, "grads": gradients, "totals": totals, "metrics": metrics}
+        tensors = {f"{name}.{path}": x for name, group in groups.items() for path, x in group.items()}
+        tensors |= {path: local(x) for path, x in moments.items()}
         update = self._update(tuple(totals))
         run_treewise(update, tensors, self.world, self._run, state.seed, state.step)
         share_updates(self.plan, self.world, parts, stored)
         shared = {path: tensors[path] for path in update.shared_outputs}
         return State(
             params,
-            tree.refill(opt, (shared.get(f"opt.{path}", x) for path, x in tree.flatten(opt).items())),
+            tree.map_with_path(shared.get, opt, prefix="opt"),
             state.step + 1,
             {name: shared[f"metrics.{name}"] for name in update.outputs["metrics"]},
             state.seed,
@@ -106,10 +101,10 @@ class Step:
     @fastest_products()
     def evaluate(self, state: State, batch: Tree) -> dict[str, Tensor]:
         """The batch's sums, "loss" and "count" among them, with no dropout and no gradient."""
-        return self._execute(state, batch, None)[0]
+        return self._execute(state, self._stored(state.params), batch, None)[0]
 
     def _execute(
-        self, state: State, batch: Tree, scale: Tensor | None
+        self, state: State, stored: Mapping[str, Tensor], batch: Tree, scale: Tensor | None
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         plan, world, train = self.plan, self.world, scale is not None
         batch = batches.as_tensors(batch)
@@ -126,7 +121,6 @@ class Step:
             rows = torch.arange(share.rows.start, share.rows.stop, device=world.device)
             keys = plan.model.row_keys(state.seed, state.step, rows).unflatten(1, (share.microbatches, -1))
         microbatches = batches.microbatches(plan, world, share)
-        stored = self._stored(state.params)
         return Execution(plan, world, self._run, executable, stored, microbatches, keys, scale).execute()
 
     def _prepare(self, share: batches.Share, train: bool) -> Executable:
@@ -134,9 +128,7 @@ class Step:
         cp = world.group("cp") if plan.mesh.cp > 1 else None
         site = Site(world.along("tp"), cp, world.place["cp"], compiled=self._run.backend == "inductor")
         pieces = trace_pieces(plan, site, share.describe(plan.mesh.cp), share.microbatches, train)
-        check_splittable(
-            plan, share.describe(1), rows_are_split=share.microbatches * plan.mesh.data_ranks > 1
-        )
+        check_splittable(plan, share.describe(1), rows_are_split=share.microbatches * plan.mesh.data_ranks > 1)
         constants = {graph: graph.module() for graph in {piece.constants for piece in pieces}}
         instructions = program(plan, world.place["pp"], share.microbatches, train)
         return Executable(pieces, [constants[piece.constants] for piece in pieces], instructions)
@@ -152,9 +144,7 @@ class Step:
         return self._updates[terms]
 
     def _first_metrics(self) -> dict[str, Tensor]:
-        return {
-            name: torch.full((), x, device=self.world.device) for name, x in first_metrics(self.plan).items()
-        }
+        return {name: torch.full((), x, device=self.world.device) for name, x in first_metrics(self.plan).items()}
 
     def _stored(self, params: Tree[Tensor]) -> dict[str, Tensor]:
         flat = tree.flatten(params)

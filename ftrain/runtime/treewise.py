@@ -19,9 +19,7 @@ def run_treewise(
     environment: dict[str, dict] = {"tensors": tensors, "rounding": rounding, "sums": {}, "scalars": {}}
     for phase in program.phases:
         # A few scalar operations: compiling them would cost seconds and save microseconds.
-        scalars = phase.shared.module.forward(
-            *[environment[group][name] for group, name in phase.shared.reads]
-        )
+        scalars = phase.shared.module.forward(*[environment[group][name] for group, name in phase.shared.reads])
         environment["scalars"] = dict(zip(phase.scalars, scalars, strict=True))
         parts = [part for graph in phase.units for part in run(graph, environment)]
         if phase.sums:

@@ -39,10 +39,8 @@ class Weights:
     def _gather(self, paths: tuple[str, ...]) -> Task[None]:
         dtype, tensors = self.plan.precision.compute, self.plan.tensors
         found = {path: self.stored[path] for path in paths}
-        for axis in GATHERED:
-            dims = {
-                path: dim for path in paths if (dim := split_dim(tensors[path].storage, axis)) is not None
-            }
+        for axis in (axis for axis in GATHERED if self.plan.mesh[axis] > 1):
+            dims = {path: dim for path in paths if (dim := split_dim(tensors[path].storage, axis)) is not None}
             if dims:
                 wholes = {}
                 for path, dim in dims.items():
@@ -51,7 +49,7 @@ class Weights:
                     wholes[path] = torch.empty(shape, dtype=dtype, device=self.world.device)
                 yield from buckets.gather(found, dims, wholes, self.world.group(axis))
                 found |= wholes
-        self._ready |= {path: weight.to(dtype) for path, weight in found.items()}
+        self._ready |= {path: w if w.dtype == dtype else w.to(dtype) for path, w in found.items()}
 
 
 def optimizer_parts(plan: Plan, world: World, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -69,15 +67,11 @@ def optimizer_parts(plan: Plan, world: World, stored: Mapping[str, Tensor]) -> d
     return parts
 
 
-def share_updates(
-    plan: Plan, world: World, parts: Mapping[str, Tensor], stored: Mapping[str, Tensor]
-) -> None:
+def share_updates(plan: Plan, world: World, parts: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
     """Brings ZeRO-1's updated parts back to every replica, two buckets at a time."""
     previous = None
     for paths in plan.buckets:
-        tensors = {
-            path: plan.tensors[path] for path in paths if path in parts and parts[path] is not stored[path]
-        }
+        tensors = {path: plan.tensors[path] for path in paths if path in parts and parts[path] is not stored[path]}
         dims = {path: dim for path, t in tensors.items() if (dim := split_dim(t.optimizer, "dp")) is not None}
         if dims:
             task = buckets.gather(parts, dims, stored, world.group("dp"))

@@ -62,9 +62,7 @@ def join(mesh: Mesh, kind: str, timeout: float = TIMEOUT_SECONDS) -> "World":
 
 def start_process_group(meeting: str, kind: str, timeout: float) -> None:
     # Joining has its own, generous limit: ranks reach it at very different times.
-    store, rank, size = next(
-        dist.rendezvous(meeting, timeout=timedelta(seconds=max(timeout, TIMEOUT_SECONDS)))
-    )
+    store, rank, size = next(dist.rendezvous(meeting, timeout=timedelta(seconds=max(timeout, TIMEOUT_SECONDS))))
     # torchrun keeps its store through a restart, and the dead ranks' addresses with it.
     store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     backend = "gloo" if kind == "cpu" else f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(kind)}"
@@ -87,7 +85,7 @@ def _shared_world(mesh: Mesh, kind: str, timeout: float, group: object) -> "Worl
 class World:
     def __init__(self, mesh: Mesh, kind: str, timeout: float) -> None:
         self.mesh, self.timeout = mesh, timedelta(seconds=timeout)
-        self.device = torch.device(kind, None if kind == "cpu" else torch.accelerator.current_device_index())
+        self.device = torch.device(kind if kind == "cpu" else f"{kind}:{torch.accelerator.current_device_index()}")
         self.rank = dist.get_rank() if mesh.size > 1 else 0
         self.place = mesh.coordinates(self.rank)
         self.ranks = torch.arange(mesh.size).view([mesh[axis] for axis in AXES])

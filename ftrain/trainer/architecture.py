@@ -91,15 +91,12 @@ class Architecture:
     def _adjusted(self, own: Decoder, settings: dict[str, Any]) -> Decoder:
         name, source = self.spec.model.name, self.spec.model.weights
         if name and type(models.named(name)) is not type(own):
-            raise UserError(
-                f"model.name is {name!r}, but {source} is a {family_of(own)} model. Change the name."
-            )
+            raise UserError(f"model.name is {name!r}, but {source} is a {family_of(own)} model. Change the name.")
         assert self.pretrained is not None
         for key in (key for key in _FIXED_BY_WEIGHTS if key in settings and hasattr(own, key)):
             changed = tree.flatten(replace(own, **{key: settings[key]}).build().params)
             shapes = [
-                {path: p.shape for path, p in each.items()}
-                for each in (changed, tree.flatten(own.build().params))
+                {path: p.shape for path, p in each.items()} for each in (changed, tree.flatten(own.build().params))
             ]
             if shapes[0] != shapes[1] and self.pretrained.tensors() is not None:
                 raise UserError(

@@ -18,6 +18,7 @@ from ftrain.data.order import row_numbers
 from ftrain.data.rows import RandomRows, Rows, StreamRows, as_batch
 from ftrain.data.sources import RANDOM, is_text, open_stream
 from ftrain.data.stream import Stream
+from ftrain.runtime.runner import check_backend
 from ftrain.runtime.world import device_count, device_type, started_ranks
 from ftrain.trainer.architecture import Architecture
 from ftrain.trainer.spec import MAX_ROWS, MeshSpec, OptimizerSpec, Spec
@@ -48,9 +49,7 @@ class Job:
     def tokenizer_name(self) -> str | None:
         """None where ids come ready made and no tokenizer was named, since the default did not make them."""
         architecture = self.architecture
-        named = architecture.spec.data.tokenizer or (
-            architecture.pretrained and architecture.pretrained.tokenizer
-        )
+        named = architecture.spec.data.tokenizer or (architecture.pretrained and architecture.pretrained.tokenizer)
         return architecture.tokenizer_name if named or is_text(self.spec.data.train) else None
 
     def train_batch(self, position: int) -> dict[str, Tensor]:
@@ -58,9 +57,7 @@ class Job:
         start = 0 if self.spec.train.overfit else position
         positions = range(start, start + self.batch)
         return as_batch(
-            self.train_rows.read(
-                row_numbers(positions, self.train_rows.count, self.spec.seed, self.spec.data.shuffle)
-            )
+            self.train_rows.read(row_numbers(positions, self.train_rows.count, self.spec.seed, self.spec.data.shuffle))
         )
 
     def valid_batches(self) -> Iterator[dict[str, Tensor]]:
@@ -99,12 +96,11 @@ def make_job(spec: Spec) -> Job:
     architecture = Architecture(spec)
     plan = architecture.plan(mesh, device)
     seq_len, batch = spec.data.seq_len, _batch(spec)
+    check_backend(spec.train.compile)
     plan.split(batch)
     plan.spans(seq_len, 0)
     if seq_len > (context := getattr(architecture.config, "context", seq_len)):
-        raise UserError(
-            f"data.seq_len is {seq_len}, but the model has {context} positions. Lower data.seq_len."
-        )
+        raise UserError(f"data.seq_len is {seq_len}, but the model has {context} positions. Lower data.seq_len.")
     train_rows, valid_rows = _rows(spec, architecture)
     if spec.train.epochs and spec.data.train == RANDOM:
         raise UserError('"random" data has no epochs. Set train.steps or train.tokens.')
@@ -189,13 +185,9 @@ def _optimizer_settings(spec: OptimizerSpec) -> dict[str, Any]:
     own = _OWN_KEYS[spec.name]
     given = spec.model_dump(include={key for keys in _OWN_KEYS.values() for key in keys}, exclude_none=True)
     for key in sorted(given.keys() - own.keys()):
-        raise UserError(
-            f"optimizer.{key} is no setting of {spec.name}. Remove it, or choose another optimizer."
-        )
+        raise UserError(f"optimizer.{key} is no setting of {spec.name}. Remove it, or choose another optimizer.")
     if spec.floor is not None and spec.schedule == "constant":
-        raise UserError(
-            "optimizer.floor is where a decay ends, and the constant schedule has none. Remove it."
-        )
+        raise UserError("optimizer.floor is where a decay ends, and the constant schedule has none. Remove it.")
     return own | given
 
 
@@ -204,7 +196,5 @@ def _optimizer(spec: OptimizerSpec, settings: dict[str, Any], steps: int) -> opt
         rate = optim.constant(spec.lr, spec.warmup)
     else:
         rate = getattr(optim, spec.schedule)(spec.lr, steps, spec.warmup, spec.floor or 0.0)
-    descent = getattr(optim, spec.name)(
-        rate, weight_decay=spec.weight_decay, no_decay=spec.no_decay, **settings
-    )
+    descent = getattr(optim, spec.name)(rate, weight_decay=spec.weight_decay, no_decay=spec.no_decay, **settings)
     return optim.chain(*([optim.clip_by_global_norm(spec.clip)] if spec.clip else []), descent)

@@ -112,12 +112,8 @@ def _first_failure(scratch: Path, exit_codes: dict[int, int]) -> Exception:
     reports = sorted(scratch.glob("error.*"))
     for rank, code in exit_codes.items():
         if code < 0 and not any(report.name.split(".")[2] == str(rank) for report in reports):
-            hint = " That is often the system, out of memory: lower train.microbatch." * (
-                code == -signal.SIGKILL
-            )
-            return RunError(
-                f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint} The same command resumes."
-            )
+            hint = " That is often the system, out of memory: lower train.microbatch." * (code == -signal.SIGKILL)
+            return RunError(f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint} The same command resumes.")
     if not reports:
         return RunError(f"Ranks ended with these codes and no message: {exit_codes}.")
     return _ERRORS[reports[0].suffix[1:]](reports[0].read_text())

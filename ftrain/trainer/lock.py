@@ -33,9 +33,7 @@ def hold(folder: UPath) -> Iterator[Callable[[], None]]:
     except Timeout:
         raise busy from None
     except OSError as error:
-        raise UserError(
-            f"Cannot write to out = {folder}: {error.strerror}. Choose another folder."
-        ) from error
+        raise UserError(f"Cannot write to out = {folder}: {error.strerror}. Choose another folder.") from error
     with held:
         yield lambda: None
 
@@ -46,7 +44,7 @@ def _lease(path: UPath, busy: UserError) -> Iterator[Callable[[], None]]:
 
     def read() -> str:
         try:
-            return path.read_text()
+            return path.fs.cat_file(path.path).decode()
         except FileNotFoundError:
             return ""
 
@@ -59,9 +57,7 @@ def _lease(path: UPath, busy: UserError) -> Iterator[Callable[[], None]]:
     try:
         path.write_text(owner)
     except OSError as error:
-        raise UserError(
-            f"Cannot write to out = {path.parent}: {error}. Check the bucket and your access."
-        ) from error
+        raise UserError(f"Cannot write to out = {path.parent}: {error}. Check the bucket and your access.") from error
 
     def beat() -> None:
         for number in count():
@@ -73,9 +69,7 @@ def _lease(path: UPath, busy: UserError) -> Iterator[Callable[[], None]]:
 
     def check() -> None:
         if not read().startswith(owner):
-            raise RunError(
-                f"Another run has taken over {path.parent}, so this one stops. Give each its own `out`."
-            )
+            raise RunError(f"Another run has taken over {path.parent}, so this one stops. Give each its own `out`.")
 
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()

@@ -68,9 +68,7 @@ class _Loop:
             stop,
             checks,
         )
-        self.backend = resume.from_rank_zero(
-            job, lambda: choose_backend(job.spec.train.compile, job.plan.device)
-        )
+        self.backend = resume.from_rank_zero(job, lambda: choose_backend(job.spec.train.compile, job.plan.device))
         self.step = Step(job.plan, job.optimizer, world, self.backend, donate=True)
         self.history, self.saver = History(locate(job.spec.out)), Saver()
         parameters = sum(tensor.param.numel for tensor in job.plan.tensors.values())
@@ -85,9 +83,7 @@ class _Loop:
     def run(self) -> None:
         job, spec, first = self.job, self.job.spec, self.state.step
         if first >= job.last_step and resume.from_rank_zero(job, (locate(spec.out) / RESULTS).exists):
-            self.report.say(
-                f"Nothing to do: the run is at step {first}. A longer run would carry on from there."
-            )
+            self.report.say(f"Nothing to do: the run is at step {first}. A longer run would carry on from there.")
             return
         if self.folder:
             self.folder.begin(dump_spec(spec), first)
@@ -115,9 +111,7 @@ class _Loop:
 
     def _train_step(self, clock: float, first: int) -> float:
         self.state = self.step(self.state, self.job.train_batch(self.rows))
-        metrics = dict(
-            zip(self.state.metrics, torch.stack(list(self.state.metrics.values())).tolist(), strict=True)
-        )
+        metrics = dict(zip(self.state.metrics, torch.stack(list(self.state.metrics.values())).tolist(), strict=True))
         self.stop.then = lambda: None
         self.rows += self.job.batch
         self.tokens += (tokens := self.job.batch * self.job.spec.data.seq_len)
@@ -125,7 +119,7 @@ class _Loop:
             self._agree(time.perf_counter() - clock)
         self.cut_short = self.stopping and self.backend is not None and self.state.step == first + 1
         now = time.perf_counter()
-        line = {
+        line: dict[str, float] = {
             "step": self.state.step,
             **{name: metrics[name] for name in ("loss", "grad_norm", "lr", "loss_scale") if name in metrics},
             "skipped": int(metrics["skipped"]),
@@ -153,9 +147,7 @@ class _Loop:
             dist.all_reduce(notes, dist.ReduceOp.MAX)
         stopping, self.memory, slowest = notes.tolist()
         self.stopping = bool(stopping)
-        self.next_agreement = self.state.step + (
-            int(_AGREE_SECONDS / slowest) if self.world.mesh.size > 1 else 0
-        )
+        self.next_agreement = self.state.step + (int(_AGREE_SECONDS / slowest) if self.world.mesh.size > 1 else 0)
 
     def _is_due(self, every: int) -> bool:
         return self.state.step == self.job.last_step or (every > 0 and self.state.step % every == 0)
@@ -163,9 +155,7 @@ class _Loop:
     def _validate_at_start(self) -> None:
         def is_missing() -> bool:
             assert self.folder is not None
-            return not any(
-                line["step"] == self.state.step and "valid_loss" in line for line in self.folder.lines()
-            )
+            return not any(line["step"] == self.state.step and "valid_loss" in line for line in self.folder.lines())
 
         if self.job.valid_rows is None:
             return
@@ -212,15 +202,9 @@ class _Loop:
     def _finish(self) -> None:
         job, step = self.job, self.state.step
         if self.stopping:
-            self.report.say(
-                f"Stopped at step {step}, which is saved. The same command carries on from there."
-            )
+            self.report.say(f"Stopped at step {step}, which is saved. The same command carries on from there.")
             return
-        formed = {
-            axis: self.world.group(axis).size if job.plan.mesh[axis] > 1 else 1
-            for axis in AXES
-            if axis != "pp"
-        }
+        formed = {axis: self.world.group(axis).size if job.plan.mesh[axis] > 1 else 1 for axis in AXES if axis != "pp"}
         formed["pp"] = (dist.get_world_size() if dist.is_initialized() else 1) // prod(formed.values())
         if self.folder:
             skipped = int(self.state.metrics["skipped"])
@@ -232,9 +216,7 @@ class _Loop:
                 "device": job.plan.device,
             }
             self.folder.finish(facts | {"precision": job.plan.precision.name, "compiled": bool(self.backend)})
-        self.report.say(
-            f"{'Done' if step >= job.steps else 'Stopped'} at step {step}. The run is in {job.spec.out}."
-        )
+        self.report.say(f"{'Done' if step >= job.steps else 'Stopped'} at step {step}. The run is in {job.spec.out}.")
 
 
 def _stop_compiling() -> None:

@@ -27,9 +27,7 @@ class Report:
         self._console = plain_console(quiet=quiet)
         columns = SpinnerColumn(), BarColumn(16), TextColumn("{task.description}", markup=False)
         hidden = quiet or not self._console.is_terminal
-        self._progress = Progress(
-            *columns, console=self._console, transient=True, disable=hidden, refresh_per_second=4
-        )
+        self._progress = Progress(*columns, console=self._console, transient=True, disable=hidden, refresh_per_second=4)
         self._task = self._progress.add_task("starting", total=steps)
         self._seconds_a_step: float | None = None
 

@@ -59,9 +59,7 @@ def candidates(job: Job) -> list[int]:
         return []
     if wanted not in steps:
         there = f"It has steps {', '.join(map(str, steps))}" if steps else "It has none"
-        raise UserError(
-            f"checkpoint.resume is {wanted}, but {history.folder} has no such checkpoint. {there}."
-        )
+        raise UserError(f"checkpoint.resume is {wanted}, but {history.folder} has no such checkpoint. {there}.")
     return [int(wanted)]
 
 
@@ -93,9 +91,7 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> tup
             if job.plan.mesh.size > 1:
                 dist.barrier()
             if folder:
-                report.say(
-                    f"{damage.folder} is damaged: {damage.cause}. It is now {history.set_aside(number).name}."
-                )
+                report.say(f"{damage.folder} is damaged: {damage.cause}. It is now {history.set_aside(number).name}.")
         else:
             report.say(f"Resuming from {history.at(number)}.")
             break

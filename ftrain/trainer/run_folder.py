@@ -82,9 +82,7 @@ class RunFolder:
         tokens = sum(line["tokens_per_second"] * line["step_seconds"] for line in warm)
         results = {
             "final_loss": steps[-1]["loss"] if steps else None,
-            "final_valid_loss": next(
-                (line["valid_loss"] for line in reversed(lines) if "valid_loss" in line), None
-            ),
+            "final_valid_loss": next((line["valid_loss"] for line in reversed(lines) if "valid_loss" in line), None),
             "time_to_train_seconds": sum(line["step_seconds"] for line in steps),
             "mean_tokens_per_second": tokens / seconds if seconds else None,
             "peak_tokens_per_second": max((line["tokens_per_second"] for line in warm), default=None),

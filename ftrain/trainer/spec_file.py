@@ -42,11 +42,7 @@ def load_spec(file: Path, overrides: Sequence[str] = ()) -> Spec:
             raise UserError(f"The spec sets {' and '.join(given)}. Keep one of them.")
     if not any(getattr(spec.train, key) for key in RUN_LENGTHS):
         raise UserError("The spec has no run length. Set train.steps, train.tokens or train.epochs.")
-    return (
-        spec
-        if "://" in spec.out
-        else spec.model_copy(update={"out": os.path.abspath(Path(spec.out).expanduser())})
-    )
+    return spec if "://" in spec.out else spec.model_copy(update={"out": os.path.abspath(Path(spec.out).expanduser())})
 
 
 def dump_spec(spec: Spec) -> str:
@@ -59,11 +55,7 @@ def _read(file: Path, extending: tuple[Path, ...]) -> list[Table]:
     try:
         table = tomllib.loads(read_text(file, _LIMIT))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = (
-            " Write a Windows path with / or in 'single quotes'."
-            if re.search("scape|hex", str(error))
-            else ""
-        )
+        hint = " Write a Windows path with / or in 'single quotes'." if re.search("scape|hex", str(error)) else ""
         raise UserError(f"{file} is not valid TOML: {error}.{hint}") from None
     base = table.pop("extends", None)
     if not isinstance(base, str | None):
@@ -79,18 +71,12 @@ def _override(text: str) -> Table:
     except (tomllib.TOMLDecodeError, RecursionError):
         parsed = value
     # A file may well be named 2027 or 2027-01-01.
-    if (
-        key in _PATH_KEYS
-        and not isinstance(parsed, str | list)
-        and not (key == "data.valid" and type(parsed) is float)
-    ):
+    if key in _PATH_KEYS and not isinstance(parsed, str | list) and not (key == "data.valid" and type(parsed) is float):
         parsed = value
     # What follows sharding.tensors is one glob, dots and all.
     names = [name.strip(" '\"") for name in key.split(".", 2)]
     if not equals or not all(names):
-        raise UserError(
-            f"The override {text!r} is not key=value. Write it like train.steps=100, with no spaces."
-        )
+        raise UserError(f"The override {text!r} is not key=value. Write it like train.steps=100, with no spaces.")
     return reduce(lambda inner, name: {name: inner}, reversed(names), parsed)
 
 
@@ -104,9 +90,7 @@ def _anchored(table: Table, folder: Path) -> Table:
         path = os.path.abspath(folder / name)
         if key in ("train", "valid") and not os.path.exists(path):
             path = os.path.normpath(os.path.join(glob.escape(os.path.abspath(folder)), name))
-        is_hub_name = (
-            key in ("tokenizer", "weights") and not os.path.exists(path) and not os.path.exists(name)
-        )
+        is_hub_name = key in ("tokenizer", "weights") and not os.path.exists(path) and not os.path.exists(name)
         table[section][key] = name if is_hub_name and not name.startswith(".") else path
     return table
 
@@ -139,7 +123,7 @@ def _explained(error: ValidationError, table: Table) -> UserError:
         if problem["type"] == "extra_forbidden":
             key = ".".join(map(str, problem["loc"]))
             elsewhere = [each for each in known if each.split(".")[-1] == str(problem["loc"][-1]).lower()]
-            if elsewhere:
+            if elsewhere and key.lower() not in known:
                 return UserError(f"Unknown key {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?")
             return unknown("key", key, known)
 

@@ -46,7 +46,13 @@ def test_transformers_gives_an_export_the_runs_logits(tmp_path, family, monkeypa
 def test_a_tuned_real_model_and_its_tokenizer_go_back_to_transformers(tmp_path, name):
     spec = write_spec(tmp_path)
     spec.write_text(f'model.weights = "{hub_model(name)}"\ndata.train = "text.txt"\ndata.seq_len = 8')
-    out = run(spec, "run", "train={steps=1,batch=1,compile=false,device='cpu'}", "optimizer.name=sgd", "optimizer.lr=0.1")
+    out = run(
+        spec,
+        "run",
+        "train={steps=1,batch=1,compile=false,device='cpu'}",
+        "optimizer.name=sgd",
+        "optimizer.lr=0.1",
+    )
     export(str(out), tmp_path / "hf")
     assert_same_logits(*imported(out), load_transformers(tmp_path / "hf"))
     ours, theirs = (AutoTokenizer.from_pretrained(each) for each in (tmp_path / "hf", name))

@@ -46,7 +46,12 @@ def test_shards_are_plain_safetensors(state, tmp_path):
 
 def test_any_mesh_reloads_any_other_to_the_bit_and_writes_each_replica_once(tmp_path):
     zero1 = {"sharding": ft.Sharding(zero1=True)}
-    on_ranks(8, on_each_rank.save_trained, Case(mesh={"dp": 2, "tp": 2, "pp": 2}, options=zero1, **ADAM), tmp_path / "0")
+    on_ranks(
+        8,
+        on_each_rank.save_trained,
+        Case(mesh={"dp": 2, "tp": 2, "pp": 2}, options=zero1, **ADAM),
+        tmp_path / "0",
+    )
     meshes = [{"fsdp": 3}, {"fsdp": 2, "cp": 2}, {}]
     for number, case in enumerate(Case(mesh=mesh, **ADAM) for mesh in meshes):
         on_ranks(case.ranks, on_each_rank.load_and_save, case, tmp_path / str(number), tmp_path / str(number + 1))
@@ -66,7 +71,12 @@ def flip(path, at):
 @pytest.mark.parametrize("pattern", ["*.safetensors", "manifest.json"])
 @pytest.mark.parametrize(
     "harm",
-    [os.remove, lambda p: os.truncate(p, p.stat().st_size - 1), lambda p: flip(p, 30), lambda p: flip(p, -2000)],
+    [
+        os.remove,
+        lambda p: os.truncate(p, p.stat().st_size - 1),
+        lambda p: flip(p, 30),
+        lambda p: flip(p, -2000),
+    ],
     ids=["deleted", "truncated", "flipped near the start", "flipped near the end"],
 )
 def test_damage_is_never_loaded(state, tmp_path, pattern, harm):

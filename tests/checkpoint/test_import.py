@@ -115,7 +115,10 @@ def test_metas_ranks_join_and_their_rotary_pairs_move(tmp_path, embedding_dim, m
                 x = x[[head + i + j * 4 for head in range(0, len(x), 8) for i in range(4) for j in range(2)]]
             tensors[f"layers.{layer}.{name}"] = x, dim
     for rank in range(2):
-        part = {f"{name}.weight": (x if dim is None else x.chunk(2, dim)[rank]).clone() for name, (x, dim) in tensors.items()}
+        part = {
+            f"{name}.weight": (x if dim is None else x.chunk(2, dim)[rank]).clone()
+            for name, (x, dim) in tensors.items()
+        }
         torch.save(part | {"rope.freqs": torch.ones(4)}, tmp_path / f"consolidated.{rank:02}.pth")
     params = {"dim": 48, "n_layers": 2, "n_heads": 6, "n_kv_heads": 2, "vocab_size": -1, "norm_eps": 1e-3}
     params |= {"multiple_of": 16, "ffn_dim_multiplier": 1.3, "rope_theta": 5e5, "use_scaled_rope": True}

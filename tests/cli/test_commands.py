@@ -16,7 +16,11 @@ def test_inspect_sharding_answers_for_a_7b_model_on_64_devices():
     assert (found["parameters"], found["mesh"]["fsdp"]) == (6_738_415_616, 16)
     down = next(tensor for tensor in found["tensors"] if tensor["path"] == "blocks.31.mlp.down")
     assert down["placements"] == {"fsdp": "Shard(0)", "tp": "Shard(1)"}
-    assert (down["axes"], down["local_shape"], down["bytes"]) == (["embed", "mlp"], [256, 2752], 256 * 2752 * 4)
+    assert (down["axes"], down["local_shape"], down["bytes"]) == (
+        ["embed", "mlp"],
+        [256, 2752],
+        256 * 2752 * 4,
+    )
 
 
 def test_inspect_sharding_folds_blocks_and_fits_80_columns():
@@ -50,7 +54,14 @@ def test_a_terminal_gets_a_live_display_and_the_run_exports(tmp_path):
 def test_the_readmes_library_example_runs_under_torchrun(tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(example)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     environment = os.environ | {"TORCH_COMPILE_DISABLE": "1"}
     done = subprocess.run([*torchrun, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -5,10 +5,9 @@ import signal
 import socket
 import sys
 
-import psutil
 import pytest
 
-from tests.support.runs import assert_same_run, checkpoints, lines, run, start, wait_until, write_spec
+from tests.support.runs import assert_same_run, checkpoints, lines, ranks_of, run, start, wait_until, write_spec
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 LONG = "mesh.fsdp=2", "train.steps=60", "checkpoint.every=7", "data.valid=0.1", "eval.every=5"
@@ -27,12 +26,6 @@ def straight(tmp_path_factory):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
-
-
-def ranks_of(launcher):
-    """Only ranks have connections."""
-    family = psutil.Process(launcher.pid).children(recursive=True)
-    return [each for each in family if each.status() != psutil.STATUS_ZOMBIE and each.net_connections("tcp")]
 
 
 def finish(process, status=0):
@@ -109,7 +102,9 @@ def test_a_stuck_rank_is_a_timeout_that_names_the_step_and_the_rank(spec):
 def test_two_torchrun_agents_train_one_run(spec):
     arguments = "run", spec, f"out={spec.parent}/run", "mesh.fsdp=-1", "mesh.tp=2"
     meeting = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    for agent in [start(*arguments, launcher=[*TORCHRUN, *meeting, f"--node-rank={n}", "-m", "ftrain_cli"]) for n in (0, 1)]:
+    for agent in [
+        start(*arguments, launcher=[*TORCHRUN, *meeting, f"--node-rank={n}", "-m", "ftrain_cli"]) for n in (0, 1)
+    ]:
         finish(agent)
     assert_same_run(spec.parent / "run", run(spec, "straight"), tolerance=1e-4)
 

@@ -38,7 +38,11 @@ def test_equal_blocks_share_their_graphs():
 def test_no_graph_holds_the_logits_or_a_second_copy_of_an_accumulated_table():
     embed, _, head = graphs(ft.models.llama(layers=1, vocab=5003), microbatches=2)
     for graph in (embed.backward, head.backward):
-        assert all(node.op == "placeholder" or 5003 not in getattr(value(node), "shape", ()) for node in graph.nodes.nodes if "add_" not in node.name)
+        assert all(
+            node.op == "placeholder" or 5003 not in getattr(value(node), "shape", ())
+            for node in graph.nodes.nodes
+            if "add_" not in node.name
+        )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

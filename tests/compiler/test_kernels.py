@@ -25,7 +25,9 @@ def test_the_tiled_head_equals_cross_entropy_in_float64(seed):
     targets, dy = torch.where(valid, torch.randint(vocab, (rows,)), -100), torch.rand(rows) * valid
     options = [int(each) for each in HeadOptions(r.randint(1, 40), r.randint(1, 99), False, 1, False)]
     found = with_gradients(lambda *xs: HeadLosses.apply(*xs, targets, valid, options, ""), (x, head), dy)
-    expected = with_gradients(lambda x, w: F.cross_entropy(x.double() @ w.double().T, targets, reduction="none"), (x, head), dy)
+    expected = with_gradients(
+        lambda x, w: F.cross_entropy(x.double() @ w.double().T, targets, reduction="none"), (x, head), dy
+    )
     for ours, theirs in zip(found, expected, strict=True):
         torch.testing.assert_close(ours, theirs.float(), rtol=0, atol=1e-4 * max(1, float(theirs.detach().abs().max())))
 
@@ -48,7 +50,9 @@ def test_attention_equals_its_definition(kernel, seed):
         if documents is not None:
             seen = seen & (documents[:, None, at, None] == documents[:, None, None, :])
         scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)) / 8**0.5
-        return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v.repeat_interleave(2, 2))
+        return torch.einsum(
+            "bhqk,bkhd->bqhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v.repeat_interleave(2, 2)
+        )
 
     dy = torch.randn_like(q)
     found = with_gradients(lambda *xs: kernel(*xs, spans, causal, window, documents), (q, k, v), dy)
@@ -60,6 +64,11 @@ def test_the_faster_products_are_still_fp32(shape):
     torch.manual_seed(0)
     a, b, before = torch.randn(shape[:2]), torch.randn(shape[1:]), torch.backends.mkldnn.matmul.fp32_precision
     with fastest_products():
-        found = [a @ b, a.T.contiguous().T @ b, torch.zeros(len(a), shape[2]).addmm_(a, b), (a.expand(2, -1, -1) @ b.expand(2, -1, -1))[1]]
+        found = [
+            a @ b,
+            a.T.contiguous().T @ b,
+            torch.zeros(len(a), shape[2]).addmm_(a, b),
+            (a.expand(2, -1, -1) @ b.expand(2, -1, -1))[1],
+        ]
     assert all((each - a.double() @ b.double()).abs().max() < 1e-5 * shape[1] ** 0.5 for each in found)
     assert torch.backends.mkldnn.matmul.fp32_precision == before

@@ -38,7 +38,9 @@ def test_the_slowest_stage_is_near_the_best_possible(seed):
     costs, count = [0, *[1] * r.randint(3, 10), r.uniform(0.1, 6)], r.randint(2, 5)
     cuts = stages.cut(costs, count)
     assert [piece for stage in cuts for piece in stage] == list(range(len(costs))) and all(cuts)
-    options = (itertools.pairwise([0, *at, len(costs)]) for at in itertools.combinations(range(1, len(costs)), count - 1))
+    options = (
+        itertools.pairwise([0, *at, len(costs)]) for at in itertools.combinations(range(1, len(costs)), count - 1)
+    )
     best = min(max(sum(costs[a:b]) for a, b in option) for option in options)
     assert max(sum(costs[s.start : s.stop]) for s in cuts) <= 1.05 * best
 
@@ -68,7 +70,10 @@ def test_every_cp_rank_has_the_same_causal_work():
 def test_heads_that_tp_does_not_divide_are_split_unevenly():
     plan = make_plan(ft.models.preset("gpt2-xl"), ft.Mesh(tp=2))
     q = plan.tensors["blocks.0.attn.q"]
-    assert [plan.mesh.box(q.shape, q.storage, plan.mesh.coordinates(rank)).sizes[0] for rank in (0, 1)] == [13, 12]
+    assert [plan.mesh.box(q.shape, q.storage, plan.mesh.coordinates(rank)).sizes[0] for rank in (0, 1)] == [
+        13,
+        12,
+    ]
 
 
 @pytest.mark.parametrize(

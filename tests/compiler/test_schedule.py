@@ -14,7 +14,10 @@ def play(plan, microbatches, train=True):
     """Returns the most microbatches whose activations a stage held at once."""
     last, most = len(plan.reads) - 1, 0
     kinds = Forward | Backward | Send | Receive
-    queues = [deque(i for i in program(plan, rank, microbatches, train) if isinstance(i, kinds)) for rank in range(plan.mesh.pp)]
+    queues = [
+        deque(i for i in program(plan, rank, microbatches, train) if isinstance(i, kinds))
+        for rank in range(plan.mesh.pp)
+    ]
     have = [{(0, m, False) for m in range(microbatches)} if rank == 0 else set() for rank in range(len(queues))]
     saved = [set() for _ in plan.reads]
     done = 0

@@ -35,7 +35,13 @@ def test_text_as_windows_saves_it_gives_the_clean_tokens(tmp_path, content):
 def test_files_of_a_folder_or_glob_join_in_order_with_an_end_token(tmp_path):
     folder = tmp_path / "corpus [1]"
     (folder / "inner").mkdir(parents=True)
-    for name, content in {"b.txt": "b", "a.txt": "a", "empty.txt": "", "inner/c.txt": "c", ".hidden": "x"}.items():
+    for name, content in {
+        "b.txt": "b",
+        "a.txt": "a",
+        "empty.txt": "",
+        "inner/c.txt": "c",
+        ".hidden": "x",
+    }.items():
         (folder / name).write_text(content)
     assert tokens(folder) == [97, 257, 98, 257, 99]
     assert tokens(tmp_path / "*" / "?.txt") == [97, 257, 98]
@@ -50,7 +56,9 @@ def test_the_cache_notices_a_changed_file(tmp_path):
 @pytest.mark.parametrize("marks_start", [False, True])
 def test_tokenizing_in_blocks_equals_tokenizing_whole(tmp_path, monkeypatch, marks_start):
     r = random.Random(0)
-    content = "".join(r.choice(["to", "be", "or", "né", "12", "."]) + r.choice([" ", " ", "\n", "\n\n", "  "]) for _ in range(3000))
+    content = "".join(
+        r.choice(["to", "be", "or", "né", "12", "."]) + r.choice([" ", " ", "\n", "\n\n", "  "]) for _ in range(3000)
+    )
     theirs = tokenizers.Tokenizer(models.BPE())
     theirs.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     theirs.train_from_iterator([content], trainers.BpeTrainer(vocab_size=60, initial_alphabet=list("#")))

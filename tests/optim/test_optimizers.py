@@ -12,7 +12,10 @@ from tests.support.user_models import LayerwiseCase
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (ft.optim.adamw(0.01, (0.8, 0.999), 1e-6, 0.3), lambda w: torch.optim.AdamW(w, 0.01, (0.8, 0.999), 1e-6, 0.3)),
+        (
+            ft.optim.adamw(0.01, (0.8, 0.999), 1e-6, 0.3),
+            lambda w: torch.optim.AdamW(w, 0.01, (0.8, 0.999), 1e-6, 0.3),
+        ),
         (ft.optim.sgd(0.1, momentum=0.9), lambda w: torch.optim.SGD(w, 0.1, momentum=0.9)),
         (ft.optim.sgd(0.1, weight_decay=0.2), lambda w: torch.optim.SGD(w, 0.1, weight_decay=0.2)),
     ],
@@ -57,7 +60,9 @@ def test_decay_touches_just_the_matrices_and_embeddings(family):
 
     plain, decayed = after(0.0), after(0.5)
     changed = {path.split(".")[-1] for path in plain if not torch.equal(plain[path], decayed[path])}
-    assert changed == {"embed", "q", "k", "v", "o", "up", "down"} | ({"gate", "head"} if family == "llama" else {"positions"})
+    assert changed == {"embed", "q", "k", "v", "o", "up", "down"} | (
+        {"gate", "head"} if family == "llama" else {"positions"}
+    )
 
 
 def test_a_users_transform_sees_whole_tensors_on_any_mesh():

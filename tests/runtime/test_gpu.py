@@ -3,7 +3,10 @@ import torch
 
 from tests.support.parity import Case, assert_parity
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
 
 SIZES = {"width": 128, "ffn": 256, "vocab": 1001}
 
@@ -15,7 +18,9 @@ def test_fp32_on_a_gpu_equals_a_cpu(family, documents):
     assert_parity(Case(family, SIZES | {"dropout": 0.1}, options=options, documents=documents), tolerance=2e-4)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.03), ("bf16-pure", 0.03), ("fp16", 0.005), ("fp8", 0.2)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("bf16", 0.03), ("bf16-pure", 0.03), ("fp16", 0.005), ("fp8", 0.2)]
+)
 def test_narrow_formats_on_a_gpu_follow_fp32(precision, tolerance):
     options = {"device": "cuda", "precision": precision, "compile": precision == "bf16"}
     assert_parity(Case(settings=SIZES, options=options, optimizer="adamw"), tolerance=tolerance)

@@ -63,7 +63,9 @@ def test_a_users_rules_change_no_result(sharding):
     assert_parity(Case("gpt2", mesh={"fsdp": 2, "tp": 2}, options={"sharding": sharding}))
 
 
-@pytest.mark.parametrize("mask", [masks.three_and_a_hundred, masks.first_half_empty, masks.second_half_empty, masks.all_empty])
+@pytest.mark.parametrize(
+    "mask", [masks.three_and_a_hundred, masks.first_half_empty, masks.second_half_empty, masks.all_empty]
+)
 def test_unequal_and_empty_targets_weigh_rightly(mask):
     assert_parity(Case(mesh={"dp": 2}, options={"microbatch": 1}, rows=4, length=100, mask=mask))
 
@@ -101,7 +103,9 @@ def test_a_users_own_model_gets_every_axis():
     assert_parity(UserCase(mesh={"cp": 2, "tp": 2, "pp": 2}, twist="feature mean"))
 
 
-@pytest.mark.parametrize(("twist", "mesh"), [("batch mean", {"tp": 2}), ("position cumsum", {"tp": 2}), ("in place", {"fsdp": 2})])
+@pytest.mark.parametrize(
+    ("twist", "mesh"), [("batch mean", {"tp": 2}), ("position cumsum", {"tp": 2}), ("in place", {"fsdp": 2})]
+)
 def test_crossing_an_axis_is_right_where_it_is_allowed(twist, mesh):
     assert_parity(UserCase(mesh=mesh, twist=twist))
 
@@ -148,7 +152,9 @@ def test_each_rank_holds_its_share_and_every_path():
     ranks = on_ranks(8, on_each_rank.local_sizes, case)
     assert all(sizes.keys() == ranks[0].keys() for sizes in ranks)
     total = sum(param.numel for param in ft.tree.leaves(case.model().params))
-    held = [sum(n for sizes in ranks for path, n in sizes.items() if path.startswith(part)) for part in ("params", "opt")]
+    held = [
+        sum(n for sizes in ranks for path, n in sizes.items() if path.startswith(part)) for part in ("params", "opt")
+    ]
     assert held == [2 * total, 2 * total]
     assert ranks[0]["params.head"] == ranks[-1]["params.embed"] == 0
 

@@ -7,12 +7,17 @@ from tests.support.parity import Case, assert_parity
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
 def test_mixed_precision_follows_fp32_on_a_mesh(precision):
-    case = Case(mesh={"fsdp": 2, "cp": 2, "tp": 2} if precision == "bf16" else {"tp": 2}, options={"precision": precision, "microbatch": 2})
+    case = Case(
+        mesh={"fsdp": 2, "cp": 2, "tp": 2} if precision == "bf16" else {"tp": 2},
+        options={"precision": precision, "microbatch": 2},
+    )
     assert_parity(case, tolerance={"bf16": 0.02, "fp16": 0.003, "fp8": 0.1}[precision])
 
 
 def descend(precision, steps, gradient):
-    model = ft.Model.from_loss({"norm": ft.Param(1.0, embed=4096)}, lambda p, x: ((p["norm"].float() * x).sum(), len(x)))
+    model = ft.Model.from_loss(
+        {"norm": ft.Param(1.0, embed=4096)}, lambda p, x: ((p["norm"].float() * x).sum(), len(x))
+    )
     init, step = ft.compile(model, ft.optim.sgd(1e-4), precision=precision, compile=False, donate=True, device="cpu")
     state = init()
     for _ in range(steps):

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -27,6 +29,20 @@ def test_a_donated_state_gives_its_memory_and_says_so():
             touch()
 
 
+def test_a_step_leaves_no_tensor_for_the_garbage_collector():
+    init, step = Case(optimizer="adamw", options={"microbatch": 4}).compile()
+    state = step(init(), Case().batch(0))
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step(state, Case().batch(1))
+        gc.collect()
+        assert not any(isinstance(held, torch.Tensor) for held in gc.get_referents(*gc.garbage))
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
 def test_a_tied_row_moves_even_if_its_token_is_never_an_input():
     init, step = Case(settings={"tie": True}).compile()
     state = init()
@@ -34,7 +50,9 @@ def test_a_tied_row_moves_even_if_its_token_is_never_an_input():
     assert "head" not in after.params and not torch.equal(after.params["embed"][7], state.params["embed"][7])
 
 
-@pytest.mark.parametrize(("name", "id"), [("tokens", -1), ("tokens", 101), ("tokens", -100), ("targets", -1), ("targets", 101)])
+@pytest.mark.parametrize(
+    ("name", "id"), [("tokens", -1), ("tokens", 101), ("tokens", -100), ("targets", -1), ("targets", 101)]
+)
 def test_an_id_out_of_range_is_refused_and_costs_no_state(name, id):
     init, step = Case(options={"donate": True}).compile()
     state, batch = step(init(), Case().batch(0)), Case().batch(1)
@@ -48,7 +66,10 @@ def test_ids_past_sixteen_bits_reach_their_own_rows():
     init, step = Case(settings={"vocab": 128256, "width": 8, "layers": 1}).compile()
     state, ids = init(), np.array([[65536, 128255]], np.uint32)
     after = step(state, {"tokens": ids, "targets": ids})
-    assert (after.params["embed"] != state.params["embed"]).any(1).nonzero().flatten().tolist() == [65536, 128255]
+    assert (after.params["embed"] != state.params["embed"]).any(1).nonzero().flatten().tolist() == [
+        65536,
+        128255,
+    ]
 
 
 def test_evaluation_drops_nothing():

@@ -83,14 +83,18 @@ def llmc_losses(source, data_file, mesh):
 def skip_a_poisoned_step(mesh):
     """Only one rank's rows hold the infinity."""
     model = ft.Model.from_loss(
-        {"w": ft.Param(out=4, embed=6)}, lambda p, batch: (ft.nn.linear(batch["x"], p["w"]).square().sum(), len(batch["x"]))
+        {"w": ft.Param(out=4, embed=6)},
+        lambda p, batch: (ft.nn.linear(batch["x"], p["w"]).square().sum(), len(batch["x"])),
     )
     init, step = ft.compile(model, ft.optim.adamw(0.1), mesh=ft.mesh(**mesh), compile=False, device="cpu")
     x = torch.ones(4, 6)
     before = step(init(), {"x": x})
     after = step(before, {"x": x.index_fill(0, torch.tensor([3]), torch.inf)})
     same = all(
-        (a == b).all() for a, b in zip(*(whole_tensors([s.params, s.opt]).values() for s in (before, after)), strict=True)
+        (a == b).all()
+        for a, b in zip(*(whole_tensors([s.params, s.opt]).values() for s in (before, after)), strict=True)
     )
-    counts = [[int(s.metrics[name]) for name in ("skipped", "skipped_in_a_row")] for s in (after, step(after, {"x": x}))]
+    counts = [
+        [int(s.metrics[name]) for name in ("skipped", "skipped_in_a_row")] for s in (after, step(after, {"x": x}))
+    ]
     return same, after.step, counts

@@ -32,10 +32,20 @@ CONFIGS = {
     "gpt2": ("gpt2", {"vocab_size": 101, "n_embd": 48, "n_layer": 2, "n_head": 6, "n_positions": 50}),
     "gpt2-untied": (
         "gpt2",
-        {"vocab_size": 101, "n_embd": 48, "n_layer": 1, "n_head": 3, "n_inner": 70, "tie_word_embeddings": False},
+        {
+            "vocab_size": 101,
+            "n_embd": 48,
+            "n_layer": 1,
+            "n_head": 3,
+            "n_inner": 70,
+            "tie_word_embeddings": False,
+        },
     ),
     "llama2": ("llama", _SIZES | {"num_key_value_heads": 6}),
-    "llama3": ("llama", _SIZES | {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 12}),
+    "llama3": (
+        "llama",
+        _SIZES | {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "head_dim": 12},
+    ),
     "mistral": ("mistral", _SIZES | {"sliding_window": 7}),
     "qwen2": ("qwen2", _SIZES | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}),
     "qwen3": ("qwen3", _SIZES | {"head_dim": 16}),
@@ -104,9 +114,22 @@ def llmc_file(theirs, version=3, dtype=torch.float32):
     c, weights = theirs.config, theirs.transformer.state_dict()
     padding = -c.vocab_size % 128
     header = torch.zeros(256, dtype=torch.int32)
-    header[:8] = torch.tensor([20240326, version, c.n_positions, c.vocab_size, c.n_layer, c.n_head, c.n_embd, c.vocab_size + padding])
+    header[:8] = torch.tensor(
+        [
+            20240326,
+            version,
+            c.n_positions,
+            c.vocab_size,
+            c.n_layer,
+            c.n_head,
+            c.n_embd,
+            c.vocab_size + padding,
+        ]
+    )
     body = [weights["wte.weight"], torch.zeros(padding, c.n_embd), weights["wpe.weight"]]
     for module in ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"):
         body += [weights[f"h.{n}.{module}.{kind}"].t() for kind in ("weight", "bias") for n in range(c.n_layer)]
     body += [weights["ln_f.weight"], weights["ln_f.bias"]]
-    return header.numpy().tobytes() + torch.cat([x.flatten() for x in body]).to(dtype).view(torch.uint8).numpy().tobytes()
+    return (
+        header.numpy().tobytes() + torch.cat([x.flatten() for x in body]).to(dtype).view(torch.uint8).numpy().tobytes()
+    )

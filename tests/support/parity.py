@@ -74,9 +74,7 @@ def whole_tensors(values):
     found = {}
     for path, x in ft.tree.flatten(values).items():
         if not isinstance(x, DTensor) or x.device_mesh.get_coordinate() is not None:
-            found[path] = (
-                (x.full_tensor() if isinstance(x, DTensor) else x).detach().float().cpu().numpy().copy()
-            )
+            found[path] = (x.full_tensor() if isinstance(x, DTensor) else x).detach().float().cpu().numpy().copy()
     return found
 
 
@@ -103,14 +101,9 @@ def train_with_cache(case, folder):
 def reference(case):
     model = case.model()
     params = model.init(seed=1)
-    named = {
-        p: x.requires_grad_()
-        for p, x in ft.tree.flatten(params).items()
-        if ft.tree.matches(p, case.trainable)
-    }
+    named = {p: x.requires_grad_() for p, x in ft.tree.flatten(params).items() if ft.tree.matches(p, case.trainable)}
     groups = [
-        {"params": [x], "weight_decay": 0.0 if "norm" in path or "bias" in path else 0.1}
-        for path, x in named.items()
+        {"params": [x], "weight_decay": 0.0 if "norm" in path or "bias" in path else 0.1} for path, x in named.items()
     ]
     if case.optimizer == "sgd":
         optimizer = torch.optim.SGD(named.values())

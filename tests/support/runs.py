@@ -5,9 +5,11 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from ftrain.checkpoint.history import newest_checkpoint
@@ -78,6 +80,15 @@ def command(*arguments, **options):
 def start(*arguments, launcher=FTRAIN, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen([*launcher, *map(str, arguments)], text=True, start_new_session=True, **pipes, **options)
+
+
+def ranks_of(launcher):
+    """Only ranks have connections."""
+    ranks = []
+    with suppress(psutil.NoSuchProcess):
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        ranks = sorted((each for each in family if each.net_connections("tcp")), key=lambda each: each.pid)
+    return ranks
 
 
 def wait_until(condition, process):

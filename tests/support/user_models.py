@@ -44,9 +44,18 @@ class UserCase(Case):
     def model(self):
         wide = ft.normal(0.2)
         layer = {"up": ft.Param(wide, mlp=10, embed=8), "down": ft.Param(wide, embed=8, mlp=10)}
-        params = {"table": ft.Param(wide, word=101, embed=8), "layers": [layer, layer], "out": ft.Param(vocab=101, embed=8)}
+        params = {
+            "table": ft.Param(wide, word=101, embed=8),
+            "layers": [layer, layer],
+            "out": ft.Param(vocab=101, embed=8),
+        }
         mix = partial(_mix, TWISTS[self.twist])
-        pieces = [ft.Piece(_embed, "table"), ft.Piece(mix, "layers.0"), ft.Piece(mix, "layers.1"), ft.Piece(_loss, "out")]
+        pieces = [
+            ft.Piece(_embed, "table"),
+            ft.Piece(mix, "layers.0"),
+            ft.Piece(mix, "layers.1"),
+            ft.Piece(_loss, "out"),
+        ]
         return ft.Model(params, pieces, config=super().model().config)
 
 
@@ -72,6 +81,8 @@ class LayerwiseCase(Case):
         for number in range(self.steps):
             leaves = [x.requires_grad_() for x in ft.tree.leaves(params)]
             total, count = model.apply(params, self.batch(number))
-            updates, state = optimizer.update(ft.tree.refill(params, torch.autograd.grad(total / count, leaves)), state, params)
+            updates, state = optimizer.update(
+                ft.tree.refill(params, torch.autograd.grad(total / count, leaves)), state, params
+            )
             params = ft.tree.map(lambda p, u: (p + u).detach(), params, updates)
         return whole_tensors(params)

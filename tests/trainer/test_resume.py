@@ -20,7 +20,13 @@ def test_resuming_inside_at_and_after_an_epochs_edge_equals_the_straight_run(spe
 
 @pytest.mark.parametrize("precision", ["bf16-pure", "fp16"])
 def test_a_sharded_resume_with_dropout_and_rounding_is_exact(spec, precision):
-    settings = "mesh.fsdp=2", "model.dropout=0.1", f"train.precision={precision}", "data.valid=0.1", "eval.every=3"
+    settings = (
+        "mesh.fsdp=2",
+        "model.dropout=0.1",
+        f"train.precision={precision}",
+        "data.valid=0.1",
+        "eval.every=3",
+    )
     run(spec, "run", *settings, "train.stop_at=3")
     found, expected = run(spec, "run", *settings), run(spec, "straight", *settings)
     assert_same_run(found, expected)
@@ -41,7 +47,9 @@ def test_a_finished_run_is_left_alone_and_a_longer_one_carries_on(spec):
     assert longer[:6] == before and [line["step"] for line in longer[6:]] == [7, 8]
 
 
-@pytest.mark.parametrize("change", ["model.width=8", "data.train=random", "data.seq_len=4", "seed=1", "optimizer.name=sgd"])
+@pytest.mark.parametrize(
+    "change", ["model.width=8", "data.train=random", "data.seq_len=4", "seed=1", "optimizer.name=sgd"]
+)
 def test_another_run_in_the_same_folder_is_refused_by_its_key(spec, straight, change):
     out = shutil.copytree(str(straight), spec.parent / "run")
     with pytest.raises(ft.UserError, match=f"holds another run: {change.split('=')[0]} "):

@@ -10,11 +10,23 @@ from tests.support.runs import assert_same_run, checkpoints, lines, run, saved
 
 
 def test_a_run_folder_has_what_the_manual_says(spec):
-    out = run(spec, "run", "mesh.tp=2", "mesh.pp=2", "data.valid=0.1", "eval.every=4", "checkpoint.every=2", "checkpoint.keep=2")
+    out = run(
+        spec,
+        "run",
+        "mesh.tp=2",
+        "mesh.pp=2",
+        "data.valid=0.1",
+        "eval.every=4",
+        "checkpoint.every=2",
+        "checkpoint.keep=2",
+    )
     assert [line["step"] for line in lines(out)] == [1, 2, 3, 4, 5, 6]
     assert [line["step"] for line in lines(out, "valid_loss")] == [0, 4, 6]
     assert lines(out)[-1].keys() >= {"grad_norm", "lr", "step_seconds", "tokens_per_second", "memory_gib"}
-    assert ([line["lr"] for line in lines(out)[:2]], lines(out)[-1]["tokens"]) == (pytest.approx([0.005, 0.01]), 6 * 12 * 8)
+    assert ([line["lr"] for line in lines(out)[:2]], lines(out)[-1]["tokens"]) == (
+        pytest.approx([0.005, 0.01]),
+        6 * 12 * 8,
+    )
     assert checkpoints(out) == ["step-00000004", "step-00000006"]
     results = json.loads((out / "results.json").read_text())
     assert results["mesh"] == {"dp": 1, "fsdp": 1, "cp": 1, "tp": 2, "pp": 2}
@@ -42,7 +54,9 @@ def test_a_run_starts_from_outside_weights_on_any_mesh(spec, tmp_path):
     theirs.save_pretrained(tmp_path / "hf")
     ids = torch.arange(9) * 7
     (tmp_path / "ids.bin").write_bytes(ids.numpy().astype("<u2").tobytes())
-    spec.write_text('model.weights = "hf"\ndata = {train = "ids.bin", seq_len = 8}\ntrain = {steps = 1, compile = false}')
+    spec.write_text(
+        'model.weights = "hf"\ndata = {train = "ids.bin", seq_len = 8}\ntrain = {steps = 1, compile = false}'
+    )
     out = run(spec, "run", "mesh={fsdp=2,tp=2,pp=2}", "model.tie=false", "train.device=cpu")
     expected = theirs(ids[None], labels=ids[None]).loss.item()
     assert lines(out)[0]["loss"] == pytest.approx(expected, abs=1e-4)

@@ -73,13 +73,37 @@ def test_a_spec_that_extends_itself_is_refused(spec):
 
 CHANGES = {
     "model": {
-        **{"name": "gpt2", "layers": 1, "width": 8, "heads": 2, "kv_heads": 2, "head_dim": 6, "ffn": 8, "vocab": 300},
-        **{"tie": "true", "dropout": 0.5, "norm_eps": 0.1, "rope_base": 2, "rope_scaling": "{context=4}", "window": 2},
+        **{
+            "name": "gpt2",
+            "layers": 1,
+            "width": 8,
+            "heads": 2,
+            "kv_heads": 2,
+            "head_dim": 6,
+            "ffn": 8,
+            "vocab": 300,
+        },
+        **{
+            "tie": "true",
+            "dropout": 0.5,
+            "norm_eps": 0.1,
+            "rope_base": 2,
+            "rope_scaling": "{context=4}",
+            "window": 2,
+        },
         **{"qkv_bias": "true", "qk_norm": "true"},
     },
     "data": {"train": "random", "valid": 0.3, "seq_len": 4, "shuffle": "false"},
     "optimizer": {
-        **{"name": "sgd", "lr": 0.1, "betas": [0.5, 0.5], "eps": 0.1, "weight_decay": 0.9, "no_decay": [], "clip": 0.001},
+        **{
+            "name": "sgd",
+            "lr": 0.1,
+            "betas": [0.5, 0.5],
+            "eps": 0.1,
+            "weight_decay": 0.9,
+            "no_decay": [],
+            "clip": 0.001,
+        },
         **{"schedule": "linear", "warmup": 1, "floor": 0.5},
     },
     "train": {"overfit": "true", "batch_tokens": 48, "trainable": ["head"], "precision": "bf16"},
@@ -100,9 +124,14 @@ def test_the_settings_above_are_all_that_there_are():
 @pytest.mark.parametrize("name", ["tiny", "gpt2_124m", "llama_7b"])
 def test_shipped_specs_are_ready_to_run_on_the_builtin_text(name):
     job = make_job(load_spec(ROOT / "specs" / f"{name}.toml"))
-    assert job.train_rows.count > 500 and job.train_batch(0)["tokens"].shape == (job.batch, job.spec.data.seq_len)
+    assert job.train_rows.count > 500 and job.train_batch(0)["tokens"].shape == (
+        job.batch,
+        job.spec.data.seq_len,
+    )
 
 
-@pytest.mark.parametrize(("nodes", "host"), [("gpu[03-05,09],login", "gpu03"), ("a,b", "a"), ("r[1-2]n[07,09]", "r1n07")])
+@pytest.mark.parametrize(
+    ("nodes", "host"), [("gpu[03-05,09],login", "gpu03"), ("a,b", "a"), ("r[1-2]n[07,09]", "r1n07")]
+)
 def test_the_first_of_slurms_nodes_is_found(nodes, host):
     assert first_host(nodes) == host

@@ -41,9 +41,7 @@ def _weights(
             scores = _stacked(q[at_q]) @ _stacked(k[at_k]).mT
             by_row = scores.view(-1, heads, len(block), group, len(seen))
             if window or documents is not None:
-                mask = visible(
-                    block, seen, causal, window, None if documents is None else documents[rows], q.device
-                )
+                mask = visible(block, seen, causal, window, None if documents is None else documents[rows], q.device)
                 by_row.masked_fill_(~mask.unsqueeze(-2), -torch.inf)
             elif causal:
                 by_row[..., -len(block) :].add_(_future(len(block)))
@@ -86,9 +84,7 @@ def _attention_backward(
 
 
 attention_forward = operator(_attention_forward, lambda q, k, v, *_: q.new_empty(*q.shape[:-1], v.shape[-1]))
-attention_backward = operator(
-    _attention_backward, lambda dy, *rest: tuple(x.new_empty(x.shape) for x in rest[:3])
-)
+attention_backward = operator(_attention_backward, lambda dy, *rest: tuple(x.new_empty(x.shape) for x in rest[:3]))
 
 
 class _Attention(torch.autograd.Function):
@@ -113,9 +109,7 @@ def attend_in_blocks(
     documents: Tensor | None,
 ) -> Tensor:
     """The same function as `ftrain.nn.attention.attend`."""
-    q = rearrange(
-        q * q.shape[-1] ** -0.5, "batch seq (heads group) dim -> batch heads seq group dim", heads=k.shape[2]
-    )
+    q = rearrange(q * q.shape[-1] ** -0.5, "batch seq (heads group) dim -> batch heads seq group dim", heads=k.shape[2])
     k, v = (rearrange(x, "batch seq heads dim -> batch heads seq dim").contiguous() for x in (k, v))
     edges = [edge for span in spans for edge in (span.start, span.stop)]
     y = _Attention.apply(q.contiguous(), k, v, documents, edges, causal, window or 0)

@@ -55,9 +55,7 @@ def _chunk(
     parts = head.split(options.tile)
     tiles = [each.view(len(x), -1) for each in space[: len(head) * len(x)].split(options.tile * len(x))]
     exponentiate = _fused_exponentiate() if options.fused else _exponentiate
-    statistics = [
-        exponentiate(torch.mm(x, part.T, out=tile)) for part, tile in zip(parts, tiles, strict=True)
-    ]
+    statistics = [exponentiate(torch.mm(x, part.T, out=tile)) for part, tile in zip(parts, tiles, strict=True)]
     peaks, sums = (torch.stack(each) for each in zip(*statistics, strict=True))
     log_total = (peaks + sums.log()).logsumexp(0)
 
@@ -84,9 +82,7 @@ def _chunk(
     dx = outside * head[ids]
     if d_head is not None:
         add_rows_(d_head, ids, outside * x)
-    for number, (part, tile, factor) in enumerate(
-        zip(parts, tiles, (factors * scales)[..., None], strict=True)
-    ):
+    for number, (part, tile, factor) in enumerate(zip(parts, tiles, (factors * scales)[..., None], strict=True)):
         dx.addcmul_(tile @ part, factor)
         if d_head is not None:
             add_product_(d_head.narrow(0, number * options.tile, len(part)), tile.T, (x * factor).to(x.dtype))
@@ -120,9 +116,7 @@ def _head_pass_(
     return losses, dx
 
 
-def _head_losses(
-    x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, settings: list[int], group: str
-) -> Tensor:
+def _head_losses(x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, settings: list[int], group: str) -> Tensor:
     return _head_pass_(x, head, targets, valid, settings, group, None, None)[0]
 
 

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PEERS := .venv-peers
+INSTALL := -m pip install --quiet --constraint requirements.lock
+
+.PHONY: demo test lint bench bench-gpu lock
+
+# make demo ARGS="data.train=my_text.txt out=runs/mine"
+demo: $(VENV)/.installed
+	$(BIN)/ftrain run specs/tiny.toml $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed $(PEERS)/.installed
+	$(BIN)/python -m benchmarks.compare --peers-python $(PEERS)/bin/python $(ARGS)
+
+# Installs nothing: PYTHON must already have ftrain's dependencies, pytest and transformers.
+bench-gpu:
+	PYTHON=$(PYTHON) benchmarks/gpu.sh $(ARGS)
+
+# Pins what is installed. A local version label such as +cpu would tie the lock to one kind of machine.
+lock: $(VENV)/.installed-dev
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > requirements.lock
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml requirements.lock | $(BIN)/python
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	touch $@
+
+$(PEERS)/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,114 @@
+"""Saving and loading 2 GiB beside torch's async_save and plain file access; the memory of export and import."""
+
+import argparse
+import os
+import shutil
+import tempfile
+import time
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+import ftrain as ft
+from benchmarks.isolated import isolated, resident_growth
+from ftrain.checkpoint.exporting import export
+from ftrain.checkpoint.importing import open_weights
+from ftrain.checkpoint.loading import load_into, state_tensors
+from ftrain.checkpoint.pretrained import describe
+from ftrain.checkpoint.reading import fill
+from ftrain.checkpoint.saving import Saver
+from ftrain.checkpoint.storage import locate
+
+
+def uncache(folder):
+    for file in folder.iterdir():
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def plain_write(tensors, folder):
+    folder.mkdir()
+    with (folder / "all").open("wb", buffering=0) as file:
+        for x in tensors:
+            file.write(x.numpy().data)
+        os.fsync(file.fileno())
+
+
+def plain_read(tensors, folder):
+    with (folder / "all").open("rb", buffering=0) as file:
+        for x in tensors:
+            file.readinto(x.numpy().data)
+
+
+def speed(scratch, rounds):
+    state = ft.State({str(n): torch.rand(2048, 2048) for n in range(128)}, {}, 1, {}, 0)
+    tensors, saver, seconds = state_tensors(state), Saver(), defaultdict(list)
+    plain, ours, theirs = (scratch / name for name in ("plain", "ours", "theirs"))
+
+    def timed(name, work, *args, **options):
+        started = time.perf_counter()
+        result = work(*args, **options)
+        seconds[name].append(time.perf_counter() - started)
+        return result
+
+    for _ in range(rounds):
+        timed("plain synced write", plain_write, tensors.values(), plain)
+        uncache(plain)
+        timed("plain uncached read", plain_read, tensors.values(), plain)
+        shutil.rmtree(plain)
+        timed(
+            "whole save, in the background",
+            lambda: (timed("pause", saver.save, state, locate(ours), background=True), saver.wait()),
+        )
+        uncache(ours)
+        timed("load, uncached", load_into, locate(ours), state)
+        shutil.rmtree(ours)
+        with warnings.catch_warnings(action="ignore"):
+            timed("async_save's pause", dcp.async_save, tensors, checkpoint_id=theirs, no_dist=True).result()
+        shutil.rmtree(theirs)
+    for name, each in seconds.items():
+        print(f"{name}: median {median(each):.2f} s of {', '.join(f'{x:.2f}' for x in each)}")
+
+
+def model():
+    return ft.models.llama(layers=16, width=1024, heads=16, vocab=32000)
+
+
+def write_run(folder):
+    init, _ = ft.compile(model(), ft.optim.sgd(0.1), compile=False)
+    Saver().save(init(), locate(folder), {"model": describe(model().config), "tokenizer": None, "hints": {}})
+
+
+def exporting(scratch):
+    return resident_growth(lambda: export(str(scratch / "run"), scratch / "hf"))
+
+
+def importing(scratch):
+    _, step = ft.compile(model(), ft.optim.sgd(0.1), mesh=ft.mesh(fsdp=2), compile=False)
+    return resident_growth(
+        lambda: fill(ft.tree.flatten(step.blank_params()), open_weights(str(scratch / "hf")).tensors())
+    )
+
+
+def memory(scratch):
+    sizes = [4 * param.numel / 2**20 for param in ft.tree.leaves(model().params)]
+    isolated(write_run, scratch / "run")
+    print(
+        f"A model of {sum(sizes):.0f} MiB; one of two ranks' share and two of its largest: {sum(sizes) / 2 + 2 * max(sizes):.0f} MiB"
+    )
+    print(f"export: {isolated(exporting, scratch)[0]:.0f} MiB")
+    print(f"import on fsdp 2: {max(isolated(importing, scratch, ranks=2)):.0f} MiB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", default=".", help="on the disk to measure")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        speed(Path(folder), options.rounds)
+        memory(Path(folder))
