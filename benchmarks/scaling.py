@@ -75,10 +75,9 @@ def remat():
     steps = {name: stepper(Cell(256, 16, 32000, 16, 256, remat=name)) for name in ("none", "selective", "full")}
     rounds = [{name: seconds(step) for name, step in steps.items()} for _ in range(6)][1:]
     found = {name: (step_memory(step), median(each[name] for each in rounds)) for name, step in steps.items()}
+    most, least = found["none"]
     for name, (size, took) in found.items():
-        print(
-            f"remat {name}: {size:.0f} MiB ({size / found['none'][0]:.2f}), {took:.2f} s ({took / found['none'][1]:.2f})"
-        )
+        print(f"remat {name}: {size:.0f} MiB ({size / most:.2f}), {took:.2f} s ({took / least:.2f})")
 
 
 def precision():

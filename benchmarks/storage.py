@@ -97,9 +97,8 @@ def importing(scratch):
 def memory(scratch):
     sizes = [4 * param.numel / 2**20 for param in ft.tree.leaves(model().params)]
     isolated(write_run, scratch / "run")
-    print(
-        f"A model of {sum(sizes):.0f} MiB; one of two ranks' share and two of its largest: {sum(sizes) / 2 + 2 * max(sizes):.0f} MiB"
-    )
+    bound = sum(sizes) / 2 + 2 * max(sizes)
+    print(f"A model of {sum(sizes):.0f} MiB; half of it and two of its largest tensor: {bound:.0f} MiB")
     print(f"export: {isolated(exporting, scratch)[0]:.0f} MiB")
     print(f"import on fsdp 2: {max(isolated(importing, scratch, ranks=2)):.0f} MiB")
 

@@ -73,13 +73,16 @@ class _Reader(dcp.StorageReader):
         return dcp.Metadata({path: describe(stored) for path, stored in self.source.items()})
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future:
-        def read(item: dcp.ReadItem, out: Tensor) -> None:
-            _, read_part = self.source[item.storage_index.fqn].parts[item.storage_index.index or 0]
-            read_part(Box(tuple(item.storage_offsets), tuple(item.lengths)), out)
+        def read(run: Sequence[tuple[dcp.ReadItem, Tensor]]) -> None:
+            for item, out in run:
+                _, read_part = self.source[item.storage_index.fqn].parts[item.storage_index.index or 0]
+                read_part(Box(tuple(item.storage_offsets), tuple(item.lengths)), out)
 
-        items = [item for item in plan.items if item.lengths.numel()]
+        items = [(item, planner.resolve_tensor(item).detach()) for item in plan.items if item.lengths.numel()]
+        # Each thread takes neighbouring tensors, which lie side by side in a file and so are read ahead.
+        size = len(items) // self.threads + 1
         with ThreadPoolExecutor(self.threads) as pool:
-            list(pool.map(read, items, [planner.resolve_tensor(item).detach() for item in items]))
+            list(pool.map(read, (items[start : start + size] for start in range(0, len(items), size))))
         return done(None)
 
     def reset(self, checkpoint_id: Any = None) -> None: ...

@@ -1,7 +1,9 @@
 """Tracing a function into pure operators, and cutting runnable graphs out of the trace."""
 
+import gc
 import operator
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -115,7 +117,8 @@ def trace(
         arguments = [torch.empty(tuple(shape), dtype=dtype, device=device) for shape, dtype in examples]
 
     def record(function: Callable[..., Any]) -> fx.GraphModule:
-        return make_fx(lambda flat: list(function(*flat)), decompositions, "fake")(arguments)
+        with _without_collection():
+            return make_fx(lambda flat: list(function(*flat)), decompositions, "fake")(arguments)
 
     try:
         module = record(fn)
@@ -135,6 +138,18 @@ def trace(
                 "on the mesh. Use ft.nn.dropout or ft.keys with the piece's key."
             )
     return Trace(module, [node for node in nodes if node.op == "placeholder"], _flat(nodes[-1].args))
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Tracing makes many objects that all live on, and each collection would walk them and all of torch's."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _flat(arguments: Any) -> list[fx.Node]:

@@ -160,9 +160,7 @@ class _Cutter:
 
             def finish(found: list[Tensor], extra: Sequence[Tensor], slots: list[Slot] = slots) -> list[Tensor]:
                 *targets, key = extra
-                values = [
-                    self._stored(*each, keys.fold(key, n)) for n, each in enumerate(zip(found, slots, strict=True))
-                ]
+                values = [self._stored(*each, key, n) for n, each in enumerate(zip(found, slots, strict=True))]
                 for target, new in zip(targets, values, strict=True):
                     target.copy_(new)
                 return []
@@ -240,7 +238,7 @@ class _Cutter:
         copies = prod(size for size, is_sum in zip(term.device_mesh.shape, summed, strict=True) if not is_sum)
         return term.redistribute(placements=kept).to_local() / copies
 
-    def _stored(self, result: Tensor, slot: Slot, key: Tensor) -> Tensor:
+    def _stored(self, result: Tensor, slot: Slot, key: Tensor, number: int) -> Tensor:
         box = self.where.box(slot)
         if isinstance(result, DTensor):
             local = result.redistribute(placements=placements(slot.layout, result.device_mesh)).to_local()
@@ -249,5 +247,5 @@ class _Cutter:
         if slot.dtype != torch.bfloat16 or local.dtype != torch.float32:
             return local
         # Stochastic rounding: random bits go below bf16's last place, and are then cut off.
-        noise = (keys.fold(key, box.indices(slot.shape, key.device)) & 0xFFFF).to(torch.int32)
+        noise = (keys.fold(keys.fold(key, number), box.indices(slot.shape, key.device)) & 0xFFFF).to(torch.int32)
         return ((local.view(torch.int32) + noise) & -0x10000).view(torch.float32)

@@ -25,7 +25,7 @@ def tuning_for(device: str) -> Tuning:
     return Tuning(
         bucket_bytes=4 << 20,
         resident_bytes=1 << 30,
-        head_logits=1 << 25,
+        head_logits=7 << 22,
         head_tile=1 << 19,
         exchange=True,
         own_attention=True,

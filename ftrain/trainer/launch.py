@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import sys
@@ -10,8 +11,10 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing import forkserver, resource_tracker
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from ftrain.core.errors import RunError, UserError
@@ -22,6 +25,7 @@ from ftrain.trainer.spec import Spec
 # torch is imported inside the functions: it starts threads, which must come after StopRequest.
 
 _ERRORS: dict[str, type[Exception]] = {"input": UserError, "failure": RunError}
+_LOST_A_PEER = re.compile("Connection (closed|reset)|Broken pipe")
 
 
 def run(spec: Spec) -> None:
@@ -95,28 +99,32 @@ def _launch(spec: Spec, ranks: int, stop: StopRequest) -> None:
         # Off the main thread the agent leaves signals alone, and so does not kill ranks that are saving.
         thread = threading.Thread(target=agent)
         thread.start()
+        started: set[BaseProcess] = set()
         while thread.is_alive():
-            for rank in multiprocessing.active_children() if stop else ():
+            started.update(running := multiprocessing.active_children())
+            for rank in running if stop else ():
                 with suppress(ProcessLookupError):
                     os.kill(rank.pid or 0, signal.SIGUSR1)
             thread.join(0.1)
         if failures and isinstance(failures[0], ChildFailedError):
-            codes = {rank: failure.exitcode for rank, failure in failures[0].failures.items()}
-            raise _first_failure(Path(scratch), codes)
+            raise _first_failure(Path(scratch), {rank.pid: rank.exitcode for rank in started})
         if failures:
             raise failures[0]
 
 
-def _first_failure(scratch: Path, exit_codes: dict[int, int]) -> Exception:
+def _first_failure(scratch: Path, exit_codes: Mapping[int | None, int | None]) -> Exception:
     """Once one rank has gone, the others fail for the lack of it; only the first is worth showing."""
-    reports = sorted(scratch.glob("error.*"))
-    for rank, code in exit_codes.items():
-        if code < 0 and not any(report.name.split(".")[2] == str(rank) for report in reports):
-            hint = " That is often the system, out of memory: lower train.microbatch." * (code == -signal.SIGKILL)
-            return RunError(f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint} The same command resumes.")
-    if not reports:
-        return RunError(f"Ranks ended with these codes and no message: {exit_codes}.")
-    return _ERRORS[reports[0].suffix[1:]](reports[0].read_text())
+    errors = [_ERRORS[report.suffix[1:]](report.read_text()) for report in sorted(scratch.glob("error.*"))]
+    killed = [
+        RunError(
+            f"Rank {file.suffix[1:]} was killed by {signal.Signals(-code).name}."
+            + " That is often the system, out of memory: lower train.microbatch." * (code == -signal.SIGKILL)
+        )
+        for file in sorted(scratch.glob("pid.*"))
+        if (code := exit_codes.get(int(file.read_text()))) and code < 0
+    ]
+    causes = [error for error in errors if not _LOST_A_PEER.search(str(error))]
+    return next(iter([*causes, *killed, *errors]), RunError("A rank ended early, with no message."))
 
 
 def _run_own_rank(spec: Spec, scratch: str) -> None:
@@ -127,6 +135,7 @@ def _run_own_rank(spec: Spec, scratch: str) -> None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    Path(scratch, f"pid.{rank}").write_text(str(os.getpid()))
     if rank == 0:
         for report in Path(scratch).glob("error.*"):
             report.unlink()

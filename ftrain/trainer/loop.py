@@ -1,5 +1,6 @@
 """One rank's run: steps, validation, checkpoints and a clean stop."""
 
+import gc
 import resource
 import sys
 import time
@@ -31,6 +32,8 @@ _AGREE_SECONDS = 0.25
 
 def train(job: Job, stop: StopRequest) -> None:
     spec, out = job.spec, locate(job.spec.out)
+    # What has been imported lives for good, and collections during the run need not walk it.
+    gc.freeze()
     world = join(job.plan.mesh, job.plan.device, spec.train.timeout)
     report = Report(job.steps, spec.log.every, quiet=world.rank > 0)
     with ExitStack() as stack:

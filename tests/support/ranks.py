@@ -1,6 +1,7 @@
 """Pools of ranks that live for the whole test session, so that torch is imported once."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -12,12 +13,13 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ftrain.runtime.api", "torch._dynamo", "tests.support.parity"])
+_context.set_forkserver_preload(["ftrain.trainer.loop", "torch._dynamo", "tests.support.parity"])
 
 
 def _serve(rank, size, store, jobs):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    gc.freeze()
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=300), size, rank)
     while job := jobs.recv():
         fn, args, kwargs = job
