@@ -104,8 +104,7 @@ class Lowering(TorchFunctionMode):
         def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             spans = self.plan.spans(q.shape[1] * self.plan.mesh.cp, self.site.cp_index)
             numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, WHOLE))
-            if self.site.cp:
-                k, v = self._whole_row(torch.cat([k, v], -1)).split([k.shape[-1], v.shape[-1]], -1)
+            k, v = self._whole_row(k), self._whole_row(v)
             in_blocks = self.plan.tuning.own_attention and q.dtype == torch.float32
             return (attend_in_blocks if in_blocks else attend)(q, k, v, spans, causal, window, numbers)
 
