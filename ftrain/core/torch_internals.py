@@ -1,6 +1,6 @@
 """Every private torch name that ftrain uses. A new torch release can break this file alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -42,6 +42,10 @@ def group_size(name: Any) -> int:
 
 def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def backend_named(name: str) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend(name)
 
 
 def has_cpp_compiler() -> bool:

@@ -39,11 +39,15 @@ def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
 
 def _collect(tree: Tree, path: str, found: dict[str, Any]) -> None:
     # Not a closure: one that calls itself is a cycle, and would keep a step's gradients alive.
-    if (children := _children(tree)) is not None:
-        for key, child in children.items():
-            _collect(child, f"{path}.{key}" if path else str(key), found)
-    elif tree is not None:
-        found[path] = tree
+    if (children := _children(tree)) is None:
+        found |= {} if tree is None else {path: tree}
+        return
+    stem = f"{path}." if path else ""
+    for key, child in children.items():
+        if _opener(type(child)):  # type: ignore[arg-type]
+            _collect(child, f"{stem}{key}", found)
+        elif child is not None:
+            found[f"{stem}{key}"] = child
 
 
 def leaves(tree: Tree) -> list[Any]:
@@ -64,9 +68,26 @@ def map_with_path(fn: Callable[..., Any], tree: Tree, *rest: Tree, prefix: str =
         key: map_with_path(fn, child, *(o[key] for o in others), prefix=f"{prefix}.{key}" if prefix else str(key))
         for key, child in children.items()
     }
+    return _rebuilt(tree, mapped)
+
+
+def _rebuilt(tree: Tree, children: dict[Any, Tree]) -> Tree:
     if isinstance(tree, Mapping):
-        return mapped
-    return type(tree)(mapped.values()) if type(tree) in (list, tuple) else type(tree)(*mapped.values())
+        return children
+    return type(tree)(children.values()) if type(tree) in (list, tuple) else type(tree)(*children.values())
+
+
+def replaced(tree: Tree, path: str, value: Any) -> Tree:
+    """A tree with `value` at `path`, which shares all other branches with `tree`."""
+    if (children := _children(tree)) is None:
+        return value
+    return _rebuilt(
+        tree,
+        {
+            key: replaced(child, path[len(f"{key}.") :], value) if f"{path}.".startswith(f"{key}.") else child
+            for key, child in children.items()
+        },
+    )
 
 
 def refill(tree: Tree, values: Iterable[Any]) -> Tree:

@@ -9,12 +9,10 @@ from torch import Tensor
 
 from ftrain.compiler.graph import Graph
 from ftrain.core.errors import unknown
-from ftrain.core.torch_internals import has_cpp_compiler
+from ftrain.core.torch_internals import backend_named, has_cpp_compiler
 
 Backend = str | Callable[..., Any]
 Environment = Mapping[str, Any]
-
-_INDUCTOR = {"size_asserts": False, "alignment_asserts": False}
 
 
 def check_backend(compile: bool | Backend) -> None:
@@ -49,8 +47,41 @@ class Runner:
 
     def _compile(self, graph: Graph) -> Callable[..., Sequence[Tensor]]:
         # Each graph's forward is a code object of its own, so Dynamo's recompile limit is never near.
-        forward = graph.module.forward
-        if self.backend is None:
-            return forward
-        options: Any = _INDUCTOR if self.backend == "inductor" else None
-        return torch.compile(forward, fullgraph=True, dynamic=False, backend=self.backend, options=options)
+        return _Compiled(graph.module.forward, self.backend) if self.backend else graph.module.forward
+
+
+class _Compiled:
+    """The first call goes through torch.compile, and later ones straight to what its backend returned.
+
+    Dynamo's guards cost a small model a tenth of its step, and a signature already fixes what they check.
+    """
+
+    def __init__(self, forward: Callable[..., Sequence[Tensor]], backend: Backend) -> None:
+        self._backend = backend_named(backend) if isinstance(backend, str) else backend
+        self._guarded = torch.compile(forward, fullgraph=True, dynamic=False, backend=self._watch)
+        self._seen: list[tuple[Callable[..., Any], Sequence[Tensor], Sequence[Tensor]]] = []
+        self._direct: tuple[Callable[..., Any], list[int], list[int]] | None = None
+
+    def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
+        # Dynamo merges a tensor that is given twice, so such a call needs a graph of its own.
+        distinct = len(set(map(id, arguments))) == len(arguments)
+        if self._direct and distinct:
+            compiled, inputs, outputs = self._direct
+            values = [*arguments, *compiled(*[arguments[index] for index in inputs])]
+            return [values[index] for index in outputs]
+        results = self._guarded(*arguments)
+        if self._seen:
+            compiled, given, made = self._seen.pop()
+            index = {id(x): number for number, x in reversed(list(enumerate([*arguments, *made])))}
+            if distinct and all(id(x) in index for x in (*given, *results)):
+                self._direct = compiled, [index[id(x)] for x in given], [index[id(x)] for x in results]
+        return results
+
+    def _watch(self, module: torch.fx.GraphModule, examples: Sequence[Tensor]) -> Callable[..., Any]:
+        compiled = self._backend(module, examples)
+
+        def watched(*given: Tensor) -> Any:
+            self._seen = [(compiled, given, made := compiled(*given))]
+            return made
+
+        return watched

@@ -88,12 +88,13 @@ class Step:
         update = self._update(tuple(totals))
         run_treewise(update, tensors, self.world, self._run, state.seed, state.step)
         share_updates(self.plan, self.world, parts, stored)
-        shared = {path: tensors[path] for path in update.shared_outputs}
+        for path in update.shared_outputs.keys() & moments.keys():
+            opt = tree.replaced(opt, path.partition(".")[2], tensors[path])
         return State(
             params,
-            tree.map_with_path(shared.get, opt, prefix="opt"),
+            opt,
             state.step + 1,
-            {name: shared[f"metrics.{name}"] for name in update.outputs["metrics"]},
+            {name: tensors[f"metrics.{name}"] for name in update.outputs["metrics"]},
             state.seed,
         )
 

@@ -37,10 +37,10 @@ def train(job: Job, stop: StopRequest) -> None:
     world = join(job.plan.mesh, job.plan.device, spec.train.timeout)
     report = Report(job.steps, spec.log.every, quiet=world.rank > 0)
     with ExitStack() as stack:
-        checks: list[Callable[[], None]] = []
+        checks: list[Callable[[], None]] = [lambda: None]
         resume.from_rank_zero(job, lambda: checks.append(stack.enter_context(lock.hold(out))))
         stack.enter_context(report.live())
-        loop = _Loop(job, world, RunFolder(out) if world.rank == 0 else None, report, stop, checks)
+        loop = _Loop(job, world, RunFolder(out) if world.rank == 0 else None, report, stop, checks[-1])
         try:
             loop.run()
         except Exception as error:
@@ -61,16 +61,10 @@ class _Loop:
         folder: RunFolder | None,
         report: Report,
         stop: StopRequest,
-        checks: list[Callable[[], None]],
+        check_lock: Callable[[], None],
     ) -> None:
-        self.job, self.world, self.folder, self.report, self.stop, self.checks = (
-            job,
-            world,
-            folder,
-            report,
-            stop,
-            checks,
-        )
+        self.job, self.world, self.folder = job, world, folder
+        self.report, self.stop, self.check_lock = report, stop, check_lock
         self.backend = resume.from_rank_zero(job, lambda: choose_backend(job.spec.train.compile, job.plan.device))
         self.step = Step(job.plan, job.optimizer, world, self.backend, donate=True)
         self.history, self.saver = History(locate(job.spec.out)), Saver()
@@ -187,7 +181,7 @@ class _Loop:
 
         def before_commit() -> None:
             assert self.folder is not None
-            self.checks[0]()
+            self.check_lock()
             self.folder.flush()
 
         if step > self.saved:

@@ -33,11 +33,11 @@ def test_the_tiled_head_equals_cross_entropy_in_float64(seed):
 
 
 @pytest.mark.parametrize("kernel", [attend, attend_in_blocks])
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(16))
 def test_attention_equals_its_definition(kernel, seed):
     r = random.Random(seed)
     torch.manual_seed(seed)
-    length, causal, window = r.choice([4, 100, 1200]), r.random() < 0.8, r.choice([None, None, 3, 600])
+    length, causal, window = r.choice([4, 100, 200, 1200]), r.random() < 0.8, r.choice([None, None, 3, 600])
     documents = r.choice([None, (torch.rand(2, length) < 0.05).cumsum(1)])
     spans = r.choice([[range(length)], [range(length // 4, length // 2), range(length // 2, 3 * length // 4)]])
     at = torch.tensor([position for span in spans for position in span])

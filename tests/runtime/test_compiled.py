@@ -21,7 +21,7 @@ def test_inductor_equals_eager_with_a_cold_cache_and_a_warm_one(tmp_path):
 @pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(1000, 1005))
 def test_random_compiled_layout_equals_one_process(seed):
-    assert_parity(draw(seed, ranks=(4,), compile=True))
+    assert_parity(draw(seed, ranks=(2, 4), compile=True))
 
 
 def graphs_compiled_by_step(layers):

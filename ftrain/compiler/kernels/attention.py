@@ -1,7 +1,7 @@
 """Attention for CPUs, from batched products over blocks of queries.
 
 torch's fused CPU kernel multiplies one head at a time and skips little of what is masked; this is about
-twice as fast. The backward pass makes each block's scores again, so none are kept.
+twice as fast. The backward pass makes each block's scores again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,8 @@ from ftrain.nn.attention import query_blocks, visible
 
 # The scores that exist at once: about what a last-level cache holds.
 _SCORES = 1 << 20
+# A row this short is one block, whose weights are cheaper to keep than to make again.
+_SHORT = 128
 
 
 @lru_cache(maxsize=16)
@@ -99,6 +101,14 @@ class _Attention(torch.autograd.Function):
         return *attention_backward(dy.contiguous(), *ctx.saved_tensors, *ctx.rest), *[None] * len(ctx.rest)
 
 
+def _written_out(
+    q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None, documents: Tensor | None
+) -> Tensor:
+    mask = torch.cat([visible(span, range(k.shape[2]), causal, window, documents, q.device) for span in spans], 2)
+    scores = (q.flatten(2, 3) @ k.mT).unflatten(2, q.shape[2:4]) + torch.where(mask, 0.0, -torch.inf).unsqueeze(-2)
+    return (scores.softmax(-1).flatten(2, 3) @ v).unflatten(2, q.shape[2:4])
+
+
 def attend_in_blocks(
     q: Tensor,
     k: Tensor,
@@ -111,6 +121,9 @@ def attend_in_blocks(
     """The same function as `ftrain.nn.attention.attend`."""
     q = rearrange(q * q.shape[-1] ** -0.5, "batch seq (heads group) dim -> batch heads seq group dim", heads=k.shape[2])
     k, v = (rearrange(x, "batch seq heads dim -> batch heads seq dim").contiguous() for x in (k, v))
-    edges = [edge for span in spans for edge in (span.start, span.stop)]
-    y = _Attention.apply(q.contiguous(), k, v, documents, edges, causal, window or 0)
+    if k.shape[2] <= _SHORT:
+        y = _written_out(q, k, v, spans, causal, window, documents)
+    else:
+        edges = [edge for span in spans for edge in (span.start, span.stop)]
+        y = _Attention.apply(q.contiguous(), k, v, documents, edges, causal, window or 0)
     return rearrange(y, "batch heads seq group dim -> batch seq (heads group) dim")
