@@ -33,6 +33,10 @@ class Cell:
     def data_ranks(self) -> int:
         return self.mesh.get("dp", 1) * self.mesh.get("fsdp", 1)
 
+    @property
+    def is_large(self) -> bool:
+        return self.ranks * self.width * (2 * self.vocab + 12 * self.width * self.layers) > 2e8
+
     def __str__(self) -> str:
         layout = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items()) or "one rank"
         return f"{self.width} x {self.layers}, {self.vocab:,}; {self.rows} x {self.length:,}; {layout}"

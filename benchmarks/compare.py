@@ -108,8 +108,8 @@ def parse():
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--peers-python", default=sys.executable, help="the Python of the peers' environment")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.6, help="of each contender in each round")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=0.3, help="of each contender in each round")
     parser.add_argument("--plain", action="store_true", help="leave the peers their default allocator and products")
     return parser.parse_args()
 
@@ -124,7 +124,10 @@ def main():
         if options.cells and number not in options.cells:
             continue
         # torchtitan's pipelining lives in its trainer, which needs CUDA.
-        found = measure(cell, [name for name in columns if not ("pp" in cell.mesh and "titan" in name)], options)
+        names = [name for name in columns if not ("pp" in cell.mesh and "titan" in name)]
+        # Where all at once would not fit in memory, the eager peers and the floor take a second turn.
+        later = [name for name in names if cell.is_large and name.endswith(("eager", "floor"))]
+        found = measure(cell, [name for name in names if name not in later], options) | measure(cell, later, options)
         ours, best = (
             found["ours"],
             min((found[name] for name in PEERS if name in found), default=found["ours"]),

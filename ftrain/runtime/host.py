@@ -24,6 +24,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def return_freed_memory() -> None:
+    """Compiling leaves the heap full of holes that are too small for tensors, and would stay resident."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def fastest_products() -> Iterator[None]:
     """On AMD's AVX-512 processors, oneDNN multiplies twice as fast as MKL, which keeps to AVX2 there.

@@ -20,7 +20,7 @@ from ftrain.core.tree import Tree
 from ftrain.optim import Transform
 from ftrain.runtime import batches
 from ftrain.runtime.executor import Executable, Execution
-from ftrain.runtime.host import fastest_products, keep_freed_memory
+from ftrain.runtime.host import fastest_products, keep_freed_memory, return_freed_memory
 from ftrain.runtime.runner import Backend, Runner
 from ftrain.runtime.treewise import run_treewise
 from ftrain.runtime.weights import optimizer_parts, share_updates
@@ -72,7 +72,7 @@ class Step:
     @fastest_products()
     def __call__(self, state: State, batch: Tree) -> State:
         params, opt, stored = state.params, state.opt, self._stored(state.params)
-        metrics = self._first_metrics() | state.metrics
+        metrics, shapes_known = self._first_metrics() | state.metrics, len(self._executables)
         scale = metrics["loss_scale"] if self.plan.precision.scales_loss else torch.ones_like(metrics["loss"])
         totals, gradients = self._execute(state, stored, batch, scale)
         if self.donate:
@@ -88,6 +88,8 @@ class Step:
         update = self._update(tuple(totals))
         run_treewise(update, tensors, self.world, self._run, state.seed, state.step)
         share_updates(self.plan, self.world, parts, stored)
+        if len(self._executables) > shapes_known:
+            return_freed_memory()
         for path in update.shared_outputs.keys() & moments.keys():
             opt = tree.replaced(opt, path.partition(".")[2], tensors[path])
         return State(
