@@ -15,6 +15,10 @@ from ftrain.runtime.host import onednn_is_faster_and_exact
 
 PEERS = ("stock:eager", "stock:compiled", "titan:eager", "titan:compiled")
 
+# torchtitan's pipelining lives in its trainer, which needs CUDA. On torch 2.13, the backward pass of a
+# compiled transformers block fails under tensor parallelism.
+CANNOT = {"pp": ("titan:eager", "titan:compiled"), "tp": ("stock:compiled",)}
+
 # The allocator setting that ftrain makes for itself, so that it is not what the comparison measures.
 SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
@@ -123,8 +127,7 @@ def main():
     for number, cell in enumerate(SUITES[options.suite]):
         if options.cells and number not in options.cells:
             continue
-        # torchtitan's pipelining lives in its trainer, which needs CUDA.
-        names = [name for name in columns if not ("pp" in cell.mesh and "titan" in name)]
+        names = [name for name in columns if not any(name in CANNOT.get(axis, ()) for axis in cell.mesh)]
         # Where all at once would not fit in memory, the eager peers and the floor take a second turn.
         later = [name for name in names if cell.is_large and name.endswith(("eager", "floor"))]
         found = measure(cell, [name for name in names if name not in later], options) | measure(cell, later, options)

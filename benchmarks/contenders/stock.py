@@ -48,7 +48,7 @@ def build(cell, variant, device):
     if variant == "compiled":
         for block in blocks:
             block.compile()
-    loss = torch.compile(head_loss) if variant == "compiled" and "tp" not in cell.mesh else head_loss
+    loss = torch.compile(head_loss) if variant == "compiled" else head_loss
     if "pp" in cell.mesh:
         return _pipelined(cell, llama, loss)
     model = Trained(llama, loss)
