@@ -119,7 +119,7 @@ class TensorParallel:
         matrix = self.local(weight, split, split if isinstance(split, Shard) else bias_at[1], defer=True)
         y = kernel(operand, matrix, inputs=inputs)
         if bias is not None:
-            offset = self.local(bias, *bias_at, defer=True)
+            offset = self.local(bias, bias_at[0], bias_at[1], defer=True)
             y = y + (offset / self.size if lies == SUMMAND else offset)
         return self.placed(y, lies, (*x.shape[:rows], *weight.shape[:outputs]))
 

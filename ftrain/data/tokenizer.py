@@ -103,5 +103,7 @@ class HuggingFaceTokenizer:
 def _write_config(folder: Path, defaults: Mapping[str, str | None]) -> None:
     """The generic class makes transformers follow tokenizer.json, whatever the model's type suggests."""
     path = folder / "tokenizer_config.json"
-    settings = defaults | (read_json(path) if path.exists() else {}) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings = (
+        dict(defaults) | (read_json(path) if path.exists() else {}) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    )
     path.write_text(json.dumps(settings, indent=2))
