@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ftrain.core.errors import RunError, UserError
-from ftrain.trainer.report import printable
+from ftrain.trainer.report import plain_console, printable
 
 app = typer.Typer(
     help="Train models on any mesh: change the mesh, keep the run.",
@@ -62,7 +62,7 @@ def export(
     """Write weights that other tools load."""
     from ftrain.checkpoint import exporting
 
-    print(printable(f"Exported step {exporting.export(run, folder, format)} to {folder}."))
+    plain_console().print(printable(f"Exported step {exporting.export(run, folder, format)} to {folder}."))
 
 
 def main() -> None:

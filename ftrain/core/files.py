@@ -41,12 +41,14 @@ def model_file(source: str, name: str) -> Path | None:
         return Path(source, name) if Path(source, name).is_file() else None
     if not _HUB_NAME.fullmatch(source):
         raise UserError(f"There is no folder {source}. Give a folder that exists, or a hub name like owner/model.")
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
         return Path(hf_hub_download(source, name))
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
-        if isinstance(error, errors.EntryNotFoundError) and name != "config.json":
+        # A hub that cannot be reached must not pass for a model without this file, a tokenizer least of all.
+        unknown = isinstance(error, errors.LocalEntryNotFoundError) and try_to_load_from_cache(source, name) is None
+        if isinstance(error, errors.EntryNotFoundError) and not unknown and name != "config.json":
             return None
         raise UserError(
             f"{source} is no folder here, and the Hugging Face hub did not give its {name} "

@@ -1,6 +1,8 @@
 """What a run shows: a live line on a terminal, and plain lines everywhere."""
 
+import io
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,6 +20,8 @@ def printable(text: str) -> str:
 
 
 def plain_console(**options: Any) -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)
 
 

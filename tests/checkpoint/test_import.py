@@ -8,6 +8,7 @@ import torch
 
 import ftrain as ft
 from ftrain.checkpoint.importing import open_weights
+from ftrain.core.files import model_file
 from tests.support.outside import (
     CONFIGS,
     LLAMA3_ROPE,
@@ -131,3 +132,10 @@ def test_an_llm_c_file_gives_transformers_logits(tmp_path, version, dtype):
     theirs = random_transformers_model("gpt2").to(dtype).float()
     (tmp_path / "model.bin").write_bytes(llmc_file(theirs, version, dtype))
     assert_same_logits(*imported(tmp_path / "model.bin"), theirs)
+
+
+def test_an_unreachable_hub_is_not_taken_for_a_model_without_a_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(ft.UserError, match="did not give its tokenizer"):
+        model_file("openai-community/gpt2", "tokenizer.json")
