@@ -17,7 +17,8 @@ def print_sharding(found: dict[str, Any]) -> None:
     console.print(f"{found['parameters']:,} parameters on {Mesh(**found['mesh'])}")
     console.print(f"{found['weights_gib']:.3g} GiB of weights on the fullest rank\n")
     headings = ("tensor", "axes and shape", "placements", "local shape", "bytes")
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    columns = (Column(heading, overflow="fold", no_wrap=heading in ("tensor", "bytes")) for heading in headings)
+    table = Table(*columns, box=None, padding=(0, 1, 0, 0), pad_edge=False)
     for name, tensor in _folded(found["tensors"]):
         table.add_row(
             name,

@@ -1,6 +1,7 @@
 """Calls graphs, through torch.compile or as they are. Equal graphs are compiled once."""
 
 import logging
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ def check_backend(compile: bool | Backend) -> None:
 def choose_backend(compile: bool | Backend, device: str) -> Backend | None:
     """None runs eagerly."""
     check_backend(compile)
+    if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+        return None
     backend = "inductor" if compile is True else compile or None
     if backend == "inductor" and device == "cpu" and not has_cpp_compiler():
         logging.getLogger("ftrain").warning(
