@@ -41,7 +41,8 @@ class Step:
         }
         self._held = [path for path, slot in self._slots.items() if world.holds(slot)]
         world.form(tensor.owners for tensor in plan.tensors.values())
-        if plan.device == "cpu":
+        # A model large enough to reshard needs its memory back more than it needs to avoid page faults.
+        if plan.device == "cpu" and not plan.reshard:
             keep_freed_memory()
 
     @torch.no_grad()

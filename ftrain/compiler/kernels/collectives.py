@@ -12,6 +12,8 @@ Finish = Callable[[], Tensor]
 
 # Below this many elements received, one exchange beats the two rounds of gloo's all-reduce.
 _SMALL = 1 << 22
+# Above this many, the copy for each rank that an exchange sends from costs too much memory.
+_HUGE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ def _exchange(parts: Tensor, group: Group) -> Tensor:
 
 def start_gather(x: Tensor, group: Group) -> Finish:
     """Every rank's `x`, stacked."""
-    if group.exchange:
+    if group.exchange and x.numel() * group.size <= _HUGE:
         pending = _exchange(x.expand(group.size, *x.shape), group)
     else:
         pending = collectives.all_gather_into_tensor(x[None].contiguous(), group.size, group.name)
@@ -54,7 +56,9 @@ def start_sum(x: Tensor, group: Group) -> Finish:
 def by_exchange() -> dict[Any, Callable[..., Any]]:
     """Decompositions that give DTensor's own collectives the same treatment."""
 
-    def gather(x: Tensor, size: int, name: str) -> Tensor:
+    def gather(x: Tensor, size: int, name: str) -> Any:
+        if x.numel() * size > _HUGE:
+            return NotImplemented
         return start_gather(x, Group(name, size, True))().flatten(0, 1)
 
     def scatter(x: Tensor, op: str, size: int, name: str) -> Any:
