@@ -10,7 +10,7 @@ os.environ.update(FTRAIN_CACHE=_cache.name, HF_HUB_DISABLE_TELEMETRY="1", GLOO_S
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run the property tests in full: about half an hour")
+    parser.addoption("--thorough", action="store_true", help="add the slow tests, and run the property tests in full")
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from ftrain.core.errors import UserError
 from ftrain.core.state import State
 
 # Enough to keep a disk busy while checksums are taken.
-_THREADS = 8
+_THREADS = 4
 
 
 def state_tensors(state: State) -> dict[str, Tensor]:

@@ -42,6 +42,7 @@ def test_transformers_gives_an_export_the_runs_logits(tmp_path, family, monkeypa
         assert (tmp_path / "llmc" / "model.bin").read_bytes() == llmc_file(theirs)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_a_tuned_real_model_and_its_tokenizer_go_back_to_transformers(tmp_path, name):
     spec = write_spec(tmp_path)

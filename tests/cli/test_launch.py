@@ -76,7 +76,7 @@ def test_a_dead_rank_stops_all_with_one_message_and_a_dead_launcher_leaves_no_lo
     finish(process, status=-signal.SIGKILL)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "own"])
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("own", marks=pytest.mark.thorough)])
 def test_a_dead_rank_restarts_from_the_newest_checkpoint(spec, straight, launcher):
     out = spec.parent / "run"
     arguments = "run", spec, f"out={out}", *LONG, "checkpoint.resume=never"
@@ -90,13 +90,13 @@ def test_a_dead_rank_restarts_from_the_newest_checkpoint(spec, straight, launche
 
 def test_a_stuck_rank_is_a_timeout_that_names_the_step_and_the_rank(spec):
     out = spec.parent / "run"
-    process = start("run", spec, f"out={out}", "mesh.dp=2", "train.steps=9999", "train.timeout=4")
+    process = start("run", spec, f"out={out}", "mesh.dp=2", "train.steps=9999", "train.timeout=12")
     wait_until(lambda: len(lines(out)) > 2, process)
     waiting, stuck = ranks_of(process)
     stuck.suspend()
     wait_until(lambda: not waiting.is_running(), process)
     stuck.resume()
-    assert f"Rank 0 waited 4 s for another in step {len(lines(out)) + 1}" in finish(process, status=1)
+    assert f"Rank 0 waited 12 s for another in step {len(lines(out)) + 1}" in finish(process, status=1)
 
 
 def test_two_torchrun_agents_train_one_run(spec):

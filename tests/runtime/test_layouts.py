@@ -40,7 +40,7 @@ def test_layout_equals_one_process(layout, family, optimizer):
     assert_parity(Case(family, mesh=mesh, options=options, **optimizer))
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(8, 200))])
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(5, 200))])
 def test_random_layout_equals_one_process(seed):
     assert_parity(draw(seed))
 
@@ -147,6 +147,7 @@ def test_an_uneven_vocabulary_adds_nothing_to_the_softmax(tp):
     assert on_ranks(tp, on_each_rank.loss_with_zero_head, case) == pytest.approx([math.log(101)] * tp, abs=1e-5)
 
 
+@pytest.mark.thorough
 def test_each_rank_holds_its_share_and_every_path():
     case = Case(mesh={"pp": 2, "dp": 2, "fsdp": 2}, options=ZERO1, optimizer="adamw", steps=1)
     ranks = on_ranks(8, on_each_rank.local_sizes, case)

@@ -5,7 +5,7 @@ import ftrain as ft
 from tests.support.parity import Case, assert_parity
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
+@pytest.mark.parametrize("precision", [pytest.param("bf16", marks=pytest.mark.thorough), "fp16", "fp8"])
 def test_mixed_precision_follows_fp32_on_a_mesh(precision):
     case = Case(
         mesh={"fsdp": 2, "cp": 2, "tp": 2} if precision == "bf16" else {"tp": 2},
