@@ -44,10 +44,10 @@ def train(job: Job, stop: StopRequest) -> None:
         try:
             loop.run()
         except Exception as error:
-            error.add_note(f"This was rank {world.rank}, in step {loop.state.step + 1}.")
+            error.add_note(f"This was rank {world.rank}, in step {loop.current}.")
             if "Timed out" in str(error):
                 raise RunError(
-                    f"Rank {world.rank} waited {spec.train.timeout:g} s for another in step {loop.state.step + 1}. "
+                    f"Rank {world.rank} waited {spec.train.timeout:g} s for another in step {loop.current}. "
                     "A rank is stuck or cut off; if it is only slow, raise train.timeout."
                 ) from error
             raise
@@ -75,6 +75,7 @@ class _Loop:
         )
         self.state, record = resume.start(job, self.step, folder, report)
         self.rows, self.tokens, self.saved = record["rows"], record["tokens"], self.state.step
+        self.current = self.state.step
         self.stopping, self.cut_short, self.memory, self.next_agreement = False, False, 0.0, 0
 
     def run(self) -> None:
@@ -107,6 +108,7 @@ class _Loop:
         self._finish()
 
     def _train_step(self, clock: float, first: int) -> float:
+        self.current = self.state.step + 1
         self.state = self.step(self.state, self.job.train_batch(self.rows))
         metrics = dict(zip(self.state.metrics, torch.stack(list(self.state.metrics.values())).tolist(), strict=True))
         self.stop.then = lambda: None
