@@ -71,6 +71,7 @@ def drill(folder, kills, kills_a_run, seed=0):
                 break
         assert_same_run(finish(out), straight)
         print(f"{len(found)} kills, {sum(found)} of them in saves: each run so far equals the straight one", flush=True)
+    return found
 
 
 if __name__ == "__main__":

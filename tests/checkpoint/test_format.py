@@ -1,8 +1,11 @@
 import errno
 import json
 import os
+import shutil
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,7 +18,7 @@ from ftrain.core.errors import RunError
 from tests.support import on_each_rank
 from tests.support.parity import Case
 from tests.support.ranks import on_ranks
-from tests.support.runs import saved
+from tests.support.runs import checkpoints, curve, run, saved
 
 ADAM = {"optimizer": "adamw", "settings": {"tie": True}}
 
@@ -124,3 +127,11 @@ def test_a_background_save_on_a_slow_disk_holds_its_own_step(tmp_path, monkeypat
     disk.set()
     saver.wait()
     assert_same(saved(tmp_path / "background"), saved(tmp_path / "foreground"))
+
+
+def test_a_run_stored_by_the_first_release_resumes_and_ends_as_it_did(tmp_path):
+    stored = Path(__file__).with_name("version_1")
+    shutil.copytree(stored / "stored", tmp_path / "run")
+    out = run(stored / "spec.toml", str(tmp_path / "run"))
+    np.testing.assert_allclose(curve(out), curve(stored / "stored"), atol=1e-5)
+    assert checkpoints(out) == ["step-00000002", "step-00000004"]

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
+from benchmarks.drill import drill, is_saving
 from tests.support.runs import assert_same_run, checkpoints, lines, ranks_of, run, start, wait_until, write_spec
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
-LONG = "mesh.fsdp=2", "train.steps=60", "checkpoint.every=7", "data.valid=0.1", "eval.every=5"
+LONG = "mesh.fsdp=2", "train.steps=60", "checkpoint.every=7", "checkpoint.keep=1", "data.valid=random", "eval.every=5"
 
 
 @pytest.fixture
@@ -34,18 +35,27 @@ def finish(process, status=0):
     return output
 
 
-def test_signals_to_the_launcher_a_rank_and_the_group_save_and_stop(spec, straight):
+def is_validating(out):
+    last = lines(out, "step")[-1]
+    return "loss" in last and last["step"] % 5 == 0
+
+
+@pytest.mark.parametrize("turn", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in (1, 2))])
+def test_signals_to_the_launcher_a_rank_and_the_group_save_and_stop(spec, straight, turn):
     out = spec.parent / "run"
     senders = [
-        lambda process: process.send_signal(signal.SIGTERM),
-        lambda process: ranks_of(process)[-1].send_signal(signal.SIGUSR1),
-        lambda process: os.killpg(process.pid, signal.SIGINT),
+        lambda process, ranks: process.send_signal(signal.SIGTERM),
+        lambda process, ranks: ranks[-1].send_signal(signal.SIGUSR1),
+        lambda process, ranks: os.killpg(process.pid, signal.SIGINT),
     ]
-    for send in senders:
+    moments = [lambda out: True, is_validating, is_saving]
+    for send, has_come in zip(senders, moments[turn:] + moments[:turn], strict=True):
         process, begun = start("run", spec, f"out={out}", *LONG), len(lines(out))
         wait_until(lambda begun=begun: len(lines(out)) > begun, process)
-        assert {c.laddr.ip for rank in ranks_of(process) for c in rank.net_connections("tcp")} == {"127.0.0.1"}
-        send(process)
+        ranks = ranks_of(process)
+        assert {c.laddr.ip for rank in ranks for c in rank.net_connections("tcp")} == {"127.0.0.1"}
+        wait_until(lambda has_come=has_come: has_come(out), process)
+        send(process, ranks)
         output = finish(process)
         assert "which is saved" in output and "Traceback" not in output
         assert checkpoints(out)[-1] == f"step-{len(lines(out)):08}"
@@ -62,18 +72,14 @@ def test_a_signal_while_compiling_stops_with_nothing_lost(spec, tmp_path):
     assert not (tmp_path / "run/checkpoints").exists()
 
 
-def test_a_dead_rank_stops_all_with_one_message_and_a_dead_launcher_leaves_no_lock(spec, straight):
+def test_a_dead_rank_stops_all_with_one_message(spec, straight):
     out = spec.parent / "run"
     process = start("run", spec, f"out={out}", *LONG)
     wait_until(lambda: len(lines(out)) > 8, process)
     ranks_of(process)[-1].kill()
     output = finish(process, status=1)
     assert output.count("Error") == 1 and "Rank 1 was killed" in output and "Traceback" not in output
-    process = start("run", spec, f"out={out}", *LONG)
-    wait_until(lambda: len(lines(out)) > 22, process)
-    process.kill()
     assert_same_run(run(spec, "run", *LONG), straight)
-    finish(process, status=-signal.SIGKILL)
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", pytest.param("own", marks=pytest.mark.thorough)])
@@ -86,6 +92,10 @@ def test_a_dead_rank_restarts_from_the_newest_checkpoint(spec, straight, launche
     ranks_of(process)[-1].kill()
     assert "Resuming from" in finish(process)
     assert_same_run(out, straight)
+
+
+def test_kills_at_random_moments_lose_nothing(tmp_path):
+    assert len(drill(tmp_path, kills=2, kills_a_run=4)) == 2
 
 
 def test_a_stuck_rank_is_a_timeout_that_names_the_step_and_the_rank(spec):

@@ -94,7 +94,7 @@ def ranks_of(launcher):
 def wait_until(condition, process):
     while not condition():
         assert process.poll() is None, process.stdout.read()
-        time.sleep(0.005)
+        time.sleep(0.002)
 
 
 def lines(out, having="loss"):

@@ -27,9 +27,17 @@ def _exchange(parts: Tensor, group: Group) -> Tensor:
     return collectives.all_to_all_single(parts.contiguous(), [1] * group.size, [1] * group.size, group.name)
 
 
+def _gathers_by_exchange(x: Tensor, group: Group) -> bool:
+    return group.exchange and x.numel() * group.size <= _HUGE
+
+
+def _sums_by_exchange(x: Tensor, group: Group) -> bool:
+    return group.exchange and x.numel() * group.size <= _SMALL
+
+
 def start_gather(x: Tensor, group: Group) -> Finish:
     """Every rank's `x`, stacked."""
-    if group.exchange and x.numel() * group.size <= _HUGE:
+    if _gathers_by_exchange(x, group):
         pending = _exchange(x.expand(group.size, *x.shape), group)
     else:
         pending = collectives.all_gather_into_tensor(x[None].contiguous(), group.size, group.name)
@@ -47,7 +55,7 @@ def start_scatter(parts: Tensor, group: Group) -> Finish:
 
 def start_sum(x: Tensor, group: Group) -> Finish:
     """The sum of every rank's `x`, the same to the bit on all. It may overwrite `x`."""
-    if group.exchange and x.numel() * group.size <= _SMALL:
+    if _sums_by_exchange(x, group):
         return start_scatter(x.expand(group.size, *x.shape), group)
     pending = collectives.all_reduce_(x, "sum", group.name)
     return lambda: collectives.wait_tensor(pending)
@@ -57,9 +65,8 @@ def by_exchange() -> dict[Any, Callable[..., Any]]:
     """Decompositions that give DTensor's own collectives the same treatment."""
 
     def gather(x: Tensor, size: int, name: str) -> Any:
-        if x.numel() * size > _HUGE:
-            return NotImplemented
-        return start_gather(x, Group(name, size, True))().flatten(0, 1)
+        group = Group(name, size, True)
+        return start_gather(x, group)().flatten(0, 1) if _gathers_by_exchange(x, group) else NotImplemented
 
     def scatter(x: Tensor, op: str, size: int, name: str) -> Any:
         if op != "sum":
@@ -68,7 +75,7 @@ def by_exchange() -> dict[Any, Callable[..., Any]]:
 
     def total(x: Tensor, op: str, name: str) -> Any:
         group = Group(name, group_size(name), True)
-        return start_sum(x, group)() if op == "sum" and x.numel() * group.size <= _SMALL else NotImplemented
+        return start_sum(x, group)() if op == "sum" and _sums_by_exchange(x, group) else NotImplemented
 
     return {
         collectives.all_gather_into_tensor.default: gather,
