@@ -21,7 +21,8 @@ def draw(seed, ranks=(2, 3, 4, 6, 8), compile=False):
     settings = {
         "layers": max(1, mesh["pp"] * chunks - 2) + r.randrange(3),
         "heads": heads,
-        "width": heads * r.choice([2, 6]),
+        # LayerNorm over two features is a step function, whose gradient one bit of rounding moves by 1e-3.
+        "width": max(heads * r.choice([2, 6]), 4),
         "ffn": r.choice([19, 32, 43]),
         "vocab": r.choice([31, 64, 101]),
         "tie": r.random() < 0.5,

@@ -4,11 +4,13 @@ import atexit
 import gc
 import multiprocessing
 import os
+import signal
 import tempfile
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -42,12 +44,16 @@ class _Pool:
             self.processes.append(process)
         atexit.register(self.close)
 
+    def signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
+
     def close(self):
         for process in self.processes:
             process.kill()
 
 
-_pools = {}
+_pools, _MOST_THREADS = {}, 100
 
 
 def on_ranks(size, fn, *args, **kwargs):
@@ -55,6 +61,7 @@ def on_ranks(size, fn, *args, **kwargs):
     if size == 1:
         return [fn(*args, **kwargs)]
     pool = _pools.pop(size, None) or _Pool(size)
+    pool.signal(signal.SIGCONT)
     for pipe in pool.pipes:
         pipe.send((fn, args, kwargs))
     results = {}
@@ -68,5 +75,10 @@ def on_ranks(size, fn, *args, **kwargs):
     except BaseException:
         pool.close()
         raise
-    _pools[size] = pool
+    # Each process group that a rank has ever formed keeps a thread, which wakes a hundred times a second.
+    if psutil.Process(pool.processes[0].pid).num_threads() > _MOST_THREADS:
+        pool.close()
+    else:
+        pool.signal(signal.SIGSTOP)
+        _pools[size] = pool
     return [results[pipe] for pipe in pool.pipes]
