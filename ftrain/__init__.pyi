@@ -20,3 +20,4 @@ from .runtime.api import compile as compile
 from .runtime.api import mesh as mesh
 from .runtime.batches import data_rank as data_rank
 from .runtime.batches import place as place
+from .runtime.generation import generate as generate

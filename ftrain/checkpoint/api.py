@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ftrain.checkpoint.history import newest_checkpoint
+from ftrain.checkpoint.importing import frozen_tensors
 from ftrain.checkpoint.loading import load_into, state_tensors
+from ftrain.checkpoint.manifest import read_manifest
 from ftrain.checkpoint.reading import is_distributed
 from ftrain.checkpoint.saving import Saver
 from ftrain.checkpoint.storage import Location, locate
@@ -25,9 +27,9 @@ def save(state: State, folder: Location) -> None:
 
 def load(folder: Location, *, like: State) -> State:
     """A checkpoint, or a run's newest, laid out as `like` is, whatever mesh saved it. `like` stays valid."""
-    path = locate(folder)
+    path = newest_checkpoint(locate(folder)) or locate(folder)
     blank = replace(like, params=tree.map(_blank, like.params), opt=tree.map(_blank, like.opt))
-    return load_into(newest_checkpoint(path) or path, blank)
+    return load_into(path, blank, frozen_tensors(path, read_manifest(path)))
 
 
 @cache

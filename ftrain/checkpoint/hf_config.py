@@ -1,10 +1,11 @@
 """Hugging Face's config.json, to and from our configs. A setting that we cannot honour is refused."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ftrain.core.errors import UserError
-from ftrain.models import Decoder, Gpt2, Llama
+from ftrain.models import Bert, Gpt2, Llama, Transformer
 from ftrain.nn import RopeScaling
 
 Config = Mapping[str, Any]
@@ -30,6 +31,12 @@ _LLAMA_NAMES = {
     "norm_eps": "rms_norm_eps",
     "tie": "tie_word_embeddings",
 }
+_BERT_NAMES = {
+    **{ours: _LLAMA_NAMES[ours] for ours in ("layers", "width", "heads", "ffn", "vocab")},
+    "context": "max_position_embeddings",
+    "norm_eps": "layer_norm_eps",
+    "token_types": "type_vocab_size",
+}
 _ROPE_NAMES = {
     "factor": "factor",
     "low": "low_freq_factor",
@@ -39,13 +46,14 @@ _ROPE_NAMES = {
 
 # What transformers assumes where a config is silent.
 _GPT2 = {"layers": 12, "width": 768, "heads": 12, "vocab": 50257}
+_BERT = {"layers": 12, "width": 768, "heads": 12, "ffn": 3072, "vocab": 30522, "context": 512}
 _LLAMA = {"layers": 32, "width": 4096, "heads": 32, "ffn": 11008, "vocab": 32000, "norm_eps": 1e-6}
 _QWEN = _LLAMA | {"ffn": 22016, "vocab": 151936, "kv_heads": 32}
 _LLAMAS: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("LlamaForCausalLM", _LLAMA),
-    "mistral": ("MistralForCausalLM", _LLAMA | {"ffn": 14336, "kv_heads": 8}),
-    "qwen2": ("Qwen2ForCausalLM", _QWEN | {"qkv_bias": True}),
-    "qwen3": ("Qwen3ForCausalLM", _QWEN | {"qk_norm": True, "head_dim": 128}),
+    "llama": ("Llama", _LLAMA),
+    "mistral": ("Mistral", _LLAMA | {"ffn": 14336, "kv_heads": 8}),
+    "qwen2": ("Qwen2", _QWEN | {"qkv_bias": True}),
+    "qwen3": ("Qwen3", _QWEN | {"qk_norm": True, "head_dim": 128}),
 }
 
 # The values that leave the outputs as ours are. An absent setting does too.
@@ -62,29 +70,44 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "quantization_config": (),
     "per_layer_config": ({},),
 }
+_HARMLESS_IN_BERT: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("gelu",),
+    "position_embedding_type": ("absolute",),
+    "is_decoder": (False,),
+    "add_cross_attention": (False,),
+    "quantization_config": (),
+}
+_ENCODERS = ("bert", "roberta")
+_CLASSIFIER = "ForSequenceClassification"
 
 
-def from_hf(config: Config, source: str) -> Decoder:
+def from_hf(config: Config, source: str) -> Transformer:
     kind = config.get("model_type")
-    if kind != "gpt2" and kind not in _LLAMAS:
-        raise UserError(f"{source} is a {kind!r} model. ftrain reads gpt2, {', '.join(_LLAMAS)}.")
+    if kind not in ("gpt2", *_LLAMAS, *_ENCODERS):
+        raise UserError(f"{source} is a {kind!r} model. ftrain reads gpt2, {', '.join([*_LLAMAS, *_ENCODERS])}.")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    for name, harmless in _HARMLESS.items():
+    checked = _HARMLESS_IN_BERT if kind in _ENCODERS else _HARMLESS
+    # RoBERTa's positions start after its padding's id.
+    for name, harmless in (checked | {"pad_token_id": (1,)} if kind == "roberta" else checked).items():
         found = rope.get(name, config.get(name))
         if found is not None and found not in harmless and (kind, name) != ("qwen2", "attention_bias"):
             raise _unsupported(source, name, found)
-
-    def renamed(names: Mapping[str, str]) -> dict[str, Any]:
-        return {ours: config[theirs] for ours, theirs in names.items() if theirs in config}
-
-    family, settings = (
-        (Gpt2, _GPT2 | renamed(_GPT2_NAMES)) if kind == "gpt2" else (Llama, _LLAMAS[kind][1] | renamed(_LLAMA_NAMES))
-    )
+    if kind in _LLAMAS:
+        defaults, names = _LLAMAS[kind][1], _LLAMA_NAMES
+    else:
+        defaults, names = (_GPT2, _GPT2_NAMES) if kind == "gpt2" else (_BERT, _BERT_NAMES)
+    settings: dict[str, Any] = defaults | {ours: config[theirs] for ours, theirs in names.items() if theirs in config}
     for name, value in settings.items():
         if not isinstance(value, int | float | None):
             raise UserError(f"The config of {source} gives {value!r} as the model's {name}. Make it a number.")
-    if family is Gpt2:
+    if any(name.endswith(_CLASSIFIER) for name in config.get("architectures") or ()):
+        labels = config.get("id2label") or {n: f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
+        settings["classes"] = tuple(str(labels[number]) for number in sorted(labels, key=int))
+    if kind == "gpt2":
         return Gpt2(**settings)
+    if kind in _ENCODERS:
+        encoder = Bert(**settings, roberta=kind == "roberta")
+        return replace(encoder, context=encoder.context - encoder.first_position)
     return Llama(
         **settings,
         rope_base=float(rope.get("rope_theta") or config.get("rope_theta") or 1e4),
@@ -122,12 +145,33 @@ def _unsupported(source: str, name: str, value: object) -> UserError:
     )
 
 
-def to_hf(c: Decoder, context: int) -> dict[str, Any]:
+def _task(c: Transformer, family: str, language_model: str) -> dict[str, Any]:
+    if not c.classes:
+        return {"architectures": [family + language_model]}
+    return {
+        "architectures": [family + _CLASSIFIER],
+        "id2label": dict(enumerate(c.classes)),
+        "label2id": {name: number for number, name in enumerate(c.classes)},
+    }
+
+
+def to_hf(c: Transformer, context: int) -> dict[str, Any]:
     """`context` is the longest row that a model without learned positions was trained on."""
+    if isinstance(c, Bert):
+        return {
+            "model_type": "roberta" if c.roberta else "bert",
+            **_task(c, "Roberta" if c.roberta else "Bert", ""),
+            **{theirs: getattr(c, ours) for ours, theirs in _BERT_NAMES.items()},
+            "intermediate_size": c.ffn_size,
+            "max_position_embeddings": c.first_position + c.context,
+            "hidden_act": "gelu",
+            "hidden_dropout_prob": c.dropout,
+            "attention_probs_dropout_prob": 0.0,
+        }
     if isinstance(c, Gpt2):
         return {
             "model_type": "gpt2",
-            "architectures": ["GPT2LMHeadModel"],
+            **_task(c, "GPT2", "LMHeadModel"),
             **{theirs: getattr(c, ours) for ours, theirs in _GPT2_NAMES.items()},
             "activation_function": "gelu_new",
             "embd_pdrop": c.dropout,
@@ -144,7 +188,7 @@ def to_hf(c: Decoder, context: int) -> dict[str, Any]:
     windowed = {"use_sliding_window": True, "max_window_layers": 0} if kind.startswith("qwen") else {}
     return {
         "model_type": kind,
-        "architectures": [_LLAMAS[kind][0]],
+        **_task(c, _LLAMAS[kind][0], "ForCausalLM"),
         **{theirs: getattr(c, ours) for ours, theirs in _LLAMA_NAMES.items()},
         "num_key_value_heads": c.kv_head_count,
         "head_dim": c.head_size,

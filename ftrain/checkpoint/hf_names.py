@@ -12,7 +12,7 @@ from ftrain.checkpoint.reading import Stored
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.param import Param
-from ftrain.models import Decoder, Gpt2
+from ftrain.models import Bert, Gpt2, Transformer
 
 HEAD = "lm_head.weight"
 
@@ -48,6 +48,35 @@ GPT2_BLOCK = {
 """In the order of llm.c's file."""
 
 
+def _with_biases(modules: Mapping[str, str]) -> dict[str, str]:
+    ends = {True: (".weight", ".bias"), False: ("", "_bias")}
+    return {
+        f"{theirs}.{kind}": ours + end
+        for theirs, ours in modules.items()
+        for kind, end in zip(("weight", "bias"), ends[ours.endswith("norm")], strict=True)
+    }
+
+
+_BERT = {
+    "embeddings.word_embeddings.weight": "embed",
+    "embeddings.position_embeddings.weight": "positions",
+    "embeddings.token_type_embeddings.weight": "types",
+    **_with_biases({"embeddings.LayerNorm": "embed_norm"}),
+}
+_BERT_BLOCK = _with_biases(
+    {
+        **{f"attention.self.{name}": f"attn.{name[0]}" for name in ("query", "key", "value")},
+        "attention.output.dense": "attn.o",
+        "attention.output.LayerNorm": "attn_norm",
+        "intermediate.dense": "mlp.up",
+        "output.dense": "mlp.down",
+        "output.LayerNorm": "mlp_norm",
+    }
+)
+_BERT_HEAD = _with_biases({"pooler.dense": "head.pool", "classifier": "head.out"})
+_ROBERTA_HEAD = _with_biases({"classifier.dense": "head.pool", "classifier.out_proj": "head.out"})
+
+
 @dataclass(frozen=True)
 class Foreign:
     """`params`, each with its heads flattened, stacked by rows; then transposed, if GPT-2's."""
@@ -57,19 +86,19 @@ class Foreign:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        rows, *rest = self._flat
+        rows, *rest = self.flat
         shape = (rows * len(self.params), *rest)
         return shape[::-1] if self.transposed else shape
 
     @property
-    def _flat(self) -> tuple[int, ...]:
+    def flat(self) -> tuple[int, ...]:
         param = next(iter(self.params.values()))
         if param.axes[-1] == "head_dim":
             return (param.shape[0], prod(param.shape[1:])) if param.axes[0] == "embed" else (param.numel,)
         return (prod(param.shape[:-1]), param.shape[-1]) if len(param.shape) > 1 else param.shape
 
     def join(self, source: Mapping[str, Stored], dtype: torch.dtype) -> Tensor:
-        parts = [source[path].whole(dtype).view(self._flat) for path in self.params]
+        parts = [source[path].whole(dtype).view(self.flat) for path in self.params]
         joined = parts.pop() if len(parts) == 1 else torch.cat(parts)
         return joined.T.contiguous() if self.transposed else joined
 
@@ -87,18 +116,27 @@ class Foreign:
         return {path: Stored.of(param.shape, partial(part, index, param)) for index, (path, param) in named}
 
 
-def prefix(c: Decoder) -> str:
+def prefix(c: Transformer) -> str:
+    if isinstance(c, Bert):
+        return "roberta." if c.roberta else "bert."
     return "transformer." if isinstance(c, Gpt2) else "model."
 
 
-def foreign_tensors(c: Decoder) -> dict[str, Foreign]:
+def full_name(c: Transformer, name: str) -> str:
+    return name if name.startswith((HEAD, "score.", "classifier.")) else prefix(c) + name
+
+
+def foreign_tensors(c: Transformer) -> dict[str, Foreign]:
     """By Hugging Face's names, without their `prefix`."""
-    params = tree.flatten(c.build().params)
-    is_gpt2 = isinstance(c, Gpt2)
-    top, block, blocks = (_GPT2, GPT2_BLOCK, "h") if is_gpt2 else (_LLAMA, _LLAMA_BLOCK, "layers")
+    params, is_gpt2 = tree.flatten(c.build().params), isinstance(c, Gpt2)
+    if isinstance(c, Bert):
+        top, block, blocks = _BERT | (_ROBERTA_HEAD if c.roberta else _BERT_HEAD), _BERT_BLOCK, "encoder.layer"
+    else:
+        top, block, blocks = (_GPT2, GPT2_BLOCK, "h") if is_gpt2 else (_LLAMA, _LLAMA_BLOCK, "layers")
+        top = top | {"score.weight" if c.classes else HEAD: "head"}
 
     def names() -> Iterator[tuple[str, list[str]]]:
-        yield from ((theirs, [ours]) for theirs, ours in {**top, HEAD: "head"}.items())
+        yield from ((theirs, [ours]) for theirs, ours in top.items())
         for layer in range(c.layers):
             for theirs, ours in block.items():
                 yield f"{blocks}.{layer}.{theirs}", [f"blocks.{layer}.{path}" for path in ours.split()]
@@ -110,10 +148,14 @@ def foreign_tensors(c: Decoder) -> dict[str, Foreign]:
     }
 
 
-def from_foreign(c: Decoder, found: Mapping[str, Callable[[], Tensor]], source: str) -> dict[str, Stored]:
+def from_foreign(c: Transformer, found: Mapping[str, Callable[[], Tensor]], source: str) -> dict[str, Stored]:
     """Our tensors, from ways to fetch theirs. One missing or one too many means another architecture."""
     wanted = foreign_tensors(c)
+    if c.is_encoder and not c.classes:
+        # It was trained for another task, and has at most the first layer of our head.
+        wanted = {n: each for n, each in wanted.items() if "classifier" not in n and ("pooler" not in n or n in found)}
+        found = {name: fetch for name, fetch in found.items() if "classifier" not in name}
     for name in sorted(wanted.keys() ^ found.keys()):
         problem = f"lack {name}" if name in wanted else f"have {name}, for which their config has no place"
-        raise UserError(f"The weights at {source} {problem}. Give a whole causal language model with its own config.")
+        raise UserError(f"The weights at {source} {problem}. Give a whole model with its own config.")
     return {path: part for name, foreign in wanted.items() for path, part in foreign.split(name, found[name]).items()}

@@ -7,6 +7,9 @@ from upath import UPath
 
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.manifest import NAME
+from ftrain.core.errors import UserError
+
+SUPERSEDED = "superseded-"
 
 _STEP = re.compile(r"step-(\d{8,})")
 
@@ -14,6 +17,13 @@ _STEP = re.compile(r"step-(\d{8,})")
 class History:
     def __init__(self, run: UPath) -> None:
         self.folder = run / "checkpoints"
+
+    def tokenizer_at(self, fingerprint: str) -> UPath:
+        """The run's own copy, so that it outlives the original."""
+        return self._shared("tokenizers", fingerprint)
+
+    def frozen_at(self, name: str) -> UPath:
+        return self._shared("frozen", name)
 
     def at(self, step: int) -> UPath:
         return self.folder / f"step-{step:08}"
@@ -39,6 +49,17 @@ class History:
                 if file.name == NAME or file.suffix == ".safetensors":
                     file.unlink()
             storage.remove_if_empty(self.at(step))
+
+    def _shared(self, kind: str, name: str) -> UPath:
+        """Checkpoints that were put aside still find these in the run that they came from."""
+        run = self.folder.parent
+        return (run.parent if run.name.startswith(SUPERSEDED) else run) / kind / UPath(name).name
+
+
+def require_checkpoint(run: str) -> UPath:
+    if (checkpoint := newest_checkpoint(storage.locate(run))) is None:
+        raise UserError(f"There is no checkpoint at {run}. Give a run's folder, or one of its checkpoints.")
+    return checkpoint.absolute() if storage.is_local(checkpoint) else checkpoint
 
 
 def newest_checkpoint(path: UPath) -> UPath | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ftrain.checkpoint.hf_config import from_hf, to_hf
-from ftrain.checkpoint.hf_names import HEAD, foreign_tensors, from_foreign, prefix
+from ftrain.checkpoint.hf_names import HEAD, foreign_tensors, from_foreign, full_name, prefix
 from ftrain.checkpoint.pretrained import Pretrained
 from ftrain.checkpoint.reading import Stored
 from ftrain.checkpoint.tensor_files import header, raw
@@ -18,11 +18,13 @@ from ftrain.checkpoint.torch_files import open_tensors
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.files import model_file, read_json
-from ftrain.models import Decoder
+from ftrain.data.tokenizers import tokenizer_file
+from ftrain.models import Transformer
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".ckpt")
-_BUFFERS = ("*rotary_emb.inv_freq", "*.attn.bias", "*.attn.masked_bias")
+_BUFFERS = ("*rotary_emb.inv_freq", "*.attn.bias", "*.attn.masked_bias", "*embeddings.position_ids")
+_OTHER_HEADS = ("cls.*", "lm_head.*", "qa_outputs.*")
 _HINTS = ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
 _FILE_BYTES = 5 * 10**9
 
@@ -31,26 +33,30 @@ def read_huggingface(source: str) -> Pretrained:
     alone = Path(source).is_file()
     file = Path(source) if alone else model_file(source, "config.json")
     if file is None:
-        raise UserError(f"{source} holds no config.json, params.json or checkpoint. Give a model's or a run's folder.")
+        raise UserError(
+            f"{source} holds no config.json, params.json, adapter or checkpoint. Check the name, or give a model's or a run's folder."
+        )
     settings = read_json(file)
     config = from_hf(settings, source)
-    has_tokenizer = not alone and model_file(source, "tokenizer.json") is not None
+    has_tokenizer = not alone and tokenizer_file(source) is not None
     hints = {name: settings[name] for name in _HINTS if name in settings}
     return Pretrained(
         config, lambda: None if alone else _tensors(source, config), source if has_tokenizer else None, hints
     )
 
 
-def _tensors(source: str, config: Decoder) -> Mapping[str, Stored] | None:
+def _tensors(source: str, config: Transformer) -> Mapping[str, Stored] | None:
     files = _weight_files(source)
     if not files:
         return None
     found: dict[str, Callable[[], Tensor]] = {
-        name.removeprefix(prefix(config)): fetch
+        name.removeprefix(prefix(config)).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): fetch
         for file in files
         for name, fetch in open_tensors(file).items()
-        if not tree.matches(name, _BUFFERS)
+        if not tree.matches(name, _BUFFERS) and not (config.is_encoder and tree.matches(name, _OTHER_HEADS))
     }
+    if getattr(config, "roberta", False):
+        found = {name: fetch for name, fetch in found.items() if not name.startswith("pooler.")}
     if config.tie and HEAD in found:
         # A tied pair may be stored under either name, or both.
         head, embed = found.pop(HEAD), next(iter(foreign_tensors(replace(config, layers=1))))
@@ -84,14 +90,14 @@ def _weight_files(source: str) -> list[Path]:
 
 def write_huggingface(
     folder: Path,
-    config: Decoder,
+    config: Transformer,
     tensors: Mapping[str, Stored],
     dtype: torch.dtype,
     hints: Mapping[str, object],
 ) -> None:
     """Holds one tensor at a time."""
     settings = to_hf(config, hints.get("max_position_embeddings", 2048))  # type: ignore[arg-type]
-    foreign = {name if name == HEAD else prefix(config) + name: each for name, each in foreign_tensors(config).items()}
+    foreign = {full_name(config, name): each for name, each in foreign_tensors(config).items()}
     sizes = {name: prod(each.shape) * dtype.itemsize for name, each in foreign.items()}
     groups: list[list[str]] = [[]]
     for name in foreign:
@@ -112,4 +118,6 @@ def write_huggingface(
                 out.write(raw(foreign[name].join(tensors, dtype)))
     number_format = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
     special_ids = {name: hints.get(name) for name in _HINTS[1:]}
+    if getattr(config, "roberta", False):
+        special_ids["pad_token_id"] = 1
     (folder / "config.json").write_text(json.dumps(settings | number_format | special_ids, indent=2))

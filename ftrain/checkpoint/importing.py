@@ -1,39 +1,97 @@
 """What `model.weights` can name, told apart by what is there."""
 
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from upath import UPath
 
-from ftrain.checkpoint.history import newest_checkpoint
+from ftrain.checkpoint import peft
+from ftrain.checkpoint.frozen import Base, checksum_of
+from ftrain.checkpoint.history import History, newest_checkpoint
 from ftrain.checkpoint.huggingface import read_huggingface
 from ftrain.checkpoint.llmc import read_llmc
 from ftrain.checkpoint.loading import stored_tensors
-from ftrain.checkpoint.manifest import read_manifest
+from ftrain.checkpoint.manifest import Manifest, read_manifest
 from ftrain.checkpoint.meta import PARAMS, read_meta
-from ftrain.checkpoint.pretrained import Pretrained, config_from
+from ftrain.checkpoint.pretrained import Adapter, Pretrained, Tensors, config_from, lora_from
+from ftrain.checkpoint.reading import Stored
 from ftrain.checkpoint.storage import is_local, locate
 from ftrain.core.errors import UserError
+from ftrain.core.files import model_file, read_json
+from ftrain.data.tokenizers import tokenizer_file
 
 
-def open_weights(source: str) -> Pretrained:
+def open_weights(source: str, base: str | None = None) -> Pretrained:
+    """`base` is where the weights under an adapter, or a run's frozen ones, are if they have moved."""
     location, path = locate(source), Path(source)
     if checkpoint := newest_checkpoint(location):
-        return read_checkpoint(checkpoint)
+        return read_checkpoint(checkpoint, base)
     if not is_local(location):
         raise UserError(f"There is no checkpoint at {source}. Other tools' weights must be local, or on the hub.")
     if path.is_file() and path.suffix.lower() != ".json":
-        return read_llmc(path)
+        return replace(read_llmc(path), source=source)
     if (path / PARAMS).exists() and not (path / "config.json").exists():
-        return read_meta(path)
-    return read_huggingface(source)
+        return replace(read_meta(path), source=source)
+    if not path.is_file() and (file := model_file(source, peft.CONFIG, unless="config.json")):
+        if not (name := base or read_json(file).get("base_model_name_or_path")) or name == source:
+            raise UserError(f"{file} names no base model. Give that as model.weights, and the adapter as lora.weights.")
+        return with_adapter(open_weights(name), source)
+    return replace(read_huggingface(source), source=source)
 
 
-def read_checkpoint(folder: UPath) -> Pretrained:
+def with_adapter(base: Pretrained, source: str) -> Pretrained:
+    base = base.merged()
+    config = peft.config_under(source, base.config)
+    tokenizer = source if tokenizer_file(source) else base.tokenizer
+    adapter = peft.read_adapter(source, config)
+    return replace(base, config=config, tensors=lambda: base.tensors_for(config), tokenizer=tokenizer, adapter=adapter)
+
+
+def read_checkpoint(folder: UPath, base: str | None = None) -> Pretrained:
     manifest = read_manifest(folder)
-    if "model" not in manifest.run:
+    run = manifest.run
+    if "model" not in run:
         raise UserError(f"{folder} was written by ft.save, so it does not say what its model is. Read it with ft.load.")
-    stored = stored_tensors(folder, manifest)
-    params = {path.removeprefix("params."): each for path, each in stored.items() if path.startswith("params.")}
-    return Pretrained(
-        config_from(manifest.run["model"]), lambda: params, manifest.run["tokenizer"], manifest.run["hints"]
+    own = _params(folder, manifest)
+    frozen = cache(lambda: frozen_tensors(folder, manifest, base))
+    copy = _history(folder).tokenizer_at(run.get("identity", {}).get("data.tokenizer", "none"))
+    tokenizer = str(copy) if run["tokenizer"] and is_local(copy) and copy.is_dir() else run["tokenizer"]
+    whole = Pretrained(
+        config_from(run["model"]), lambda: {**frozen(), **own}, tokenizer, run["hints"], chat=run.get("chat")
     )
+    if lora := lora_from(run.get("lora")):
+        source = None if run["base"]["kept"] else base or run["base"]["source"]
+        return replace(whole, tensors=frozen, source=source, adapter=Adapter(None, lora, lambda: own))
+    return whole
+
+
+def _history(checkpoint: UPath) -> History:
+    return History((checkpoint.resolve() if is_local(checkpoint) else checkpoint).parent.parent)
+
+
+def _params(folder: UPath, manifest: Manifest) -> dict[str, Stored]:
+    stored = stored_tensors(folder, manifest)
+    return {path.removeprefix("params."): each for path, each in stored.items() if path.startswith("params.")}
+
+
+def frozen_tensors(folder: UPath, manifest: Manifest, moved: str | None = None) -> Tensors:
+    """The parameters that a checkpoint leaves out, checked against its record of them."""
+    if not manifest.run.get("base"):
+        return {}
+    base, config = Base(**manifest.run["base"]), config_from(manifest.run["model"])
+    kept = _history(folder).frozen_at(base.folder)
+    if base.kept and not kept.exists():
+        raise UserError(f"{folder} takes its frozen weights from {kept}, which is gone. Copy the whole run's folder.")
+    found = _params(kept, read_manifest(kept)) if base.kept else {}
+    if not base.taken:
+        return found
+    source = moved or base.source or ""
+    mend = "Put the original back, or say where it is now with --base, or for a run, in model.weights."
+    try:
+        tensors = open_weights(source).merged().tensors_for(config) or {}
+    except UserError as error:
+        raise UserError(f"{folder} takes its frozen weights from {source}, which failed: {error} {mend}") from error
+    if checksum_of(tensors, base.taken) != base.checksum:
+        raise UserError(f"The weights at {source} are not those on which {folder} was trained. {mend}")
+    return found | {path: tensors[path] for path in base.taken}

@@ -16,7 +16,7 @@ from ftrain.checkpoint.pretrained import Pretrained
 from ftrain.checkpoint.reading import Stored
 from ftrain.checkpoint.tensor_files import raw
 from ftrain.core.errors import UserError
-from ftrain.models import Decoder, Gpt2
+from ftrain.models import Gpt2, Transformer
 
 _MAGIC, _HEADER = 20240326, 256
 _DTYPES = {3: torch.float32, 5: torch.bfloat16}
@@ -59,8 +59,8 @@ def read_llmc(file: Path) -> Pretrained:
     return Pretrained(config, lambda: stored)
 
 
-def write_llmc(file: Path, c: Decoder, tensors: Mapping[str, Stored], dtype: torch.dtype) -> None:
-    if not (isinstance(c, Gpt2) and c.tie and c.ffn_size == 4 * c.width and c.norm_eps == 1e-5):
+def write_llmc(file: Path, c: Transformer, tensors: Mapping[str, Stored], dtype: torch.dtype) -> None:
+    if not (isinstance(c, Gpt2) and c.tie and not c.classes and c.ffn_size == 4 * c.width and c.norm_eps == 1e-5):
         raise UserError(
             "llm.c's file holds only GPT-2 with a tied head, ffn = 4 x width and norm_eps = 1e-5. Use --format hf."
         )

@@ -25,8 +25,11 @@ def state_tensors(state: State) -> dict[str, Tensor]:
     return tree.flatten({"params": state.params, "opt": state.opt, "metrics": state.metrics})
 
 
-def load_into(folder: UPath, state: State) -> State:
-    """Overwrites the tensors of `state`, on any mesh, and returns the state that the checkpoint holds."""
+def load_into(folder: UPath, state: State, frozen: Mapping[str, Stored] | None = None) -> State:
+    """Overwrites the tensors of `state`, on any mesh, and returns the state that the checkpoint holds.
+
+    `frozen` has the parameters that the checkpoint leaves out.
+    """
     manifest = read_manifest(folder)
     device = tree.leaves(state.params)[0].device
     metrics = {
@@ -36,6 +39,7 @@ def load_into(folder: UPath, state: State) -> State:
     }
     state = replace(state, step=manifest.step, seed=manifest.seed, metrics=metrics)
     targets, source = state_tensors(state), stored_tensors(folder, manifest)
+    source = {f"params.{path}": each for path, each in (frozen or {}).items()} | source
     require_same_tensors(f"The checkpoint {folder}", source, {path: x.shape for path, x in targets.items()})
     fill(targets, source, _THREADS)
     return state

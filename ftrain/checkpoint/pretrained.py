@@ -1,32 +1,83 @@
 """Weights from anywhere, in one form."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from pydantic import TypeAdapter
+from torch import Tensor
 
 from ftrain.checkpoint.reading import Stored
-from ftrain.models import FAMILIES, Decoder
+from ftrain.models import FAMILIES, Transformer
+from ftrain.models.adapters import ROOT, Factors, Lora
+
+Tensors = Mapping[str, Stored]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: str | None
+    lora: Lora
+    tensors: Callable[[], Tensors]
+    """Its factors, and whatever else was trained with them."""
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    config: Decoder
-    tensors: Callable[[], Mapping[str, Stored] | None]
+    config: Transformer
+    tensors: Callable[[], Tensors | None]
     """By our paths; None for a config alone. It may download, which the config did not need."""
     tokenizer: str | None = None
     hints: Mapping[str, Any] = field(default_factory=dict)
     """Keys of a Hugging Face config that change no output, and that an export should carry on."""
+    source: str | None = None
+    """The name under which `tensors` can be found again; None for a run's, which retention may remove."""
+    adapter: Adapter | None = None
+    chat: bool | None = None
+    """Whether it was last trained on conversations, where that is known."""
+
+    def merged(self) -> "Pretrained":
+        """With the adapter folded into the weights, a tensor at a time as they are read."""
+        if (adapter := self.adapter) is None:
+            return self
+
+        def tensors() -> Tensors:
+            found = {**(self.tensors() or {}), **adapter.tensors()}
+
+            def merge(path: str, factors: Factors) -> Tensor:
+                return adapter.lora.merged(*(found[each].whole() for each in (path, *factors)))
+
+            targets = adapter.lora.factors(self.config.build().params)
+            merged = {path: Stored.of(found[path].shape, partial(merge, path, each)) for path, each in targets.items()}
+            return {path: each for path, each in (found | merged).items() if not path.startswith(f"{ROOT}.")}
+
+        return replace(self, tensors=tensors, source=adapter.source, adapter=None)
+
+    def tensors_for(self, config: Transformer) -> Tensors | None:
+        """Those that suit `config`, which may have untied the head, or want one for other classes."""
+        if (tensors := self.tensors()) is None:
+            return None
+        if config.classes != self.config.classes:
+            tensors = {
+                path: each for path, each in tensors.items() if path not in ("head", "head.out", "head.out_bias")
+            }
+        if config.is_classifier:
+            return tensors
+        return {"head": tensors["embed"], **tensors} if self.config.tie and not config.tie else tensors
 
 
-def family_of(config: Decoder) -> str:
+def family_of(config: Transformer) -> str:
     return next(name for name, family in FAMILIES.items() if isinstance(config, family))
 
 
-def describe(config: Decoder) -> dict[str, Any]:
+def describe(config: Transformer) -> dict[str, Any]:
     return {"family": family_of(config), **asdict(config)}
 
 
-def config_from(description: Mapping[str, Any]) -> Decoder:
+def config_from(description: Mapping[str, Any]) -> Transformer:
     return TypeAdapter(FAMILIES[description["family"]]).validate_python(description)
+
+
+def lora_from(description: Mapping[str, Any] | None) -> Lora | None:
+    return TypeAdapter(Lora).validate_python(description) if description else None

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 Source = tuple[str, Any]
 """Where an argument is found when a graph runs: a group of tensors, and an index or key into it."""
 
-Example = tuple[Sequence[int], torch.dtype]
+Example = tuple[Sequence[int], torch.dtype] | tuple[Sequence[int], torch.dtype, torch.device]
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ def trace(
 ) -> Trace:
     """Records `fn` on tensors that have shapes and no memory. `name` is what the user calls it."""
     with FakeTensorMode(allow_non_fake_inputs=True):
-        arguments = [torch.empty(tuple(shape), dtype=dtype, device=device) for shape, dtype in examples]
+        arguments = [torch.empty(tuple(each[0]), dtype=each[1], device=(*each, device)[2]) for each in examples]
 
     def record(function: Callable[..., Any]) -> fx.GraphModule:
         with _without_collection():

@@ -69,6 +69,7 @@ class Lowering(TorchFunctionMode):
             nn.positions: self.positions,
             nn.attention: self.attention,
             nn.cross_entropy: self.cross_entropy,
+            nn.classify: self.classify,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,10 +87,11 @@ class Lowering(TorchFunctionMode):
         # A compiled lookup would count a negative id from the end; past the end, it fails.
         return self.tp.embedding(nn.embedding, torch.where(ids < 0, len(table), ids), table)
 
-    def positions(self, x: Tensor, limit: int | None = None) -> Tensor:
+    def positions(self, x: Tensor, limit: int | None = None, documents: Tensor | None = None) -> Tensor:
         length = x.shape[1] * self.plan.mesh.cp
-        every = nn.positions(torch.empty(0, length, device=x.device), limit)
-        return torch.cat([every[span.start : span.stop] for span in self.plan.spans(length, self.site.cp_index)])
+        numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, WHOLE))
+        every = nn.positions(torch.empty(0, length, device=x.device), limit, numbers)
+        return torch.cat([every[..., s.start : s.stop] for s in self.plan.spans(length, self.site.cp_index)], -1)
 
     def attention(
         self,
@@ -131,6 +133,11 @@ class Lowering(TorchFunctionMode):
             return torch.where(valid, losses, 0).sum()
 
         return self.tp.head(kernel, x, head), valid.sum()
+
+    def classify(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        self.lookups.append((targets, IdRange(logits.shape[-1], may_be_ignored=True)))
+        total, *counts = nn.classify(self.tp.local(logits, WHOLE), self.tp.unwrap(targets, WHOLE))
+        return self.tp.placed(total, WHOLE, ()), *counts  # type: ignore[return-value]
 
     def _whole_row(self, x: Tensor) -> Tensor:
         """[batch, seq, ...] from every cp rank, in the order of positions."""

@@ -229,7 +229,7 @@ def loss_terms(piece: Piece, result: Tree, device: str) -> dict[str, Tensor]:
     if isinstance(result, tuple | list) and len(result) in (2, 3):
         terms = {"loss": result[0], "count": result[1], **(result[2] if len(result) == 3 else {})}
         terms = {name: t if isinstance(t, Tensor) else torch.full((), t, device=device) for name, t in terms.items()}
-        if all(term.ndim == 0 for term in terms.values()):
+        if terms["loss"].ndim == terms["count"].ndim == 0:
             return {name: term.float() for name, term in terms.items()}
     raise UserError(
         f"The loss ({piece.name}) must return two scalars, the sum of its losses and their count: "

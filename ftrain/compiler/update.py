@@ -1,6 +1,6 @@
 """The optimizer's half of a step, written on whole trees: average, update, and skip what is not finite."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -36,9 +36,9 @@ def compile_init(plan: Plan, optimizer: Transform, where: Where) -> TreeProgram:
 
 
 def compile_update(
-    plan: Plan, optimizer: Transform, opt: Tree[Slot], terms: Iterable[str], where: Where
+    plan: Plan, optimizer: Transform, opt: Tree[Slot], terms: Mapping[str, tuple[int, ...]], where: Where
 ) -> TreeProgram:
-    """`terms` names the sums that the loss returns."""
+    """`terms` has the shapes of the sums that the loss returns."""
 
     def update(given: Tree) -> Tree:
         totals, before = given["totals"], given["metrics"]
@@ -69,7 +69,7 @@ def compile_update(
         "params": _trainable(plan),
         "grads": _trainable(plan),
         "opt": opt,
-        "totals": dict.fromkeys(terms, scalar),
+        "totals": {name: Slot(shape, torch.float32) for name, shape in terms.items()},
         "metrics": dict.fromkeys(first_metrics(plan), scalar),
     }
     return compile_treewise(update, inputs, lambda *each: _slot_for(plan, *each), where)

@@ -8,6 +8,8 @@ from typing import Any
 from ftrain.core.errors import UserError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_DATASET = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+){0,2}")
+_FILE_ENDING = re.compile(r"\.[a-z]+\d?$", re.IGNORECASE)
 
 
 def not_utf8(path: object, error: UnicodeDecodeError) -> UserError:
@@ -35,8 +37,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def model_file(source: str, name: str) -> Path | None:
-    """The file `name` in the folder or hub repository `source`; None if there is no such file in it."""
+def is_hub_dataset(source: str) -> bool:
+    """ "owner/name", then perhaps ":split" or ":config:split". What could be a mistyped path is not."""
+    found = _HUB_DATASET.fullmatch(source)
+    return bool(found and not Path(found[1]).exists() and not _FILE_ENDING.search(source))
+
+
+def model_file(source: str, name: str, unless: str | None = None) -> Path | None:
+    """The file `name` in the folder or hub repository `source`; None if it has no such file, or has `unless`."""
+    if unless and model_file(source, unless):
+        return None
     if Path(source).is_dir():
         return Path(source, name) if Path(source, name).is_file() else None
     if not _HUB_NAME.fullmatch(source):
@@ -48,7 +58,9 @@ def model_file(source: str, name: str) -> Path | None:
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
         # A hub that cannot be reached must not pass for a model without this file, a tokenizer least of all.
         unknown = isinstance(error, errors.LocalEntryNotFoundError) and try_to_load_from_cache(source, name) is None
-        if isinstance(error, errors.EntryNotFoundError) and not unknown and name != "config.json":
+        # A mirror may say no more than 404.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if isinstance(error, errors.EntryNotFoundError) and (status == 404 or not unknown):
             return None
         raise UserError(
             f"{source} is no folder here, and the Hugging Face hub did not give its {name} "

@@ -1,18 +1,47 @@
 """Which row is at which position of a run: a function of the seed, so a resume needs only the position."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from fractions import Fraction
 
+import numpy as np
+import torch
 from xxhash import xxh3_64_intdigest
 
-from ftrain.core.keys import seed_of
+from ftrain.core import keys
 
 _ROUNDS = 6
 
 
-def row_numbers(positions: Iterable[int], count: int, seed: int, shuffle: bool) -> list[int]:
+def row_number(position: int, count: int, seed: int, shuffle: bool) -> int:
     """Each epoch of `count` positions takes every row once; when shuffled, each in an order of its own."""
-    places = (divmod(position, count) for position in positions)
-    return [_permuted(index, count, seed_of(seed, "epoch", epoch)) if shuffle else index for epoch, index in places]
+    epoch, index = divmod(position, count)
+    return _permuted(index, count, keys.seed_of(seed, "epoch", epoch)) if shuffle else index
+
+
+def interleaved(position: int, turns: Sequence[Fraction]) -> tuple[int, int]:
+    """Whose position this is, and how many that part has had before.
+
+    Each part takes its turn's share of the positions that the parts before it leave, evenly spaced.
+    """
+    for part, turn in enumerate(turns[:-1]):
+        before, after = (each * turn.numerator // turn.denominator for each in (position, position + 1))
+        if after > before:
+            return part, before
+        position -= before
+    return len(turns) - 1, position
+
+
+def position_of(part: int, index: int, turns: Sequence[Fraction]) -> int:
+    """The inverse of `interleaved`."""
+    position = -(-(index + 1) // turns[part]) - 1
+    for turn in reversed(turns[:part]):
+        position = position // (1 - turn)
+    return position
+
+
+def scattered(count: int) -> np.ndarray:
+    """Numbers that look random and never change."""
+    return keys.fold(keys.key("held out"), torch.arange(count)).numpy()
 
 
 def _permuted(index: int, count: int, key: int) -> int:

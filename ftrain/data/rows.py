@@ -1,16 +1,33 @@
-"""Rows of tokens by number, and batches of them."""
+"""Rows of a batch by number: cut from a stream, packed from examples, or random."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ftrain.core import keys
 from ftrain.core.model import IGNORED
+from ftrain.data.examples import Examples
+from ftrain.data.packing import pack
 from ftrain.data.stream import Stream
+
+PADDING = -1
+"""The document that fills a row's end."""
+
+
+class Row(NamedTuple):
+    """Views into a batch, which starts as padding."""
+
+    tokens: np.ndarray
+    targets: np.ndarray
+    documents: np.ndarray
+
+    def put(self, at: int, tokens: np.ndarray, targets: np.ndarray, document: int = 0) -> None:
+        part = slice(at, at + len(targets))
+        self.tokens[part], self.targets[part], self.documents[part] = tokens, targets, document
 
 
 class Rows(Protocol):
@@ -18,10 +35,13 @@ class Rows(Protocol):
     def count(self) -> int: ...
 
     @property
+    def tokens(self) -> int:
+        """In all the rows, without padding."""
+
+    @property
     def fingerprint(self) -> str: ...
 
-    def read(self, numbers: Sequence[int]) -> Tensor:
-        """[rows, seq_len + 1] tokens, with -100 wherever the data has ended."""
+    def fill(self, row: Row, number: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -38,15 +58,16 @@ class StreamRows:
         return whole + (self.keep_tail and tail > 0)
 
     @property
+    def tokens(self) -> int:
+        return min(self.count * self.seq_len, len(self.stream) - 1)
+
+    @property
     def fingerprint(self) -> str:
         return self.stream.survey[0]
 
-    def read(self, numbers: Sequence[int]) -> Tensor:
-        rows = np.full((len(numbers), self.seq_len + 1), IGNORED, np.int64)
-        for row, number in zip(rows, numbers, strict=True):
-            tokens = self.stream.read(number * self.seq_len, (number + 1) * self.seq_len + 1)
-            row[: len(tokens)] = tokens
-        return torch.from_numpy(rows)
+    def fill(self, row: Row, number: int) -> None:
+        ids = self.stream.read(number * self.seq_len, (number + 1) * self.seq_len + 1)
+        row.put(0, ids[:-1], ids[1:])
 
 
 @dataclass(frozen=True)
@@ -57,11 +78,69 @@ class RandomRows:
     count: int
     fingerprint: str = "random"
 
-    def read(self, numbers: Sequence[int]) -> Tensor:
-        rows = torch.tensor(numbers)[:, None]
-        tokens = keys.fold(keys.fold(keys.key(self.seed), rows), torch.arange(self.seq_len + 1)) % self.vocab
-        return tokens.masked_fill(rows >= self.count, IGNORED)
+    @property
+    def tokens(self) -> int:
+        return self.count * self.seq_len
+
+    def fill(self, row: Row, number: int) -> None:
+        ids = (keys.fold(keys.fold(keys.key(self.seed), number), torch.arange(self.seq_len + 1)) % self.vocab).numpy()
+        row.put(0, ids[:-1], ids[1:])
 
 
-def as_batch(rows: Tensor) -> dict[str, Tensor]:
-    return {"tokens": rows[:, :-1].clamp(min=0), "targets": rows[:, 1:]}
+@dataclass(frozen=True)
+class ExampleRows:
+    examples: Examples
+    seq_len: int
+    packed: bool
+    keep_order: bool
+    class_numbers: Sequence[int] | None = None
+    """The model's number for each of the examples' classes."""
+
+    @property
+    def count(self) -> int:
+        return len(self._rows[1]) - 1
+
+    @property
+    def tokens(self) -> int:
+        return int(self._lengths.sum())
+
+    @property
+    def fingerprint(self) -> str:
+        return self.examples.fingerprint
+
+    @property
+    def overlong(self) -> int:
+        return int((self.examples.spans[:, 1] - self.examples.spans[:, 0] > self.seq_len).sum())
+
+    def fill(self, row: Row, number: int) -> None:
+        (members, starts), at = self._rows, 0
+        for document, member in enumerate(members[starts[number] : starts[number + 1]]):
+            start, stop = self._pieces[member]
+            # Of an overlong text to classify, this keeps the start and the closing token.
+            places = np.append(np.arange(start, min(stop, start + self.seq_len) - 1), stop - 1)
+            targets = self.examples.targets[places]
+            if self.class_numbers is not None:
+                targets[targets != IGNORED] = self.class_numbers[targets.max()]
+            row.put(at, self.examples.tokens[places], targets, document)
+            at += len(places)
+
+    @cached_property
+    def _pieces(self) -> np.ndarray:
+        """[start, stop]. An overlong example keeps its end, or if every token of it is learned, is cut in parts."""
+        start, stop, targets = self.examples.spans.T
+        if self.class_numbers is not None:
+            return self.examples.spans[:, :2]
+        parts = np.where(targets == stop - start, -((start - stop) // self.seq_len), 1)
+        behind = np.repeat(parts.cumsum(), parts) - 1 - np.arange(parts.sum())
+        stops = np.repeat(stop, parts) - behind * self.seq_len
+        return np.stack([np.maximum(np.repeat(start, parts), stops - self.seq_len), stops], 1)
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return np.minimum(self._pieces[:, 1] - self._pieces[:, 0], self.seq_len)
+
+    @cached_property
+    def _rows(self) -> tuple[Sequence[int] | np.ndarray, Sequence[int] | np.ndarray]:
+        if self.packed and len(self._lengths):
+            return pack(self._lengths, self.seq_len, self.keep_order)
+        return range(len(self._lengths)), range(len(self._lengths) + 1)

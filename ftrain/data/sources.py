@@ -1,59 +1,80 @@
-"""What `data.train` and `data.valid` can name, as one stream of tokens."""
+"""What `data.train` and `data.valid` can name, as a stream of tokens or as examples."""
 
-import glob
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 
 from ftrain.core.errors import UserError
+from ftrain.data.columns import Columns, Form
+from ftrain.data.examples import Examples, tokenize_examples
+from ftrain.data.fields import Item, items
+from ftrain.data.finding import find_files
+from ftrain.data.formats.reading import Reader, reader_for
+from ftrain.data.formats.token_files import read_tokens
 from ftrain.data.stream import Stream
-from ftrain.data.text import tokenize_builtin, tokenize_files
-from ftrain.data.token_files import read_token_file
-from ftrain.data.tokenizer import Tokenizer
+from ftrain.data.text import tokenize_builtin, tokenize_documents
+from ftrain.data.tokenizers import Tokenizer
 
 BUILTIN, RANDOM = "builtin", "random"
 
-# Read as text, these would train a model on their markup without a word of warning.
-_NOT_PLAIN = {
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".csv",
-    ".tsv",
-    ".parquet",
-    ".arrow",
-    ".gz",
-    ".zst",
-    ".zip",
-    ".xz",
-    ".bz2",
-}
 
+@dataclass(frozen=True)
+class Source:
+    """Finding out its form reads only the start of its files."""
 
-def open_stream(source: str, tokenizer: Tokenizer) -> Stream:
-    if source == BUILTIN:
-        return Stream([tokenize_builtin(tokenizer)])
-    parts: list[np.ndarray] = []
-    opened = [(file, read_token_file(file)) for file in find_files(source)]
-    for is_text, run in groupby(opened, key=lambda pair: pair[1] is None):
-        files, arrays = zip(*run, strict=True)
-        parts += [tokenize_files(files, tokenizer)] if is_text else arrays
-    return Stream(parts)
+    name: str
+    columns: Columns
+    split: str = "train"
 
+    @cached_property
+    def form(self) -> Form:
+        return self._first.form if self._first else "stream"
 
-def is_text(source: str) -> bool:
-    return source == BUILTIN or (source != RANDOM and any(read_token_file(f) is None for f in find_files(source)))
+    @property
+    def is_text(self) -> bool:
+        """Whether the tokenizer has a part in it."""
+        if self._first:
+            return self._first.tokens is None
+        return self.name == BUILTIN or any(reader.format == "text" for reader in self._readers)
 
+    def open(self, tokenizer: Tokenizer, class_at: int = -1) -> Stream | Examples | None:
+        """None for random ids."""
+        if self.name in (BUILTIN, RANDOM):
+            return Stream([tokenize_builtin(tokenizer)]) if self.name == BUILTIN else None
+        if self.form == "stream":
+            return Stream(list(self._parts(tokenizer)))
+        for reader in self._readers:
+            if not reader.has_records and reader.file.head(1 << 10).strip():
+                raise UserError(
+                    f"{reader.file} is plain text or tokens, and others in {self.name} hold examples. Narrow the "
+                    'source with a glob, or mix two: [{path = "...", weight = 1}, ...].'
+                )
+        return tokenize_examples([each for each in self._readers if each.has_records], self.form, tokenizer, class_at)
 
-def find_files(source: str) -> list[Path]:
-    """A file, all that a folder holds, or a glob's matches, sorted. Hidden files are left out."""
-    matches = [source] if Path(source).exists() else glob.glob(source, recursive=True)
-    inside = [name for match in matches for name in glob.glob(f"{glob.escape(match)}/**", recursive=True)]
-    files = sorted({path for path in map(Path, [*matches, *inside]) if path.is_file()})
-    if not files:
-        raise UserError(f'No file matches {source}. Give a file, a folder, a glob, "builtin" or "random".')
-    for file in files:
-        if file.suffix.lower() in _NOT_PLAIN:
-            raise UserError(f"{file} is not plain text or tokens, which are what ftrain reads. Save its text as .txt.")
-    return files
+    @cached_property
+    def _readers(self) -> Sequence[Reader]:
+        files = [] if self.name in (BUILTIN, RANDOM) else find_files(self.name, self.split)
+        return [reader_for(file, self.columns) for file in files]
+
+    @cached_property
+    def _first(self) -> Item | None:
+        for reader in (reader for reader in self._readers if reader.has_records):
+            with reader.open() as raw, closing(reader.records(raw)) as records:
+                if first := next(items(records, self.columns), None):
+                    return first
+        return None
+
+    def _parts(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+        indexes = {r.file.name.rpartition(".")[0]: r.file for r in self._readers if r.file.suffix == ".idx"}
+        rest = [reader for reader in self._readers if reader.file.suffix != ".idx"]
+        for stem in indexes.keys() - {reader.file.name.rpartition(".")[0] for reader in rest}:
+            raise UserError(f"{indexes[stem]} is an index, and its {stem}.bin is missing. Put the two side by side.")
+        for are_tokens, run in groupby(rest, key=lambda reader: reader.format == "tokens"):
+            if are_tokens:
+                yield from (read_tokens(each.file, indexes.get(each.file.name.rpartition(".")[0])) for each in run)
+            else:
+                yield tokenize_documents(list(run), tokenizer)

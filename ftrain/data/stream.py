@@ -19,11 +19,17 @@ class Stream:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def cut(self, start: int, stop: int) -> "Stream":
-        return Stream(self._between(start, stop))
+    def split(self, share: float) -> tuple["Stream", "Stream"]:
+        """The rest, and the last `share`."""
+        cut = len(self) - round(len(self) * share)
+        return Stream(self._between(0, cut)), Stream(self._between(cut, len(self)))
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int64), *self._between(start, stop)])
+
+    @property
+    def largest(self) -> int:
+        return self.survey[1]
 
     @cached_property
     def survey(self) -> tuple[str, int]:

@@ -1,41 +1,53 @@
-"""Text, tokenized once and in bounded memory into a cache that is then memory-mapped."""
+"""Documents, tokenized once and in bounded memory into one cached run of tokens."""
 
-import os
+import io
+import json
 import re
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
-import xxhash
-from filelock import FileLock
-from platformdirs import user_cache_path
 
-from ftrain.core.errors import UserError
-from ftrain.core.files import not_utf8
-from ftrain.data.token_files import map_tokens
-from ftrain.data.tokenizer import Tokenizer
+from ftrain.data.batching import in_groups
+from ftrain.data.cache import cached, mapped, version
+from ftrain.data.columns import Columns
+from ftrain.data.fields import Item, items_of_form
+from ftrain.data.file import DataFile
+from ftrain.data.formats.reading import Reader, not_text
+from ftrain.data.progress import Reading
+from ftrain.data.tokenizers import Tokenizer
 
-_BLOCK, _BLOCKS_AT_ONCE = 1 << 16, 32
+_BLOCK = 1 << 16
 
 # The last place that no tokenizer's pattern joins across: after a lone newline, or before a lone space.
 _LAST_GAP = re.compile(r".*(?:\S\n(?=\w)|\w(?= \w))", re.DOTALL)
 
 
-def tokenize_files(files: Sequence[Path], tokenizer: Tokenizer) -> np.ndarray:
-    """The files' tokens in order, with the tokenizer's end token between one file and the next."""
+class _Block(NamedTuple):
+    content: str | np.ndarray
+    lead: str = ""
+    """The character before it, if it continues a document."""
+    parted: bool = False
+    """Whether the end token goes before it."""
 
-    def tokens() -> Iterator[np.ndarray]:
+
+def tokenize_documents(readers: Sequence[Reader], tokenizer: Tokenizer) -> np.ndarray:
+    """In order, with the end token between one text and the next. Ready-made tokens get nothing added."""
+
+    def blocks(reading: Reading) -> Iterator[_Block]:
         started = False
-        for file in files:
-            for number, ids in enumerate(_encode(_blocks(file), tokenizer)):
-                if started and number == 0 and tokenizer.eos is not None:
-                    yield np.array([tokenizer.eos])
-                started = True
-                yield ids
+        for reader, raw in reading:
+            for document in _documents(reader, raw):
+                for block in document:
+                    is_new_text = not block.lead and isinstance(block.content, str)
+                    yield _Block(block.content, "", True) if started and is_new_text else block
+                    started = True
 
-    return _cached("files", files, tokenizer, tokens)
+    reading = Reading(readers)
+    return _cached(readers[0].columns, reading, tokenizer, blocks(reading))
 
 
 def tokenize_builtin(tokenizer: Tokenizer) -> np.ndarray:
@@ -43,74 +55,76 @@ def tokenize_builtin(tokenizer: Tokenizer) -> np.ndarray:
     from pydoc_data.topics import topics
 
     modules = sorted(path for path in Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py") if path.stem.isidentifier())
-
-    def tokens() -> Iterator[np.ndarray]:
-        yield from tokenizer.encode([topics[name] for name in sorted(topics)])
-        for module in modules:
-            yield from _encode(_blocks(module), tokenizer)
-
-    return _cached("builtin", modules, tokenizer, tokens)
+    reading = Reading([Reader(DataFile(path, str(path)), "text", Columns()) for path in modules])
+    code = (block for each in reading for document in _documents(*each) for block in document)
+    return _cached("builtin", reading, tokenizer, chain((_Block(topics[name]) for name in sorted(topics)), code))
 
 
-def _cached(
-    kind: str, files: Sequence[Path], tokenizer: Tokenizer, tokens: Callable[[], Iterable[np.ndarray]]
-) -> np.ndarray:
-    stats = [(str(file.resolve()), file.stat()) for file in files]
-    versions = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    folder = Path(os.environ.get("FTRAIN_CACHE") or user_cache_path("ftrain")) / "tokens"
-    path = folder / xxhash.xxh3_128_hexdigest(repr((kind, versions, tokenizer.fingerprint)).encode())
-    dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
-    if not path.exists():
-        # The cache holds the user's text in another form, so it is theirs alone to read.
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                _write(path, (ids.astype(dtype) for ids in tokens()))
-    return map_tokens(path, dtype)
+def _cached(settings: object, reading: Reading, tokenizer: Tokenizer, blocks: Iterable[_Block]) -> np.ndarray:
+    def write(folder: Path) -> None:
+        dtype, tokens = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4"), folder / "tokens"
+        tokens.touch()
+        with reading.shown():
+            for ids in in_groups(lambda group: _encode(group, tokenizer), blocks, lambda block: len(block.content)):
+                if ids.max(initial=0) > np.iinfo(dtype).max:
+                    dtype = _widen(tokens)
+                with tokens.open("ab") as out:
+                    out.write(ids.astype(dtype).data)
+                reading.show()
+        (folder / "about.json").write_text(json.dumps({"dtype": dtype.str}))
+
+    folder = cached(("stream", settings, [version(r.file.path) for r in reading.readers], tokenizer.fingerprint), write)
+    return mapped(folder / "tokens", json.loads((folder / "about.json").read_text())["dtype"])
 
 
-def _write(path: Path, arrays: Iterable[np.ndarray]) -> None:
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as out:
-            for array in arrays:
-                out.write(array.data)
-            out.flush()
-            os.fsync(out.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _widen(tokens: Path) -> np.dtype:
+    """Ready-made ids may exceed the tokenizer's."""
+    with tokens.open("rb") as narrow:
+        tokens.unlink()
+        with tokens.open("wb") as wide:
+            while part := narrow.read(1 << 24):
+                wide.write(np.frombuffer(part, "<u2").astype("<u4").data)
+    return np.dtype("<u4")
 
 
-def _blocks(file: Path) -> Iterator[str]:
-    try:
-        with file.open(encoding="utf-8-sig") as text:
-            rest = ""
-            while block := text.read(_BLOCK):
-                if "\0" in block:
-                    raise UserError(
-                        f"{file} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8; "
-                        "if it is a file of tokens, name it *.bin."
-                    )
-                gap = _LAST_GAP.match(block)
-                cut = gap.end() if gap else len(block)
-                yield rest + block[:cut]
-                rest = block[cut:]
-            if rest:
-                yield rest
-    except UnicodeDecodeError as error:
-        raise not_utf8(file, error) from error
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+def _documents(reader: Reader, raw: IO[bytes]) -> Iterator[Iterable[_Block]]:
+    def whole_file() -> Iterator[_Block]:
+        with reader.file.text(raw) as text:
+            yield from _blocks(text, reader.file)
+
+    return map(_blocks_of, items_of_form("stream", reader, raw)) if reader.has_records else iter([whole_file()])
 
 
-def _encode(blocks: Iterator[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """As if the blocks were one text. Some tokenizers mark a text's start, so each later block is given
-    the character before it, whose own tokens are then dropped."""
-    before = ""
-    while group := list(islice(blocks, _BLOCKS_AT_ONCE)):
-        leads = [before, *(block[-1] for block in group[:-1])]
-        before = group[-1][-1]
-        joined = tokenizer.encode([lead + block for lead, block in zip(leads, group, strict=True)])
-        for block, lead, ids in zip(group, tokenizer.encode(leads), joined, strict=True):
-            yield ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else tokenizer.encode([block])[0]
+def _blocks_of(item: Item) -> Iterable[_Block]:
+    if item.text is not None and len(item.text) > _BLOCK:
+        return _blocks(io.StringIO(item.text, newline=""), None)
+    return [_Block(item.tokens if item.text is None else item.text)]  # type: ignore[arg-type]
+
+
+def _blocks(text: IO[str], file: DataFile | None) -> Iterator[_Block]:
+    rest = lead = ""
+    while block := text.read(_BLOCK):
+        if file and "\0" in block:
+            raise not_text(file)
+        gap = _LAST_GAP.match(block)
+        cut = gap.end() if gap else len(block)
+        yield _Block(rest + block[:cut], lead)
+        rest, lead = block[cut:], block[cut - 1]
+    if rest:
+        yield _Block(rest, lead)
+
+
+def _encode(blocks: list[_Block], tokenizer: Tokenizer) -> np.ndarray:
+    """As if a document's blocks were one text. Some tokenizers mark a text's start, so each later block is
+    given the character before it, whose own tokens are then dropped."""
+    texts = iter(tokenizer.encode([b.lead + b.content for b in blocks if isinstance(b.content, str)]))
+    letters = list({block.lead for block in blocks} - {""})
+    leads = dict(zip(letters, tokenizer.encode(letters), strict=True))
+    end, parts = np.array([] if tokenizer.eos is None else [tokenizer.eos], np.uint32), []
+    for content, lead, parted in blocks:
+        ids = next(texts) if isinstance(content, str) else content
+        if lead:
+            own = len(leads[lead])
+            ids = ids[own:] if np.array_equal(ids[:own], leads[lead]) else tokenizer.encode([str(content)])[0]
+        parts += [end, ids] if parted else [ids]
+    return np.concatenate(parts)

@@ -5,25 +5,42 @@ from typing import Any
 
 from ftrain.core.errors import unknown
 from ftrain.core.model import Model
-from ftrain.models.decoder import Decoder
+from ftrain.models.adapters import lora
+from ftrain.models.bert import Bert
 from ftrain.models.gpt2 import Gpt2
 from ftrain.models.llama import Llama
 from ftrain.models.presets import FAMILIES, PRESETS
+from ftrain.models.transformer import Transformer
 
-__all__ = ["FAMILIES", "PRESETS", "Decoder", "Gpt2", "Llama", "configure", "gpt2", "llama", "named", "preset"]
+__all__ = [
+    "FAMILIES",
+    "PRESETS",
+    "Bert",
+    "Gpt2",
+    "Llama",
+    "Transformer",
+    "bert",
+    "configure",
+    "gpt2",
+    "llama",
+    "lora",
+    "named",
+    "preset",
+]
 
 
-def named(name: str) -> Decoder:
+def named(name: str) -> Transformer:
     """The config of a preset, or else a family's defaults."""
     if name not in PRESETS and name not in FAMILIES:
         raise unknown("model", name, {*PRESETS, *FAMILIES})
     return PRESETS.get(name) or FAMILIES[name]()
 
 
-def configure(config: Decoder, **settings: Any) -> Decoder:
+def configure(config: Transformer, **settings: Any) -> Transformer:
     known = [field.name for field in fields(config)]
     for name in settings.keys() - known:
         raise unknown(f"{type(config).__name__} setting", name, known)
+    settings = {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}
     return replace(config, **settings)
 
 
@@ -35,6 +52,11 @@ def preset(name: str, **settings: Any) -> Model:
 def llama(**settings: Any) -> Model:
     """`llama(layers=4, width=256, heads=4, ffn=704, vocab=256)`; `Llama` has all the settings."""
     return preset("llama", **settings)
+
+
+def bert(**settings: Any) -> Model:
+    """BERT base as a classifier. The targets hold each text's class at its first token, and -100 elsewhere."""
+    return preset("bert-base", **settings)
 
 
 def gpt2(**settings: Any) -> Model:

@@ -10,12 +10,12 @@ from ftrain.core.errors import UserError
 from ftrain.core.model import Model
 from ftrain.core.param import Param
 from ftrain.core.tree import Tree
-from ftrain.models.decoder import Decoder, chain
+from ftrain.models.transformer import Transformer, decoder, predict
 from ftrain.nn import constrain, dropout, linear, rms_norm
 
 
 @dataclass(frozen=True, kw_only=True)
-class Llama(Decoder):
+class Llama(Transformer):
     kv_heads: int | None = None
     head_dim: int | None = None
     rope_base: float = 1e4
@@ -49,7 +49,7 @@ class Llama(Decoder):
             "blocks": [block_params(self) for _ in range(self.layers)],
             "norm": Param(1.0, embed=self.width),
         }
-        return chain(self, params, embed, block, head)
+        return decoder(self, params, embed, block, head)
 
 
 def block_params(c: Llama) -> Tree[Param]:
@@ -102,5 +102,5 @@ def block(c: Llama, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tens
     return x + dropout(y, c.dropout, key, "mlp")
 
 
-def head(c: Llama, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> tuple[Tensor, Tensor]:
-    return nn.cross_entropy(rms_norm(x, p["norm"], c.norm_eps), p["head"], batch["targets"])
+def head(c: Llama, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tree:
+    return predict(c, rms_norm(x, p["norm"], c.norm_eps), p["head"], batch)

@@ -4,13 +4,14 @@ from ftrain.core.primitive import constrain
 from ftrain.nn.attention import attention, positions
 from ftrain.nn.dropout import dropout
 from ftrain.nn.linear import embedding, linear
-from ftrain.nn.loss import cross_entropy
+from ftrain.nn.loss import classify, cross_entropy
 from ftrain.nn.norms import layer_norm, rms_norm
 from ftrain.nn.rotary import RopeScaling, rotary
 
 __all__ = [
     "RopeScaling",
     "attention",
+    "classify",
     "constrain",
     "cross_entropy",
     "dropout",

@@ -15,11 +15,17 @@ QUERY_BLOCK = 512
 
 
 @primitive
-def positions(x: Tensor, limit: int | None = None) -> Tensor:
-    """[seq]: the place in its row of each token of [batch, seq, ...]. Rows past `limit` are refused."""
+def positions(x: Tensor, limit: int | None = None, documents: Tensor | None = None) -> Tensor:
+    """[seq]: the place in its row of each token of [batch, seq, ...]. Rows past `limit` are refused.
+
+    With `documents`, it is [batch, seq], and starts again wherever their number changes.
+    """
     if limit is not None and x.shape[1] > limit:
         raise UserError(f"Rows have {x.shape[1]} tokens, but the model has {limit} positions. Shorten them.")
-    return torch.arange(x.shape[1], device=x.device)
+    places = torch.arange(x.shape[1], device=x.device)
+    if documents is None:
+        return places
+    return places - torch.where(documents != documents.roll(1, 1), places, 0).cummax(1).values
 
 
 @primitive

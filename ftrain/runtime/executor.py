@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ class Execution:
         self.plan, self.world, self.run, self.executable = plan, world, run, executable
         self.microbatches, self.keys, self.scale = microbatches, keys, scale
         self.weights, self.gradients = Weights(plan, world, stored), Gradients(plan, world)
-        self.terms = list(tree.flatten(executable.pieces[-1].outputs))
+        self.terms = {name: each.shape for name, each in tree.flatten(executable.pieces[-1].outputs).items()}
         self._results: list[Tensor] = []
         self._edges: dict[Edge, Sequence[Tensor]] = {}
         self._saved: dict[tuple[int, int], dict[str, Sequence[Tensor]]] = {}
@@ -88,13 +89,15 @@ class Execution:
                 case Receive(piece, microbatch, gradient, peer):
                     self._receive((piece, microbatch, gradient), self.world.rank_at(peer))
         self._wait_for_sends(0)
-        totals = torch.zeros(len(self.terms), device=self.world.device)
+        sizes = [prod(shape) for shape in self.terms.values()]
+        totals = torch.zeros(sum(sizes), device=self.world.device)
         # Every tp rank has the same loss, and only the last stage has any.
         if self._results and self.world.place["tp"] == 0:
-            totals = torch.stack(self._results).view(-1, len(self.terms)).sum(0)
+            totals = torch.cat([x.view(-1) for x in self._results]).view(-1, len(totals)).sum(0)
         wait = start_sum(totals, self.world.group()) if self.plan.mesh.size > 1 else lambda: totals
         gradients = self.gradients.finish()
-        return dict(zip(self.terms, wait(), strict=True)), gradients
+        sums = zip(self.terms.items(), wait().split(sizes), strict=True)
+        return {name: x.view(shape) for (name, shape), x in sums}, gradients
 
     def _environment(self, piece: int, microbatch: int) -> dict[str, Any]:
         return {

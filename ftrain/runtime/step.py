@@ -1,6 +1,6 @@
 """`init` and `step` for a Plan. One process, any mesh, eager and compiled all come through here."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from functools import cached_property
 
 import torch
@@ -32,9 +32,9 @@ class Step:
 
     def __init__(self, plan: Plan, optimizer: Transform, world: World, backend: Backend | None, donate: bool) -> None:
         self.plan, self.optimizer, self.world, self.donate = plan, optimizer, world, donate
-        self._run = Runner(backend)
+        self.backend, self._run = backend, Runner(backend)
         self._executables: dict[Hashable, Executable] = {}
-        self._updates: dict[tuple[str, ...], TreeProgram] = {}
+        self._updates: dict[Hashable, TreeProgram] = {}
         self._slots = {
             path: Slot(tensor.shape, plan.precision.storage, tensor.storage, tensor.owners, tensor.readers)
             for path, tensor in plan.tensors.items()
@@ -48,12 +48,7 @@ class Step:
     @torch.no_grad()
     def init(self, seed: int = 0, params: Tree[Tensor] | None = None) -> State:
         """The state before step 1. `params`, such as `blank_params()` filled from a file, replace random ones."""
-        if params is None:
-            params = self.blank_params()
-            for path, part in self._stored(params).items():
-                self.plan.tensors[path].param.fill(part, self.world.where.box(self._slots[path]), seed, path)
-        else:
-            params = self._adopted(params)
+        params = self.seeded(self.blank_params(), seed) if params is None else self._adopted(params)
         slots = tree.flatten(self._init.outputs)
         tensors = {path: self.world.empty(slot) for path, slot in slots.items()}
         tensors |= tree.flatten(optimizer_parts(self.plan, self.world, self._stored(params)), "params")
@@ -63,6 +58,13 @@ class Step:
             self._init.outputs,
         )["opt"]
         return State(params, opt, 0, self._first_metrics(), seed)
+
+    def seeded(self, params: Tree[Tensor], seed: int, but: Container[str] = ()) -> Tree[Tensor]:
+        """Gives `params` their starting values, `but` for these paths."""
+        for path, part in self._stored(params).items():
+            if path not in but:
+                self.plan.tensors[path].param.fill(part, self.world.where.box(self._slots[path]), seed, path)
+        return params
 
     def blank_params(self) -> Tree[Tensor]:
         """Parameters with their places and memory, and no values yet."""
@@ -86,7 +88,7 @@ class Step:
         groups = {"params": parts, "grads": gradients, "totals": totals, "metrics": metrics}
         tensors = {f"{name}.{path}": x for name, group in groups.items() for path, x in group.items()}
         tensors |= {path: local(x) for path, x in moments.items()}
-        update = self._update(tuple(totals))
+        update = self._update(tuple((name, tuple(x.shape)) for name, x in totals.items()))
         run_treewise(update, tensors, self.world, self._run, state.seed, state.step)
         share_updates(self.plan, self.world, parts, stored)
         if len(self._executables) > shapes_known:
@@ -141,10 +143,10 @@ class Step:
     def _init(self) -> TreeProgram:
         return compile_init(self.plan, self.optimizer, self.world.where)
 
-    def _update(self, terms: tuple[str, ...]) -> TreeProgram:
+    def _update(self, terms: tuple[tuple[str, tuple[int, ...]], ...]) -> TreeProgram:
         if terms not in self._updates:
             opt = self._init.outputs["opt"]
-            self._updates[terms] = compile_update(self.plan, self.optimizer, opt, terms, self.world.where)
+            self._updates[terms] = compile_update(self.plan, self.optimizer, opt, dict(terms), self.world.where)
         return self._updates[terms]
 
     def _first_metrics(self) -> dict[str, Tensor]:

@@ -2,9 +2,10 @@
 
 import atexit
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import cache
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import set_timeout
 
 TIMEOUT_SECONDS = 1800.0
+
+Result = TypeVar("Result")
 
 
 def device_type(name: str = "auto") -> str:
@@ -69,6 +72,22 @@ def start_process_group(meeting: str, kind: str, timeout: float) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     assert dist.group.WORLD is not None
     set_timeout(dist.group.WORLD, timedelta(seconds=timeout))
+
+
+def from_rank_zero(mesh: Mesh, work: Callable[[], Result]) -> Result:
+    """What `work` gives on rank 0, on every rank; likewise if it finds the user's input wrong."""
+    if mesh.size == 1:
+        return work()
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome = [work()]
+        except UserError as error:
+            outcome = [error]
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]
 
 
 def leave() -> None:

@@ -9,13 +9,15 @@ from ftrain.compiler.plan import Plan
 from ftrain.core.errors import UserError
 from ftrain.runtime.world import device_count, device_type
 from ftrain.trainer.architecture import Architecture
+from ftrain.trainer.origin import Origin
 from ftrain.trainer.spec import Spec
 
 
 def inspect(spec: Spec, devices: int | None = None) -> dict[str, Any]:
     """Shapes and bytes are those of the fullest rank that holds a tensor."""
     device = device_type() if spec.train.device == "auto" else spec.train.device
-    plan = Architecture(spec).plan(_mesh(Mesh(**spec.mesh.model_dump()), devices), device)
+    origin = Origin(spec)
+    plan = Architecture(origin, origin.config.classes).plan(_mesh(Mesh(**spec.mesh.model_dump()), devices), device)
     corner, itemsize = plan.mesh.coordinates(0), plan.precision.storage.itemsize
     tensors = []
     for path, tensor in plan.tensors.items():

@@ -11,16 +11,22 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from ftrain.core.errors import RunError, UserError
 from ftrain.trainer.launch_environment import adopt_slurm, is_rank, restart_count
 from ftrain.trainer.signals import STOP_SIGNALS, StopRequest
 from ftrain.trainer.spec import Spec
+
+if TYPE_CHECKING:
+    from ftrain.trainer.job import Job
 
 # torch is imported inside the functions: it starts threads, which must come after StopRequest.
 
@@ -28,27 +34,40 @@ _ERRORS: dict[str, type[Exception]] = {"input": UserError, "failure": RunError}
 _LOST_A_PEER = re.compile("Connection (closed|reset)|Broken pipe")
 
 
-def run(spec: Spec) -> None:
+@dataclass(frozen=True)
+class Task:
+    """What each rank does. `work` is a "module:function" of the job, a StopRequest and `options`."""
+
+    work: str = "ftrain.trainer.loop:train"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    training: bool = True
+
+    def __call__(self, job: "Job", stop: StopRequest) -> None:
+        resolve_name(self.work)(job, stop, **self.options)
+
+
+def run(make_spec: Callable[[], tuple[Spec, Task]]) -> None:
+    """The spec is made here since that may import torch."""
     adopt_slurm()
     stop = StopRequest()
+    stop.then = lambda: None if is_rank() else os._exit(0)
+    spec, task = make_spec()
     if is_rank():
-        _run_under_launcher(spec, stop)
+        _run_under_launcher(spec, task, stop)
         return
     if max(spec.mesh.model_dump().values()) > 1:
         _start_forkserver()
-    stop.then = lambda: os._exit(0)
     from ftrain.trainer.job import make_job
-    from ftrain.trainer.loop import train
     from ftrain.trainer.resume import check_resumable
 
-    job = make_job(spec)
-    if not check_resumable(job):
-        job.architecture.weights()
+    job = make_job(spec, task.training)
+    if task != Task() or not check_resumable(job):
+        _ = job.architecture.weights
     stop.then = lambda: None
     if job.plan.mesh.size == 1:
-        train(job, stop)
+        task(job, stop)
     else:
-        _launch(job.spec, job.plan.mesh.size, stop)
+        _launch(job.spec, task, job.plan.mesh.size, stop)
 
 
 def _start_forkserver() -> None:
@@ -65,7 +84,7 @@ def _loopback() -> str:
     return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
-def _launch(spec: Spec, ranks: int, stop: StopRequest) -> None:
+def _launch(spec: Spec, task: Task, ranks: int, stop: StopRequest) -> None:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -92,7 +111,7 @@ def _launch(spec: Spec, ranks: int, stop: StopRequest) -> None:
 
         def agent() -> None:
             try:
-                elastic_launch(config, _run_own_rank)(spec, scratch)
+                elastic_launch(config, _run_own_rank)(spec, task, scratch)
             except BaseException as error:
                 failures.append(error)
 
@@ -127,7 +146,7 @@ def _first_failure(scratch: Path, exit_codes: Mapping[int | None, int | None]) -
     return next(iter([*causes, *killed, *errors]), RunError("A rank ended early, with no message."))
 
 
-def _run_own_rank(spec: Spec, scratch: str) -> None:
+def _run_own_rank(spec: Spec, task: Task, scratch: str) -> None:
     stop = StopRequest()
     threading.Thread(target=_follow_launcher, daemon=True).start()
     import torch
@@ -140,7 +159,7 @@ def _run_own_rank(spec: Spec, scratch: str) -> None:
         for report in Path(scratch).glob("error.*"):
             report.unlink()
     try:
-        _run_rank(spec, stop, f"file://{scratch}/ranks-{restart_count()}?rank={rank}&world_size={ranks}")
+        _run_rank(spec, task, stop, f"file://{scratch}/ranks-{restart_count()}?rank={rank}&world_size={ranks}")
     except Exception as error:
         kind = "input" if isinstance(error, UserError) else "failure"
         known = isinstance(error, UserError | RunError)
@@ -158,9 +177,9 @@ def _follow_launcher() -> None:
     os._exit(1)
 
 
-def _run_under_launcher(spec: Spec, stop: StopRequest) -> None:
+def _run_under_launcher(spec: Spec, task: Task, stop: StopRequest) -> None:
     try:
-        _run_rank(spec, stop, "env://")
+        _run_rank(spec, task, stop, "env://")
     except Exception:
         # A launcher stops the other ranks when one ends. Waiting for that lets one of them speak for all.
         if not stop and stop.event.wait(0.5 if os.environ["RANK"] == "0" else 5):
@@ -168,13 +187,12 @@ def _run_under_launcher(spec: Spec, stop: StopRequest) -> None:
         raise
 
 
-def _run_rank(spec: Spec, stop: StopRequest, meeting: str) -> None:
+def _run_rank(spec: Spec, task: Task, stop: StopRequest, meeting: str) -> None:
     from ftrain.runtime.world import leave, start_process_group
     from ftrain.trainer.job import make_job
-    from ftrain.trainer.loop import train
 
-    job = make_job(spec)
+    job = make_job(spec, task.training)
     if job.plan.mesh.size > 1:
         start_process_group(meeting, job.plan.device, spec.train.timeout)
-    train(job, stop)
+    task(job, stop)
     leave()

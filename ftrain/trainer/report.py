@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -56,5 +56,5 @@ class Report:
         if first or step % self.every == 0 or step == self.steps:
             self.say(text)
 
-    def validation(self, step: int, loss: float) -> None:
-        self.say(f"step {step}/{self.steps}  validation loss {loss:.4f}")
+    def validation(self, step: int, means: Mapping[str, float]) -> None:
+        self.say(f"step {step}/{self.steps}  validation " + "  ".join(f"{name} {x:.4f}" for name, x in means.items()))

@@ -1,51 +1,38 @@
 """Where a run starts: its newest good checkpoint, else its starting weights."""
 
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
+from ftrain.checkpoint.frozen import Base
 from ftrain.checkpoint.history import History
+from ftrain.checkpoint.importing import frozen_tensors
 from ftrain.checkpoint.loading import load_into
 from ftrain.checkpoint.manifest import Damaged, Manifest, read_manifest
-from ftrain.checkpoint.pretrained import describe
 from ftrain.checkpoint.reading import fill
 from ftrain.checkpoint.storage import locate
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.runtime.step import Step
+from ftrain.runtime.world import from_rank_zero
+from ftrain.trainer.checkpoints import base_of
 from ftrain.trainer.job import Job
 from ftrain.trainer.launch_environment import restart_count
 from ftrain.trainer.report import Report
 from ftrain.trainer.run_folder import RunFolder
 
-Result = TypeVar("Result")
-
 _TOLD_BY_CONTENT = ("data.train", "data.tokenizer", "train.trainable", "optimizer.momentum")
 
 
-def run_record(job: Job, rows: int, tokens: int) -> dict[str, Any]:
-    """What a checkpoint holds beside the state. `rows` is the place in the data."""
-    architecture, tokenizer = job.architecture, job.architecture.tokenizer
-    hints = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
-    hints = {
-        name: id
-        for name, id in hints.items()
-        if job.tokenizer_name and id is not None and id < architecture.config.vocab
-    }
-    hints |= architecture.pretrained.hints if architecture.pretrained else {}
-    hints["max_position_embeddings"] = max(job.spec.data.seq_len, hints.get("max_position_embeddings") or 0)
-    return {
-        "spec": job.spec.model_dump(exclude_none=True),
-        "identity": job.identity,
-        "model": describe(architecture.config),
-        "tokenizer": job.tokenizer_name,
-        "hints": hints,
-        "rows": rows,
-        "tokens": tokens,
-    }
+@dataclass(frozen=True)
+class Start:
+    state: State
+    base: Base | None
+    rows: int = 0
+    """The place in the data."""
+    tokens: int = 0
 
 
 def candidates(job: Job) -> list[int]:
@@ -74,18 +61,22 @@ def check_resumable(job: Job) -> bool:
     return False
 
 
-def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> tuple[State, dict[str, Any]]:
-    """The state, and its `run_record`. Rank 0 has the `folder`, and alone moves anything in it."""
+def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Start:
+    """Rank 0 has the `folder`, and alone moves anything in it."""
     history = History(locate(job.spec.out))
     state = None
-    for number in from_rank_zero(job, lambda: candidates(job)):
+    for number in from_rank_zero(job.plan.mesh, lambda: candidates(job)):
         try:
             manifest = read_manifest(history.at(number))
             _require_same_run(job, manifest)
             state = state or step.init(job.spec.seed, step.blank_params())
-            state, record = load_into(history.at(number), state), manifest.run
+            base = _base_now(job, manifest)
+            state = load_into(
+                history.at(number), state, frozen_tensors(history.at(number), manifest, base.source if base else None)
+            )
+            found = Start(state, base, manifest.run["rows"], manifest.run["tokens"])
         except Damaged as damage:
-            if number == job.spec.checkpoint.resume:
+            if number == job.spec.checkpoint.resume or damage.folder != history.at(number):
                 raise
             # No rank may still be looking at it when it moves.
             if job.plan.mesh.size > 1:
@@ -97,38 +88,32 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> tup
             break
     else:
         del state
-        state, record = _fresh(job, step), run_record(job, 0, 0)
-    if folder and (moved := folder.supersede(state.step)):
-        report.say(f"The checkpoints after step {state.step} are now in {moved}.")
-    return state, record
+        found = Start(fresh_state(job, step), base_of(job))
+    if folder and (moved := folder.supersede(found.state.step)):
+        report.say(f"The checkpoints after step {found.state.step} are now in {moved}.")
+    return found
 
 
-def from_rank_zero(job: Job, work: Callable[[], Result]) -> Result:
-    """What `work` gives on rank 0, on every rank; likewise if it finds the user's input wrong."""
-    if job.plan.mesh.size == 1:
-        return work()
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome = [work()]
-        except UserError as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], UserError):
-        raise outcome[0]
-    return outcome[0]
-
-
-def _fresh(job: Job, step: Step) -> State:
-    if (weights := job.architecture.weights()) is None:
-        return step.init(job.spec.seed)
-    params = step.blank_params()
-    fill(tree.flatten(params), weights)
+def fresh_state(job: Job, step: Step) -> State:
+    weights = job.architecture.weights
+    params = step.seeded(step.blank_params(), job.spec.seed, but=weights)
+    if weights:
+        fill({path: x for path, x in tree.flatten(params).items() if path in weights}, weights)
     return step.init(job.spec.seed, params)
 
 
+def _base_now(job: Job, manifest: Manifest) -> Base | None:
+    if not manifest.run.get("base"):
+        return None
+    base, pretrained = Base(**manifest.run["base"]), job.architecture.origin.pretrained
+    return replace(base, source=pretrained.source) if pretrained and pretrained.source else base
+
+
 def _require_same_run(job: Job, manifest: Manifest) -> None:
-    saved = manifest.run.get("identity", {})
+    saved = dict(manifest.run.get("identity", {}))
+    if (manifest.run.get("base") or {}).get("taken") and job.spec.model.weights:
+        # They may have moved, since their checksum tells them.
+        del saved["model.weights"]
     for key, now in json.loads(json.dumps(job.identity)).items():
         if saved.get(key, now) != now:
             change = "differs" if key in _TOLD_BY_CONTENT else f"was {saved[key]!r}, and is now {now!r}"

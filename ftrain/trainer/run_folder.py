@@ -1,19 +1,19 @@
-"""The files of a run other than its checkpoints: spec.toml, metrics.jsonl and results.json."""
+"""The files of a run other than its checkpoints: spec.toml, metrics.jsonl, samples.jsonl and results.json."""
 
 import json
 import math
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
-from itertools import count
+from itertools import count, islice
 from platform import python_version
 from typing import IO, Any
 
 from upath import UPath
 
 from ftrain.checkpoint import storage
-from ftrain.checkpoint.history import History
+from ftrain.checkpoint.history import SUPERSEDED, History
 
-SPEC, METRICS, RESULTS = "spec.toml", "metrics.jsonl", "results.json"
+SPEC, METRICS, SAMPLES, RESULTS = "spec.toml", "metrics.jsonl", "samples.jsonl", "results.json"
 
 Line = Mapping[str, Any]
 
@@ -27,6 +27,7 @@ class RunFolder:
     def __init__(self, path: UPath) -> None:
         self.path, self.history = path, History(path)
         self._lines: list[bytes] = []
+        self._samples: list[bytes] = []
         self._file: IO[bytes] | None = None
 
     def supersede(self, after: int) -> UPath | None:
@@ -34,9 +35,9 @@ class RunFolder:
         later = [step for step in self.history.steps() if step > after]
         if not later:
             return None
-        target = next(path for n in count(1) if not (path := self.path / f"superseded-{n}").exists())
+        target = next(path for n in count(1) if not (path := self.path / f"{SUPERSEDED}{n}").exists())
         storage.make_folder(target)
-        for name in (SPEC, METRICS, RESULTS):
+        for name in (SPEC, METRICS, SAMPLES, RESULTS):
             if (self.path / name).exists():
                 storage.write_atomically(target / name, (self.path / name).read_bytes())
         for step in later:
@@ -46,8 +47,9 @@ class RunFolder:
     def begin(self, spec: str, step: int) -> None:
         """Continues from `step`: the lines of later steps, whose weights are gone, will be written again."""
         metrics = self.path / METRICS
-        old = metrics.read_bytes().splitlines() if step and metrics.exists() else []
-        self._lines = [line + b"\n" for line in old if (_parsed(line) or {}).get("step", math.inf) <= step]
+        self._lines, self._samples = _up_to(step, metrics), _up_to(step, self.path / SAMPLES)
+        if (self.path / SAMPLES).exists():
+            storage.write_atomically(self.path / SAMPLES, b"".join(self._samples))
         storage.write_atomically(self.path / SPEC, spec.encode())
         storage.write_atomically(metrics, b"".join(self._lines))
         (self.path / RESULTS).unlink(missing_ok=True)
@@ -59,10 +61,18 @@ class RunFolder:
 
     def record(self, line: Line) -> None:
         # JSON has no NaN.
-        finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
+        finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in line.items()}
         self._lines.append(json.dumps(finite).encode() + b"\n")
         if self._file:
             self._file.write(self._lines[-1])
+
+    def last_steps(self, count: int) -> list[Line]:
+        lines = (json.loads(line) for line in reversed(self._lines))
+        return list(islice((line for line in lines if "loss" in line), count))
+
+    def record_sample(self, sample: Line) -> None:
+        self._samples.append(json.dumps(sample).encode() + b"\n")
+        storage.write_atomically(self.path / SAMPLES, b"".join(self._samples))
 
     def flush(self) -> None:
         """Comes before each commit, so that no checkpoint is ahead of the metrics. A store cannot append."""
@@ -82,7 +92,8 @@ class RunFolder:
         tokens = sum(line["tokens_per_second"] * line["step_seconds"] for line in warm)
         results = {
             "final_loss": steps[-1]["loss"] if steps else None,
-            "final_valid_loss": next((line["valid_loss"] for line in reversed(lines) if "valid_loss" in line), None),
+            "final_valid_loss": None,
+            **{f"final_{name}": x for line in lines for name, x in line.items() if name.startswith("valid_")},
             "time_to_train_seconds": sum(line["step_seconds"] for line in steps),
             "mean_tokens_per_second": tokens / seconds if seconds else None,
             "peak_tokens_per_second": max((line["tokens_per_second"] for line in warm), default=None),
@@ -91,6 +102,11 @@ class RunFolder:
         }
         storage.write_atomically(self.path / RESULTS, json.dumps(results, indent=2).encode())
         return results
+
+
+def _up_to(step: int, file: UPath) -> list[bytes]:
+    old = file.read_bytes().splitlines() if step and file.exists() else []
+    return [line + b"\n" for line in old if (_parsed(line) or {}).get("step", math.inf) <= step]
 
 
 def _parsed(line: bytes) -> Line | None:

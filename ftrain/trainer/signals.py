@@ -24,6 +24,10 @@ class StopRequest:
     def __bool__(self) -> bool:
         return self.event.is_set()
 
+    def quit_on_request(self) -> None:
+        """For work that has nothing to save."""
+        self.then = lambda: os._exit(128 + signal.SIGINT)
+
     def _listen(self) -> None:
         interrupted = False
         while number := signal.sigwait(STOP_SIGNALS):

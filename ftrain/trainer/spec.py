@@ -35,6 +35,7 @@ class RopeScalingSpec(Section):
 class ModelSpec(Section):
     name: Text | None = None
     weights: Text | None = None
+    base: Text | None = None
     layers: PositiveInt | None = None
     width: PositiveInt | None = None
     heads: PositiveInt | None = None
@@ -51,14 +52,34 @@ class ModelSpec(Section):
     window: PositiveInt | None = None
     qkv_bias: bool | None = None
     qk_norm: bool | None = None
+    classes: Annotated[list[Text], Field(min_length=2)] | None = None
+
+
+class LoraSpec(Section):
+    rank: Annotated[int, Field(gt=0, le=1 << 16)] | None = None
+    alpha: PositiveFloat | None = None
+    dropout: Share | None = None
+    targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    weights: Text | None = None
+
+
+class WeightedSource(Section):
+    path: Text
+    weight: PositiveFloat = 1.0
+
+
+Sources = Text | Annotated[list[Text], Field(min_length=1)] | Annotated[list[WeightedSource], Field(min_length=1)]
 
 
 class DataSpec(Section):
-    train: Text
-    valid: Text | Annotated[float, Field(gt=0, lt=1)] | None = None
+    train: Sources
+    valid: Sources | Annotated[float, Field(gt=0, lt=1)] | None = None
     tokenizer: Text | None = None
     seq_len: Annotated[int, Field(gt=0, le=MAX_SEQ_LEN)] = 256
     shuffle: bool = True
+    pack: bool = True
+    classify: bool | None = None
+    columns: dict[str, Text] = {}
 
 
 class TrainSpec(Section):
@@ -116,14 +137,17 @@ class PipelineSpec(Section):
 
 
 class CheckpointSpec(Section):
-    every: NonNegativeInt = 500
+    every: NonNegativeInt | Literal["epoch"] = 500
     keep: NonNegativeInt = 3
     resume: Literal["latest", "never"] | PositiveInt = "latest"
 
 
 class EvalSpec(Section):
-    every: NonNegativeInt = 100
+    every: NonNegativeInt | Literal["epoch"] = 100
     rows: PositiveInt | None = None
+    prompts: list[str] = []
+    max_tokens: Annotated[int, Field(gt=0, le=1 << 20)] = 64
+    temperature: NonNegativeFloat = 0.0
 
 
 class LogSpec(Section):
@@ -134,6 +158,7 @@ class Spec(Section):
     seed: int = 0
     out: Text
     model: ModelSpec
+    lora: LoraSpec | None = None
     data: DataSpec
     train: TrainSpec
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)

@@ -13,29 +13,35 @@ import tomli_w
 from pydantic import ValidationError
 
 from ftrain.core.errors import UserError, unknown
-from ftrain.core.files import read_text
-from ftrain.trainer.spec import BATCH_SIZES, RUN_LENGTHS, Section, Spec
+from ftrain.core.files import is_hub_dataset, read_text
+from ftrain.trainer.spec import BATCH_SIZES, RUN_LENGTHS, Section, Spec, WeightedSource
 
 Table = dict[str, Any]
 
 _LIMIT = 1 << 20
-_KEYWORDS = {
-    "train": ("builtin", "random"),
-    "valid": ("builtin", "random"),
-    "tokenizer": ("bytes",),
-    "weights": (),
+_PATHS = {
+    "data.train": ("builtin", "random"),
+    "data.valid": ("builtin", "random"),
+    "data.tokenizer": ("bytes",),
+    "model.weights": (),
+    "model.base": (),
+    "lora.weights": (),
 }
-_PATH_KEYS = {"out", "model.weights", "data.train", "data.valid", "data.tokenizer"}
+"""The keys that hold paths, and the words that are none."""
 
 
-def load_spec(file: Path, overrides: Sequence[str] = ()) -> Spec:
-    layers = [*_read(file, ()), *(_anchored(_override(text), Path.cwd()) for text in overrides)]
-    table = reduce(_merge, layers, {"out": f"runs/{file.stem}", "model": {}, "data": {}, "train": {}})
+def load_spec(file: str | Path, overrides: Sequence[str] = ()) -> Spec:
+    defaults = {"out": f"runs/{Path(file).stem}", "model": {}, "data": {}, "train": {}}
+    return spec_from(reduce(_merge, _read(Path(file), ()), defaults), overrides)
+
+
+def spec_from(table: Table, overrides: Sequence[str]) -> Spec:
+    table = reduce(_merge, (_anchored(_override(text), Path.cwd()) for text in overrides), table)
     try:
         spec = Spec.model_validate(table)
     except ValidationError as error:
         raise _explained(error, table) from None
-    if spec.model.name is None and spec.model.weights is None:
+    if spec.model.name is None and spec.model.weights is None and not (spec.lora and spec.lora.weights):
         raise UserError('The spec names no model. Set model.name (such as "llama") or model.weights.')
     for group in (RUN_LENGTHS, BATCH_SIZES):
         if len(given := [f"train.{key}" for key in group if getattr(spec.train, key)]) > 1:
@@ -71,7 +77,11 @@ def _override(text: str) -> Table:
     except (tomllib.TOMLDecodeError, RecursionError):
         parsed = value
     # A file may well be named 2027 or 2027-01-01.
-    if key in _PATH_KEYS and not isinstance(parsed, str | list) and not (key == "data.valid" and type(parsed) is float):
+    if (
+        key in (*_PATHS, "out")
+        and not isinstance(parsed, str | list)
+        and not (key == "data.valid" and type(parsed) is float)
+    ):
         parsed = value
     # What follows sharding.tensors is one glob, dots and all.
     names = [name.strip(" '\"") for name in key.split(".", 2)]
@@ -82,16 +92,27 @@ def _override(text: str) -> Table:
 
 def _anchored(table: Table, folder: Path) -> Table:
     """Makes paths absolute. A name that is no path at `folder` may be on the hub, and stays as it is."""
-    for section, key in (("data", "train"), ("data", "valid"), ("data", "tokenizer"), ("model", "weights")):
-        name = table[section].get(key) if isinstance(table.get(section), dict) else None
-        if not isinstance(name, str) or not name or name in _KEYWORDS[key] or "://" in name:
-            continue
+
+    def anchored(name: Any, key: str) -> Any:
+        if isinstance(name, list):
+            return [anchored(each, key) for each in name]
+        if isinstance(name, dict) and "path" in name:
+            return name | {"path": anchored(name["path"], key)}
+        if not isinstance(name, str) or not name or name in _PATHS[key] or "://" in name:
+            return name
         name = os.path.expanduser(name)
-        path = os.path.abspath(folder / name)
-        if key in ("train", "valid") and not os.path.exists(path):
-            path = os.path.normpath(os.path.join(glob.escape(os.path.abspath(folder)), name))
-        is_hub_name = key in ("tokenizer", "weights") and not os.path.exists(path) and not os.path.exists(name)
-        table[section][key] = name if is_hub_name and not name.startswith(".") else path
+        if os.path.exists(path := os.path.abspath(folder / name)):
+            return path
+        if key not in ("data.train", "data.valid"):
+            return path if os.path.exists(name) or name.startswith(".") else name
+        if is_hub_dataset(name) and not (folder / name).parent.exists():
+            return name
+        return os.path.normpath(os.path.join(glob.escape(os.path.abspath(folder)), name))
+
+    for key in _PATHS:
+        section, name = key.split(".")
+        if isinstance(table.get(section), dict) and name in table[section]:
+            table[section][name] = anchored(table[section][name], key)
     return table
 
 
@@ -122,6 +143,8 @@ def _explained(error: ValidationError, table: Table) -> UserError:
     for problem in problems:
         if problem["type"] == "extra_forbidden":
             key = ".".join(map(str, problem["loc"]))
+            if any(isinstance(each, int) for each in problem["loc"]):
+                return unknown("key of a source", str(problem["loc"][-1]), WeightedSource.model_fields)
             elsewhere = [each for each in known if each.split(".")[-1] == str(problem["loc"][-1]).lower()]
             if elsewhere and key.lower() not in known:
                 return UserError(f"Unknown key {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?")
@@ -132,7 +155,7 @@ def _explained(error: ValidationError, table: Table) -> UserError:
         return next(key for n in range(len(names), 0, -1) if (key := ".".join(names[:n])) in known)
 
     key = key_of(problems[0])
-    if problems[0]["type"] == "missing":
+    if problems[0]["type"] == "missing" and len(problems[0]["loc"]) < 3:
         return UserError(f"The spec lacks {key}. Add it, or give {key}=... on the command line.")
     wishes = dict.fromkeys(
         "be a table" if each["type"] == "model_type" else re.sub(r"^\w+ should ", "", each["msg"])

@@ -1,25 +1,22 @@
+import os
 import random
+import shutil
+import struct
+import sys
 
 import numpy as np
 import pytest
+import sentencepiece
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
+from xopen import xopen
 
 import ftrain as ft
 from ftrain.data import text
-from ftrain.data.order import row_numbers
-from ftrain.data.rows import StreamRows, as_batch
-from ftrain.data.sources import open_stream
-from ftrain.data.stream import Stream
-from ftrain.data.tokenizer import load_tokenizer
+from ftrain.data.tokenizers import load_tokenizer
+from tests.support.sources import tokens
 
-BYTES = load_tokenizer("bytes")
 CLEAN = "Première ligne\nsecond line\n"
-
-
-def tokens(source, tokenizer=BYTES):
-    stream = open_stream(str(source), tokenizer)
-    return stream.read(0, len(stream)).tolist()
 
 
 def llmc_tokens(magic, version, ids, dtype):
@@ -92,7 +89,7 @@ def test_token_files_keep_their_ids(tmp_path, content, ids):
         ("a.txt", "plain".encode("utf-16-le"), "not UTF-8"),
         ("a.bin", b"odd", "odd number"),
         ("a.bin", llmc_tokens(20240520, 1, [1, 2], "<u2")[:-2], "should hold 2 tokens"),
-        ("a.jsonl", b"{}", "not plain text"),
+        ("a.jsonl", b'{"body": "x"}', "ftrain looks for"),
     ],
     ids=range(6),
 )
@@ -102,15 +99,62 @@ def test_a_file_that_would_be_misread_is_refused(tmp_path, name, content, messag
         tokens(tmp_path / name)
 
 
-def test_rows_overlap_by_one_token_and_cross_files():
-    rows = StreamRows(Stream([np.arange(4), np.arange(4, 9)]), seq_len=3, keep_tail=True)
-    batch = as_batch(rows.read(range(rows.count)))
-    assert batch["tokens"].tolist() == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
-    assert batch["targets"].tolist() == [[1, 2, 3], [4, 5, 6], [7, 8, -100]]
+@pytest.mark.parametrize("name", ["corpus", "corpus.bin", "corpus.idx", "."])
+@pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (4, "<i4")])
+def test_megatrons_pair_goes_by_any_of_its_names(tmp_path, name, code, dtype):
+    ids, size = np.array([1, 2, 3, 60000, 5], dtype), np.dtype(dtype).itemsize
+    arrays = np.array([3, 2], "<i4"), np.array([0, 3 * size], "<i8"), np.array([0, 1, 2], "<i8")
+    index = struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, code, 2, 3) + b"".join(each.tobytes() for each in arrays)
+    (tmp_path / "corpus.idx").write_bytes(index)
+    ids.tofile(tmp_path / "corpus.bin")
+    assert tokens(tmp_path / name) == ids.tolist()
+    ids[:4].tofile(tmp_path / "corpus.bin")
+    with pytest.raises(ft.UserError, match="should hold 5 tokens"):
+        tokens(tmp_path / name)
 
 
-@pytest.mark.parametrize("count", [1, 2, 5, 16, 17, 1000])
-def test_each_epoch_takes_every_row_once_in_its_own_order(count):
-    epochs = [row_numbers(range(n * count, (n + 1) * count), count, seed, True) for seed, n in ((0, 0), (0, 1), (1, 0))]
-    assert all(sorted(epoch) == list(range(count)) for epoch in epochs)
-    assert count < 16 or len({tuple(each) for each in (*epochs, range(count))}) == 4
+@pytest.mark.parametrize("ending", ["gz", "bz2", "xz", "zst"])
+def test_compression_is_told_by_content_and_a_cut_file_is_refused(tmp_path, ending):
+    for name, content, ids in (
+        ("a.txt", CLEAN.encode() * 50, list(CLEAN.encode()) * 50),
+        ("a.bin", np.arange(300, dtype="<u2").tobytes(), list(range(300))),
+    ):
+        with xopen(packed := tmp_path / f"{name}.{ending}", "wb", threads=0) as out:
+            out.write(content)
+        (tmp_path / name).write_bytes(packed.read_bytes())
+        assert tokens(packed) == tokens(tmp_path / name) == ids
+        packed.write_bytes(packed.read_bytes()[:-9])
+        with pytest.raises(ft.UserError, match="Cannot unpack"):
+            tokens(packed)
+
+
+def test_a_killed_tokenizing_leaves_nothing_that_is_taken_for_whole(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text(CLEAN)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", lambda *_, **__: None)
+        patch.setattr(os, "fsync", lambda _: sys.exit())
+        with pytest.raises(SystemExit):
+            tokens(tmp_path / "a.txt")
+    assert tokens(tmp_path / "a.txt") == list(CLEAN.encode())
+
+
+def test_sentencepiece_gives_its_own_ids(tmp_path):
+    content = "to be or not to be that is the question\n" * 20
+    (tmp_path / "a.txt").write_text(content)
+    options = {"vocab_size": 20, "hard_vocab_limit": False, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(input=tmp_path / "a.txt", model_prefix=tmp_path / "tokenizer", **options)
+    theirs, ours = (
+        sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")),
+        load_tokenizer(str(tmp_path)),
+    )
+    assert tokens(tmp_path / "a.txt", ours) == theirs.encode(content)
+    assert ours.decode(ours.encode(["to be"])[0].tolist()) == "to be"
+
+
+def test_llmcs_tokenizer_only_decodes(tmp_path):
+    header = np.pad(np.array([20240328, 2, 3, 2], "<i4"), (0, 252)).tobytes()
+    (tmp_path / "t.bin").write_bytes(header + b"\2ab\1\xc3\1\xa9")
+    tokenizer = load_tokenizer(str(tmp_path / "t.bin"))
+    assert (tokenizer.decode([0, 1, 2]), tokenizer.eos) == ("abé", 2)
+    with pytest.raises(ft.UserError, match="only decodes"):
+        tokenizer.encode(["ab"])

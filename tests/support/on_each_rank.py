@@ -65,6 +65,28 @@ def load_and_save(case, source, target):
     ft.save(ft.load(source, like=case.compile()[0](seed=9)), target)
 
 
+def generated(case, prompt, **options):
+    init, step = case.compile()
+    return list(ft.generate(step, init(seed=1), prompt, 6, **options))
+
+
+def loss_before_and_after_editing_a_neighbour(case):
+    """Only the second of three documents has targets."""
+    init, step = case.compile()
+    state, batch, places = init(seed=1), case.batch(0), torch.arange(case.length)
+    losses = []
+    for shift, tokens in ((0, batch["tokens"]), (2, batch["tokens"].flip(0))):
+        documents = (places >= 3 + shift).long() + (places >= 11 + shift)
+        own = {name: x.roll(shift, 1) for name, x in batch.items()}
+        edited = {
+            "tokens": torch.where(documents == 1, own["tokens"], tokens),
+            "targets": torch.where(documents == 1, own["targets"], -100),
+            "documents": documents.expand_as(tokens),
+        }
+        losses.append(float(step(state, edited).metrics["loss"]))
+    return losses
+
+
 def llmc_losses(source, data_file, mesh):
     data = json.loads(data_file.read_text())
     model, params = imported(source)

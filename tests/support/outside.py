@@ -88,17 +88,24 @@ def load_transformers(source):
     return model.eval()
 
 
+class _KeepLogits(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (ft.nn.cross_entropy, ft.nn.classify):
+            self.logits = args[0] if func is ft.nn.classify else args[0] @ args[1].T
+        return func(*args, **(kwargs or {}))
+
+
 def our_logits(model, params, tokens):
-    x = model.apply(params, {"tokens": tokens}, stop=-1)
-    last, eps = model.pieces[-1].select(params), model.config.norm_eps
-    norm = last["norm"]
-    x = ft.nn.layer_norm(x, **norm, eps=eps) if isinstance(norm, dict) else ft.nn.rms_norm(x, norm, eps)
-    return x @ last["head"].T
+    with _KeepLogits() as mode:
+        model.apply(params, {"tokens": tokens, "targets": torch.zeros_like(tokens)})
+    return mode.logits
 
 
-def imported(source):
-    weights = open_weights(str(source))
+def imported(source, merged=True):
+    weights = open_weights(str(source)).merged() if merged else open_weights(str(source))
     model, tensors = weights.config.build(), weights.tensors()
+    if weights.adapter:
+        model, tensors = weights.adapter.lora.adapt(model), tensors | weights.adapter.tensors()
     return model, ft.tree.map_with_path(lambda path, _: tensors[path].whole(), model.params)
 
 

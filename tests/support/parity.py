@@ -14,6 +14,7 @@ from tests.support.ranks import on_ranks
 SIZES = {
     "llama": {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "ffn": 42, "vocab": 101},
     "gpt2": {"layers": 2, "width": 32, "heads": 4, "ffn": 42, "vocab": 101, "context": 64},
+    "bert": {"layers": 2, "width": 32, "heads": 4, "ffn": 42, "vocab": 101, "classes": ("a", "b", "c")},
 }
 
 
@@ -30,12 +31,14 @@ class Case:
     steps: int = 3
     documents: bool = False
     trainable: tuple = ("*",)
+    lora: dict | None = None
     mask: object = None
     """A function that may set a batch's targets to -100."""
 
     def model(self):
         model = ft.models.preset(self.family, **SIZES[self.family] | self.settings)
-        return replace(model, trainable=self.trainable)
+        model = replace(model, trainable=self.trainable)
+        return ft.models.lora(model, **self.lora) if self.lora else model
 
     def rate(self, step):
         return (0.5 if self.optimizer == "sgd" else 1e-3) * (1 - step / (self.steps + 1))
@@ -54,6 +57,7 @@ class Case:
         random = torch.Generator().manual_seed(step)
         shape = (2, self.rows, self.length)
         tokens, targets = torch.randint(self.model().config.vocab, shape, generator=random)
+        targets %= len(self.model().config.classes or range(1 << 30))
         # Rows keep very different shares of their targets, which any mean of means would show.
         dropped = torch.rand(shape[1:], generator=random) < torch.linspace(0, 0.9, self.rows)[:, None]
         batch = {
@@ -101,7 +105,7 @@ def train_with_cache(case, folder):
 def reference(case):
     model = case.model()
     params = model.init(seed=1)
-    named = {p: x.requires_grad_() for p, x in ft.tree.flatten(params).items() if ft.tree.matches(p, case.trainable)}
+    named = {p: x.requires_grad_() for p, x in ft.tree.flatten(params).items() if ft.tree.matches(p, model.trainable)}
     groups = [
         {"params": [x], "weight_decay": 0.0 if "norm" in path or "bias" in path else 0.1} for path, x in named.items()
     ]
@@ -111,7 +115,7 @@ def reference(case):
         optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-5)
     metrics = []
     for number in range(case.steps):
-        total, count = model.apply(params, case.batch(number), seed=1, step=number)
+        total, count, *_ = model.apply(params, case.batch(number), seed=1, step=number)
         loss = total / count.clamp(min=1)
         optimizer.zero_grad()
         loss.backward()

@@ -7,10 +7,13 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import torch
+from ftrain_cli.main import app
+from typer.testing import CliRunner
 
 from ftrain.checkpoint.history import newest_checkpoint
 from ftrain.checkpoint.loading import stored_tensors
@@ -59,6 +62,8 @@ def write_spec(folder, rows=48):
 class NoSignals(threading.Event):
     def __bool__(self):
         return False
+
+    def quit_on_request(self): ...
 
 
 def _train(spec):
@@ -120,3 +125,11 @@ def saved(out):
 def assert_same_run(found, expected, tolerance=0.0):
     np.testing.assert_allclose(curve(found), curve(expected), rtol=0, atol=tolerance)
     torch.testing.assert_close(saved(found), saved(expected), rtol=0, atol=tolerance)
+
+
+def invoke(*arguments, status=0):
+    """A command's output, from this process. Signals stay pytest's."""
+    with mock.patch("ftrain.trainer.launch.StopRequest", NoSignals):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stdout

@@ -17,7 +17,7 @@ def test_paths_start_at_their_own_spec_and_overrides_at_the_current_folder(spec,
     found = load_spec(child, ["optimizer.betas=[0.8,0.9]", 'sharding.tensors.blocks.*.mlp.up=["",""]'])
     assert (found.data.train, found.out) == (str(tmp_path / "text.txt"), str(child.parent / "runs" / "child"))
     assert (found.optimizer.betas, found.sharding.tensors) == ([0.8, 0.9], {"blocks.*.mlp.up": ["", ""]})
-    assert (make_job(found).steps, make_job(found).valid_rows.count) == (8, 1)
+    assert (make_job(found).steps, make_job(found).data.valid.count) == (8, 1)
     assert load_spec(spec, ["data.train=v.txt"]).data.train == str(child.parent / "v.txt")
 
 
@@ -51,6 +51,11 @@ def test_a_spec_as_windows_saves_it_is_the_same_spec(spec):
         ("data.valid=0.001", "too few"),
         ("data.tokenizer=./nowhere", "no folder"),
         ("model.weights=./nowhere", "no folder"),
+        ("data.pack=false", "stream of text"),
+        ("data.classify=true", "looks for: text and label"),
+        ("data.columns.txet=body", "Did you mean 'text'"),
+        ("data.train=[{path='builtin',wieght=2}]", "Did you mean 'weight'"),
+        ("lora.targets=['nothing']", "matches no matrix"),
         ("mesh.dp=5", "does not divide"),
         ("mesh.cp=3", "multiple of 6"),
         ("mesh.tp=8", "work for it"),
@@ -116,7 +121,11 @@ def test_no_setting_is_parsed_and_ignored(spec, straight, section, key):
 
 
 def test_the_settings_above_are_all_that_there_are():
-    tested_elsewhere = {"model": {"weights", "context"}, "data": {"tokenizer"}, "optimizer": {"momentum"}}
+    tested_elsewhere = {
+        "model": {"weights", "base", "context", "classes"},
+        "data": {"tokenizer", "pack", "classify", "columns"},
+        "optimizer": {"momentum"},
+    }
     for section, kind in (("model", ModelSpec), ("data", DataSpec), ("optimizer", OptimizerSpec)):
         assert CHANGES[section].keys() | tested_elsewhere[section] == kind.model_fields.keys()
 
@@ -124,7 +133,7 @@ def test_the_settings_above_are_all_that_there_are():
 @pytest.mark.parametrize("name", ["tiny", "gpt2_124m", "llama_7b"])
 def test_shipped_specs_are_ready_to_run_on_the_builtin_text(name):
     job = make_job(load_spec(ROOT / "specs" / f"{name}.toml"))
-    assert job.train_rows.count > 500 and job.train_batch(0)["tokens"].shape == (
+    assert job.data.train.count > 500 and job.train_batch(0)["tokens"].shape == (
         job.batch,
         job.spec.data.seq_len,
     )

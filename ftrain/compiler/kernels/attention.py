@@ -39,12 +39,18 @@ def _weights(
         queries, start = slice(start, start + len(block)), start + len(block)
         step = max(1, _SCORES // (heads * len(block) * group * len(seen)))
         for rows in (slice(first, first + step) for first in range(0, batch, step)):
-            at_q, at_k = (rows, every, queries), (rows, every, slice(seen.start, seen.stop))
-            scores = _stacked(q[at_q]) @ _stacked(k[at_k]).mT
-            by_row = scores.view(-1, heads, len(block), group, len(seen))
+            mask, keys = None, seen
             if window or documents is not None:
                 mask = visible(block, seen, causal, window, None if documents is None else documents[rows], q.device)
-                by_row.masked_fill_(~mask.unsqueeze(-2), -torch.inf)
+                # In a packed row, most keys belong to documents that none of these queries is in.
+                wanted = mask.flatten(0, 2).any(0).nonzero()
+                cut = slice(int(wanted[0]), int(wanted[-1]) + 1)
+                mask, keys = mask[..., cut], seen[cut]
+            at_q, at_k = (rows, every, queries), (rows, every, slice(keys.start, keys.stop))
+            scores = _stacked(q[at_q]) @ _stacked(k[at_k]).mT
+            by_row = scores.view(-1, heads, len(block), group, len(keys))
+            if mask is not None:
+                by_row.add_(torch.where(mask, 0.0, -torch.inf).unsqueeze(-2))
             elif causal:
                 by_row[..., -len(block) :].add_(_future(len(block)))
             yield at_q, at_k, torch.softmax(scores, -1, out=scores)

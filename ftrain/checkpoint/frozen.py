@@ -1,0 +1,28 @@
+"""Frozen weights, which a run's checkpoints leave out. They record where those are instead."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import xxhash
+
+from ftrain.checkpoint.pretrained import Tensors
+from ftrain.checkpoint.tensor_files import raw
+
+
+@dataclass(frozen=True)
+class Base:
+    source: str | None
+    taken: list[str]
+    """The paths whose values are those at `source`."""
+    checksum: str
+    folder: str
+    kept: list[str]
+    """The paths that have no lasting source, and so are written once, into `folder` of the run."""
+
+
+def checksum_of(tensors: Tensors, paths: Iterable[str]) -> str:
+    """Of the values in fp32, so that it survives another file layout. One tensor is held at a time."""
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        digest.update(raw(tensors[path].whole()) if path in tensors else b"absent")
+    return digest.hexdigest()

@@ -1,0 +1,187 @@
+"""PEFT's LoRA adapters, in and out."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ftrain.checkpoint.hf_names import Foreign, foreign_tensors, full_name
+from ftrain.checkpoint.pretrained import Adapter, Pretrained
+from ftrain.checkpoint.reading import Stored
+from ftrain.checkpoint.torch_files import open_tensors
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.files import model_file, read_json
+from ftrain.models import Gpt2, Transformer
+from ftrain.models.adapters import ALL, Lora
+
+CONFIG = "adapter_config.json"
+
+_WEIGHTS, _ROOT = ("adapter_model.safetensors", "adapter_model.bin"), "base_model.model."
+_CLASSES = "id2label.json"
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+_HARMLESS: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+    **dict.fromkeys(("use_dora", "lora_bias", "rank_pattern", "alpha_pattern", "layer_replication"), ()),
+    **dict.fromkeys(("trainable_token_indices", "target_parameters", "alora_invocation_tokens", "use_qalora"), ()),
+}
+
+
+def our_targets(config: Transformer, names: Iterable[str]) -> tuple[str, ...]:
+    """Hugging Face's names of modules, such as q_proj or c_attn, become ours; others stay as they are."""
+    modules, targets = _modules(config), []
+    own = {path.rpartition(".")[2] for each in modules.values() for path in each.params}
+    for name in names:
+        named = [each for module, each in modules.items() if f".{module}".endswith(f".{name}") and name not in own]
+        found = [_target(each) for each in named] or [ALL if name == "all-linear" else name]
+        # One for all layers, unless the name picks a layer.
+        targets += found if re.search(r"\d\.", name) else [re.sub(r"^blocks\.\d+\.", "", each) for each in found]
+    return tuple(dict.fromkeys(targets))
+
+
+def config_under(source: str, base: Transformer) -> Transformer:
+    """An adapter for classification brings a head, and so the number of classes."""
+    heads = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
+    count = next((len(fetch()) for name, fetch in _tensors(source).items() if name in heads), None)
+    if count is None or count == len(base.classes or ()):
+        return base
+    names = read_json(file) if (file := model_file(source, _CLASSES)) else {}
+    return replace(base, classes=tuple(names.get(str(number), f"LABEL_{number}") for number in range(count)))
+
+
+def read_adapter(source: str, config: Transformer) -> Adapter:
+    found, modules = _tensors(source), _modules(config)
+    settings = read_json(model_file(source, CONFIG) or Path(source, CONFIG))
+    for name, harmless in _HARMLESS.items():
+        if settings.get(name) and settings[name] not in harmless:
+            raise UserError(f"The adapter {source} has {name} = {settings[name]}, which ftrain does not implement.")
+    adapted = sorted({match[1] for name in found if (match := _FACTOR.fullmatch(name))})
+    foreign = {full_name(config, name): each for name, each in foreign_tensors(config).items()}
+    expected = {f"{module}.lora_{side}.weight" for module in adapted if module in modules for side in "AB"}
+    for name in sorted(expected ^ (found.keys() - foreign.keys())):
+        raise UserError(f"The adapter {source} and its base model disagree about {name}. Use the base it was made on.")
+    rank, alpha = settings.get("r", 8), settings.get("lora_alpha", 8)
+    alpha *= rank**0.5 if settings.get("use_rslora") else 1
+    targets = [_target(modules[module]) for module in adapted]
+    lora = Lora(rank, alpha, settings.get("lora_dropout") or 0.0, _shortened(targets, config.layers))
+    model = lora.adapt(config.build())
+    factors, params = lora.factors(model.params), tree.flatten(model.params)
+
+    def factor(name: str, path: str, parts: int, index: int) -> Tensor:
+        tensor, shape = found[name](), params[path].shape
+        if tensor.numel() != parts * prod(shape):
+            raise UserError(f"The adapter's {name} has shape {list(tensor.shape)}. Use the base it was made on.")
+        return tensor.chunk(parts)[index].reshape(shape)
+
+    tensors = {
+        path: part for name in foreign.keys() & found for path, part in foreign[name].split(name, found[name]).items()
+    }
+    for module in adapted:
+        for index, target in enumerate(members := modules[module].params):
+            a, b = factors[target]
+            tensors[a] = Stored.of(params[a].shape, partial(factor, f"{module}.lora_A.weight", a, 1, 0))
+            tensors[b] = Stored.of(params[b].shape, partial(factor, f"{module}.lora_B.weight", b, len(members), index))
+    return Adapter(source, lora, lambda: tensors)
+
+
+def write_adapter(folder: Path, weights: Pretrained, dtype: torch.dtype) -> None:
+    config, adapter = weights.config, weights.adapter
+    if adapter is None:
+        raise UserError("This run has no LoRA adapter to export. Leave out --format, for the whole model.")
+    lora, own, modules = adapter.lora, adapter.tensors(), _modules(config)
+    factors, tensors, ranks = lora.factors(config.build().params), {}, {}
+    for path in factors.keys() - {path for each in modules.values() for path in each.params}:
+        raise UserError(f"LoRA on {path} has no equal in PEFT. Leave out --format, for the merged model.")
+    if config.tie and not config.is_classifier and "embed" in own:
+        raise UserError("PEFT cannot hold a trained, tied embedding. Leave out --format, for the merged model.")
+    for module, foreign in modules.items():
+        if not (members := [path for path in foreign.params if path in factors]):
+            continue
+        # A fused module whose parts have an A each gets them stacked, and a B of blocks.
+        stacked = list(dict.fromkeys(factors[path].a for path in members))
+        b = torch.zeros(len(foreign.params), foreign.flat[0], len(stacked), lora.rank)
+        for path in members:
+            b[list(foreign.params).index(path), :, stacked.index(factors[path].a)] = (
+                own[factors[path].b].whole().flatten(0, -2)
+            )
+        tensors[f"{module}.lora_A.weight"] = torch.cat([own[path].whole().flatten(1) for path in stacked])
+        tensors[f"{module}.lora_B.weight"] = b.flatten(0, 1).flatten(1)
+        ranks[module] = len(stacked) * lora.rank
+    named = {full_name(config, name): each for name, each in foreign_tensors(config).items()}
+    saved = sorted({name.rpartition(".")[0] for name, each in named.items() if own.keys() & each.params.keys()})
+    for module in set(saved) & ranks.keys():
+        raise UserError(f"PEFT cannot hold both an adapter and trained weights for {module}. Export the merged model.")
+    everything = {**(weights.tensors() or {}), **own} if saved else {}
+    tensors |= {name: each.join(everything, dtype) for name, each in named.items() if name.rpartition(".")[0] in saved}
+    save_file(
+        {_ROOT + name: x.to(dtype).contiguous() for name, x in tensors.items()}, folder / _WEIGHTS[0], {"format": "pt"}
+    )
+    wider = {re.escape(module): rank for module, rank in ranks.items() if rank != lora.rank}
+    settings: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if config.is_classifier else "CAUSAL_LM",
+        "base_model_name_or_path": weights.source,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "bias": "none",
+        "target_modules": _endings(list(ranks), modules),
+        # PEFT wraps RoBERTa's whole head, and cannot also wrap its parts.
+        "modules_to_save": sorted({re.sub(r"^classifier\..*", "classifier", name) for name in saved}) or None,
+        "rank_pattern": wider,
+        "alpha_pattern": {module: rank * lora.scale for module, rank in wider.items()},
+        "fan_in_fan_out": isinstance(config, Gpt2),
+    }
+    (folder / CONFIG).write_text(json.dumps(settings, indent=2))
+    if config.classes:
+        (folder / _CLASSES).write_text(json.dumps(dict(enumerate(config.classes)), indent=2))
+
+
+def _tensors(source: str) -> dict[str, Callable[[], Tensor]]:
+    if (file := next(filter(None, (model_file(source, name) for name in _WEIGHTS)), None)) is None:
+        raise UserError(f"{source} has no {_WEIGHTS[0]}. Give the folder of a PEFT adapter.")
+    return {name.removeprefix(_ROOT): fetch for name, fetch in open_tensors(file).items()}
+
+
+def _modules(config: Transformer) -> dict[str, Foreign]:
+    """The linear ones, by their full names."""
+    return {
+        full_name(config, name).removesuffix(".weight"): each
+        for name, each in foreign_tensors(config).items()
+        if len(each.shape) == 2 and next(iter(each.params)) not in ("embed", "positions", "types")
+    }
+
+
+def _target(module: Foreign) -> str:
+    first, *others = module.params
+    return "+".join([first, *(path.rpartition(".")[2] for path in others)])
+
+
+def _shortened(targets: list[str], layers: int) -> tuple[str, ...]:
+    """A target that every layer has is named once."""
+    ends = [re.sub(r"^blocks\.\d+\.", "", target) for target in targets]
+    return tuple(
+        dict.fromkeys(end if ends.count(end) == layers else full for full, end in zip(targets, ends, strict=True))
+    )
+
+
+def _endings(chosen: list[str], modules: Mapping[str, Foreign]) -> list[str]:
+    """For each module, the shortest end of its name that only chosen ones share."""
+    others = [f".{module}" for module in modules.keys() - set(chosen)]
+
+    def shortest(module: str) -> str:
+        parts = module.split(".")
+        ends = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+        return next(end for end in ends if not any(other.endswith(f".{end}") for other in others))
+
+    return sorted(set(map(shortest, chosen)))

@@ -1,0 +1,69 @@
+"""One file of a source, on the local disk, under the name that the user knows it by."""
+
+import io
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import IO
+
+from xopen import xopen
+
+from ftrain.core.errors import UserError
+from ftrain.core.files import not_utf8
+from ftrain.data.cache import cached, version
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def suffix(self) -> str:
+        """In lower case, and without that of a compression."""
+        name = PurePath(self.name.lower())
+        return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
+
+    def head(self, size: int) -> bytes:
+        with self.path.open("rb") as raw, self._unpacked(raw) as content:
+            return content.read(size)
+
+    @contextmanager
+    def text(self, raw: IO[bytes]) -> Iterator[IO[str]]:
+        """`raw` is this file, opened by a caller who follows the progress through it."""
+        try:
+            with self._unpacked(raw) as content:
+                yield (text := io.TextIOWrapper(content, "utf-8-sig"))
+                text.detach()
+        except UnicodeDecodeError as error:
+            raise not_utf8(self, error) from error
+
+    def plain(self) -> Path:
+        """For a reader that seeks or maps: the file itself, or if it is compressed, a copy that is not."""
+        with self.path.open("rb") as raw:
+            if raw.read(64) == self.head(64):
+                return self.path
+
+        def unpack(folder: Path) -> None:
+            with self.path.open("rb") as raw, self._unpacked(raw) as content, (folder / "file").open("wb") as out:
+                shutil.copyfileobj(content, out)
+
+        return cached(("unpacked", version(self.path)), unpack) / "file"
+
+    @contextmanager
+    def _unpacked(self, raw: IO[bytes]) -> Iterator[IO[bytes]]:
+        try:
+            yield xopen(raw, "rb", threads=0)
+        except Exception as error:
+            # Each decompressor has errors of its own.
+            foreign = type(error).__module__ != "builtins" and not isinstance(error, ValueError)
+            if foreign or isinstance(error, EOFError) or (isinstance(error, OSError) and not error.errno):
+                raise UserError(f"Cannot unpack {self}: {error}. Copy or fetch it again.") from error
+            raise

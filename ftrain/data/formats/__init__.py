@@ -1,0 +1,1 @@
+"""What kind of file this is, and the records or tokens in it."""

@@ -1,0 +1,108 @@
+"""CSV and TSV as spreadsheets save them: any usual separator, empty rows, and a title above the header."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, Any
+
+from ftrain.data.columns import Columns
+from ftrain.data.formats.record import MAX_RECORD, Record, line_fault
+
+_SEPARATORS, _SAMPLE, _TITLES = "\t,;|", 200, 10
+_READINGS: list[tuple[str, Any]] = [("\t", csv.QUOTE_NONE), *((each, csv.QUOTE_MINIMAL) for each in _SEPARATORS)]
+
+Row = tuple[int, list[str]]
+"""The line on which it starts, and its cells."""
+
+
+@dataclass(frozen=True)
+class Table:
+    separator: str
+    names: list[str]
+    header: int
+    """The header's line; 0 if there is none."""
+    regular: float
+    """The share of the sampled rows that have as many cells as there are names."""
+
+
+def find_table(head: str, columns: Columns) -> Table | None:
+    """The reading of the file's start in which the most columns are known, and then the rows are most alike."""
+    found: list[tuple[int, Table]] = []
+    for separator, quoting in _READINGS:
+        rows = list(islice(_rows(csv.reader(io.StringIO(head), delimiter=separator, quoting=quoting)), _SAMPLE))
+        for index, (line, names) in enumerate(rows[:_TITLES]):
+            # One known word may be a mere cell, if rows as wide come before it.
+            is_widest = all(sum(map(bool, cells)) < max(2, len(names)) for _, cells in rows[:index])
+            if (match := columns.match(names)) and (is_widest or len(match[1]) > 1):
+                found.append((len(match[1]), Table(separator, names, line, _regular(rows[index + 1 :], len(names)))))
+        if columns.classify and not columns.chosen and (table := _text_and_label(rows, separator)):
+            found.append((0, table))
+    return max(found, key=lambda each: (each[0], each[1].regular, len(each[1].names)), default=(0, None))[1]
+
+
+def first_row(head: str) -> list[str]:
+    """Its cells, by whichever separator gives the most."""
+    readings = (next(_rows(csv.reader(io.StringIO(head), delimiter=each)), (0, []))[1] for each in _SEPARATORS)
+    return max(readings, key=len)
+
+
+def _text_and_label(rows: list[Row], separator: str) -> Table | None:
+    """Two columns with no header, or with one of unknown names. The label is the one with fewer values."""
+    pairs = [(line, cells) for line, cells in rows if len(cells) == 2 and all(cells)]
+    if len(pairs) < len(rows) / 2 or not pairs:
+        return None
+    counts = [Counter(cells[column].strip().casefold() for _, cells in pairs) for column in (0, 1)]
+    label = int(len(counts[1]) <= len(counts[0]))
+    line, first = pairs[0][0], pairs[0][1][label].strip().casefold()
+    lone = [name for name, count in counts[label].items() if count == 1]
+    words = [name for name in counts[label] if not name.lstrip("-").isdigit()]
+    is_header = first in lone and first in words and [first] in (lone, words) and len(pairs) > 4
+    names = ["text", "label"] if label else ["label", "text"]
+    return Table(separator, names, line if is_header else 0, _regular(rows, 2))
+
+
+def read_table(file: object, text: IO[str], table: Table, quoted: bool) -> Iterator[Record]:
+    csv.field_size_limit(MAX_RECORD)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(text, delimiter=table.separator, strict=True, quoting=quoting)
+    width, last = len(table.names), 0
+    try:
+        for line, cells in _rows(reader):
+            last = reader.line_num
+            if line <= table.header or cells == table.names:
+                continue
+            if any(cell.strip() for cell in cells[width:]):
+                cause = (
+                    f"the row has {len(cells)} cells, not {width}. Put a cell that holds {table.separator!r} in quotes."
+                )
+                raise line_fault(file, line, cause)
+            yield Record(file, "line", line, dict(zip(table.names, [*cells, *[""] * width], strict=False)))
+    except csv.Error as error:
+        cause = f'the row cannot be read ({error}). Close each quoted cell, and write a quote inside one as "".'
+        raise line_fault(file, last + 1, cause) from None
+
+
+def uses_quotes(text: IO[str], table: Table) -> bool:
+    """Spreadsheets quote the cells of a TSV as of a CSV; in others' files, a quote is only text."""
+    csv.field_size_limit(MAX_RECORD)
+    reader, width = csv.reader(text, delimiter=table.separator, strict=True), len(table.names)
+    try:
+        # A stray quote would swallow whole rows, and with them their separators.
+        return not any("\n" in cell and cell.count("\t") >= width - 1 > 0 for row in reader for cell in row)
+    except csv.Error:
+        return False
+
+
+def _rows(reader: Iterable[list[str]]) -> Iterator[Row]:
+    line = 1
+    for cells in reader:
+        if any(cell.strip() for cell in cells):
+            yield line, cells
+        line = reader.line_num + 1  # type: ignore[attr-defined]
+
+
+def _regular(rows: list[Row], width: int) -> float:
+    return sum(len(cells) == width for _, cells in rows) / len(rows) if rows else 1.0

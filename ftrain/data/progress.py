@@ -1,0 +1,46 @@
+"""Opens a source's files in turn, and shows on standard error how far into them the work is."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO
+
+from rich.console import Console
+from rich.progress import Progress
+
+from ftrain.data.formats.reading import Reader
+
+# A log that is no terminal gets a line this often.
+_LINE_SECONDS = 10.0
+
+
+class Reading:
+    def __init__(self, readers: Sequence[Reader]) -> None:
+        self.readers, self.sizes = readers, [reader.file.path.stat().st_size for reader in readers]
+        self._console = Console(stderr=True, highlight=False)
+        self._bar = Progress(console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._total = sum(self.sizes) or 1
+        self._task = self._bar.add_task("Tokenizing", total=self._total)
+        self._raw: IO[bytes] | None = None
+        self._done, self._said = 0, time.monotonic()
+
+    def __iter__(self) -> Iterator[tuple[Reader, IO[bytes]]]:
+        for reader, size in zip(self.readers, self.sizes, strict=True):
+            with reader.open() as self._raw:
+                yield reader, self._raw
+            self._done += size
+
+    def show(self) -> None:
+        done = min(self._total, self._done + (self._raw.tell() if self._raw and not self._raw.closed else 0))
+        self._bar.update(self._task, completed=done)
+        if self._bar.disable and time.monotonic() - self._said > _LINE_SECONDS:
+            self._console.print(f"Tokenizing: {done / self._total:.0%} of {self._total / 1e6:,.0f} MB")
+            self._said = time.monotonic()
+
+    @contextmanager
+    def shown(self) -> Iterator["Reading"]:
+        if self._bar.disable:
+            yield self
+        else:
+            with self._bar:
+                yield self

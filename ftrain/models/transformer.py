@@ -1,0 +1,85 @@
+"""What the families share: their common sizes, and the chain embed, blocks, head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from torch import Tensor
+
+from ftrain import nn
+from ftrain.core.errors import UserError
+from ftrain.core.model import Model, Piece
+from ftrain.core.param import Param
+from ftrain.core.tree import Tree
+
+MAX_LAYERS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transformer(ABC):
+    is_encoder: ClassVar[bool] = False
+
+    layers: int = 4
+    width: int = 256
+    heads: int = 4
+    ffn: int | None = None
+    vocab: int = 259
+    tie: bool = False
+    dropout: float = 0.0
+    norm_eps: float = 1e-5
+    classes: tuple[str, ...] | None = None
+    """With these names, the head is over them and not over the vocabulary."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name != "dropout" and type(value) in (int, float) and not value > 0:
+                raise UserError(f"The model's {name} must be above 0, not {value}.")
+        if self.layers > MAX_LAYERS:
+            raise UserError(f"layers = {self.layers} is past the limit of {MAX_LAYERS}.")
+        if not 0 <= self.dropout < 1:
+            raise UserError(f"dropout must be at least 0 and below 1, not {self.dropout}.")
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.is_encoder or self.classes is not None
+
+    @property
+    def head_size(self) -> int:
+        if self.width % self.heads:
+            raise UserError(f"heads = {self.heads} must divide width = {self.width}.")
+        return self.width // self.heads
+
+    @abstractmethod
+    def build(self) -> Model: ...
+
+
+def chain(
+    c: Transformer, params: dict[str, Tree[Param]], embed: Callable, block: Callable, head: Callable, ending: Tree[str]
+) -> Model:
+    """The head reads `ending`, and the embedding all that comes before "blocks"."""
+    tables = {name: name for name in list(params)[: list(params).index("blocks")]}
+    each_block = partial(block, c)
+    pieces = [
+        Piece(partial(embed, c), tables, cost=0),
+        *(Piece(each_block, f"blocks.{layer}") for layer in range(c.layers)),
+        Piece(partial(head, c), ending),
+    ]
+    return Model(params, pieces, config=c)
+
+
+def decoder(c: Transformer, params: dict[str, Tree[Param]], embed: Callable, block: Callable, head: Callable) -> Model:
+    """Adds the head's weight. Tying is reading one tensor twice."""
+    if c.classes:
+        params = params | {"head": Param(classes=len(c.classes), embed=c.width)}
+    elif not c.tie:
+        params = params | {"head": Param(vocab=c.vocab, embed=c.width)}
+    return chain(c, params, embed, block, head, {"norm": "norm", "head": "head" if "head" in params else "embed"})
+
+
+def predict(c: Transformer, x: Tensor, head: Tensor, batch: Tree) -> Tree:
+    """A decoder's loss, over classes or the next token."""
+    return (
+        nn.classify(nn.linear(x, head), batch["targets"]) if c.classes else nn.cross_entropy(x, head, batch["targets"])
+    )

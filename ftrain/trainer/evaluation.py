@@ -1,0 +1,42 @@
+"""An exact pass over validation data, for a run under way and for `ftrain eval`."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from ftrain.core.state import State
+from ftrain.data.mixture import Batch
+from ftrain.runtime.step import Step
+from ftrain.trainer import resume
+from ftrain.trainer.job import Job
+from ftrain.trainer.report import Report
+from ftrain.trainer.signals import StopRequest
+
+
+def validate(
+    step: Step, state: State, batches: Iterable[Batch], is_stopped: Callable[[], bool] = lambda: False
+) -> dict[str, float] | None:
+    """The mean of each of the loss's sums, and their "count"; None if it was stopped."""
+    totals: Counter[str] = Counter()
+    for batch in batches:
+        totals.update({name: float(total) for name, total in step.evaluate(state, batch).items() if total.ndim == 0})
+        if is_stopped():
+            return None
+    return {name: total if name == "count" else total / (totals["count"] or math.nan) for name, total in totals.items()}
+
+
+def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int) -> None:
+    stop.quit_on_request()
+    step = job.make_step()
+    means = validate(step, resume.fresh_state(job, step), job.valid_batches())
+    assert means is not None
+    found = {"step": step_number, "targets": int(means.pop("count")), **means}
+    if "accuracy" not in found:
+        found["perplexity"] = math.exp(min(found["loss"], 700))
+    named = {f"valid_{name}": means[name] for name in means}
+    if as_json and step.world.rank == 0:
+        print(json.dumps({name: x if math.isfinite(x) else None for name, x in (found | named).items()}), flush=True)
+    elif not as_json:
+        report = Report(0, 1, quiet=step.world.rank > 0)
+        report.say("  ".join(f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.4f}" for name, x in found.items()))

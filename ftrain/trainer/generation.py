@@ -1,0 +1,45 @@
+"""`ftrain generate`: one process, which holds the whole model with any adapter merged in."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from ftrain.checkpoint.importing import open_weights
+from ftrain.compiler.precision import choose_precision
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.data.tokenizers import BYTES, ByteTokenizer, load_tokenizer
+from ftrain.runtime.generation import CachedDecoder, Sampling
+from ftrain.runtime.runner import choose_backend
+from ftrain.runtime.world import device_type
+from ftrain.trainer.prompting import Prompting
+
+
+def continue_text(
+    run: str,
+    prompt: str,
+    sampling: Sampling,
+    *,
+    chat: bool | None = None,
+    tokenizer: str | None = None,
+    base: str | None = None,
+    compile: bool = False,
+) -> Iterator[str]:
+    weights, device = open_weights(run, base).merged(), device_type()
+    config = weights.config
+    if config.is_classifier:
+        raise UserError(f"{run} is a classifier, which writes no text. Use `ftrain eval`, or export it.")
+    if not (name := tokenizer or weights.tokenizer) and config.vocab > ByteTokenizer.size:
+        raise UserError(
+            f"{run} has no tokenizer, as its ids came ready made. Name the one that made them: --tokenizer."
+        )
+    if (tensors := weights.tensors()) is None:
+        raise UserError(f"{run} has a config and no weights. Give a run's folder.")
+    loaded = load_tokenizer(name or BYTES)
+    as_chat = next(each for each in (chat, weights.chat, loaded.template is not None) if each is not None)
+    prompting = Prompting(loaded, as_chat, config.vocab, weights.hints)
+    ids, model, dtype = prompting.encode(prompt), config.build(), choose_precision("auto", device).compute
+    params = tree.map_with_path(lambda path, _: tensors[path].whole(dtype).to(torch.device(device)), model.params)
+    decoder = CachedDecoder(model, params, choose_backend(compile, device))
+    return prompting.spell(ids, replace(sampling, stop=prompting.stop).continuation(decoder, ids))

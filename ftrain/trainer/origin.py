@@ -1,0 +1,81 @@
+"""What a spec's model starts from: its weights, its tokenizer, and its settings before the data has a say."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ftrain import models
+from ftrain.checkpoint.importing import open_weights, with_adapter
+from ftrain.checkpoint.pretrained import Pretrained, family_of
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.data.tokenizers import BYTES, Tokenizer, load_tokenizer
+from ftrain.models import Transformer
+from ftrain.nn import RopeScaling
+from ftrain.trainer.spec import Spec
+
+_FIXED_BY_WEIGHTS = (
+    "layers",
+    "width",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "ffn",
+    "vocab",
+    "context",
+    "qkv_bias",
+    "qk_norm",
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    spec: Spec
+
+    @cached_property
+    def pretrained(self) -> Pretrained | None:
+        """An adapter that comes with the weights trains on under [lora], and is merged in without it."""
+        weights, lora = self.spec.model.weights, self.spec.lora
+        if lora and lora.weights:
+            return with_adapter(open_weights(weights), lora.weights) if weights else open_weights(lora.weights)
+        if weights is None:
+            return None
+        found = open_weights(weights, self.spec.model.base)
+        return found if lora else found.merged()
+
+    @property
+    def named_tokenizer(self) -> str | None:
+        return self.spec.data.tokenizer or (self.pretrained.tokenizer if self.pretrained else None)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.named_tokenizer or BYTES)
+
+    @cached_property
+    def config(self) -> Transformer:
+        name = self.spec.model.name
+        settings = self.spec.model.model_dump(exclude_none=True, exclude={"name", "weights", "base"})
+        if "rope_scaling" in settings:
+            settings["rope_scaling"] = RopeScaling(**settings["rope_scaling"])
+        if self.pretrained:
+            return self._adjusted(self.pretrained, settings)
+        assert name is not None
+        config = models.named(name)
+        if name not in models.PRESETS and "vocab" not in settings:
+            settings["vocab"] = self.tokenizer.size
+        return models.configure(config, **settings)
+
+    def _adjusted(self, pretrained: Pretrained, settings: dict[str, Any]) -> Transformer:
+        name, source, own = self.spec.model.name, self.spec.model.weights, pretrained.config
+        if name and type(models.named(name)) is not type(own):
+            raise UserError(f"model.name is {name!r}, but {source} is a {family_of(own)} model. Change the name.")
+
+        def shapes(config: Transformer) -> dict[str, tuple[int, ...]]:
+            return {path: param.shape for path, param in tree.flatten(config.build().params).items()}
+
+        for key in (key for key in _FIXED_BY_WEIGHTS if key in settings and hasattr(own, key)):
+            if shapes(replace(own, **{key: settings[key]})) != shapes(own) and pretrained.tensors() is not None:
+                raise UserError(
+                    f"model.{key} is {settings[key]}, but the weights at {source} bring their own. Remove model.{key}."
+                )
+        return models.configure(own, **settings)

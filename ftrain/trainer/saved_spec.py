@@ -1,0 +1,35 @@
+"""The spec that takes a finished run's checkpoint as its model."""
+
+from collections.abc import Sequence
+
+from ftrain.checkpoint.history import require_checkpoint
+from ftrain.checkpoint.manifest import read_manifest
+from ftrain.core.errors import UserError
+from ftrain.trainer.spec import Spec
+from ftrain.trainer.spec_file import spec_from
+
+
+def spec_for_evaluation(run: str, overrides: Sequence[str], base: str | None) -> tuple[Spec, int]:
+    """And the checkpoint's step. The run's layout is dropped, as this may be another machine."""
+    checkpoint = require_checkpoint(run)
+    manifest = read_manifest(checkpoint)
+    if "spec" not in manifest.run:
+        raise UserError(f"{checkpoint} was written by ft.save, so it names no model or data. Read it with ft.load.")
+    saved = manifest.run["spec"]
+    classes = manifest.run["model"].get("classes")
+    table = {
+        "seed": saved["seed"],
+        "out": saved["out"],
+        "model": {
+            "weights": str(checkpoint),
+            **({"classes": classes} if classes else {}),
+            **({"base": base} if base else {}),
+        },
+        "data": {key: value for key, value in saved["data"].items() if key != "tokenizer"}
+        | {"classify": bool(classes)},
+        "train": {"steps": 1, "compile": False},
+    }
+    spec = spec_from(table, overrides)
+    if spec.data.valid is None:
+        raise UserError(f"{run} has no validation data. Give some: data.valid=FILE.")
+    return spec, manifest.step

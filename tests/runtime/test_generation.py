@@ -1,0 +1,52 @@
+from collections import Counter
+
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+import ftrain as ft
+from ftrain.data.tokenizers import load_tokenizer
+from ftrain.runtime.generation import CachedDecoder, Sampling
+from ftrain.trainer.prompting import Prompting
+from tests.support import on_each_rank
+from tests.support.outside import imported, random_transformers_model
+from tests.support.parity import Case
+from tests.support.ranks import on_ranks
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama3", "mistral", "qwen3"])
+def test_greedy_generation_equals_transformers(tmp_path, name):
+    theirs = random_transformers_model(name)
+    theirs.save_pretrained(tmp_path)
+    prompt = [5, 9, 33]
+    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False, eos_token_id=None)
+    assert list(Sampling(30).continuation(CachedDecoder(*imported(tmp_path)), prompt)) == expected[0, 3:].tolist()
+
+
+@pytest.mark.parametrize("mesh", [{"tp": 2, "cp": 2}, {"fsdp": 2, "pp": 2}])
+def test_a_mesh_samples_what_one_process_does(mesh):
+    case, options = Case(lora={"rank": 2}, mesh=mesh), {"temperature": 0.05, "seed": 3}
+    expected = on_each_rank.generated(Case(lora={"rank": 2}), [1, 2, 3], **options)
+    assert on_ranks(4, on_each_rank.generated, case, [1, 2, 3], **options) == [expected] * 4
+    assert len(expected) == 6
+
+
+def test_generation_ends_where_the_positions_do():
+    case = Case("gpt2", {"context": 4})
+    assert len(on_each_rank.generated(case, [1, 2, 3])) == 2
+    with pytest.raises(ft.UserError, match="4 positions"):
+        on_each_rank.generated(case, [1] * 5)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (3, 1.0), (None, 0.7), (5, 0.8)])
+def test_draws_follow_transformers_distribution(top_k, top_p):
+    logits = scores = torch.tensor([[0.3, 2.0, -1.0, 1.5, 0.0, 1.0, 0.9]])
+    for warper in (TemperatureLogitsWarper(1.5), TopKLogitsWarper(top_k or 7), TopPLogitsWarper(top_p)):
+        scores = warper(None, scores)
+    drawn = Counter(Sampling(1, 1.5, top_k, top_p).choose(logits[0], number) for number in range(2000))
+    assert drawn.keys() == set(scores[0].isfinite().nonzero()[:, 0].tolist())
+    assert [drawn[id] / 2000 for id in range(7)] == pytest.approx(scores.softmax(1)[0].tolist(), abs=0.035)
+
+
+def test_a_character_that_spans_tokens_is_streamed_whole():
+    assert list(Prompting(load_tokenizer("bytes"), False, 259, {}).spell([65], "é😀a".encode())) == ["é", "😀", "a"]
