@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PEERS := .venv-peers
 INSTALL := -m pip install --quiet --constraint requirements.lock
 
-.PHONY: demo test lint bench bench-gpu lock
+.PHONY: demo test test-torches lint bench bench-gpu lock
 
 # make demo ARGS="data.train=my_text.txt out=runs/mine"
 demo: $(VENV)/.installed
@@ -12,6 +12,19 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(ARGS)
+
+# The tests on each supported torch, in environments of their own. PyPI's Linux builds take 6 GB each.
+TORCHES ?= 2.11 2.13 newest
+test-torches: $(addprefix test-torch-,$(TORCHES))
+
+test-torch-%: .venv-torch-%/.installed
+	.venv-torch-$*/bin/pytest $(ARGS)
+
+.PRECIOUS: .venv-torch-%/.installed
+.venv-torch-%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --upgrade '$(if $(filter newest,$*),torch,torch==$*.*)' --editable '.[dev]'
+	touch $@
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -34,7 +34,8 @@ def read_huggingface(source: str) -> Pretrained:
     file = Path(source) if alone else model_file(source, "config.json")
     if file is None:
         raise UserError(
-            f"{source} holds no config.json, params.json, adapter or checkpoint. Check the name, or give a model's or a run's folder."
+            f"{source} holds no config.json, params.json, adapter or checkpoint. "
+            "Check the name, or give a model's or a run's folder."
         )
     settings = read_json(file)
     config = from_hf(settings, source)

@@ -54,7 +54,8 @@ def items_of_form(form: Form, reader: Reader, raw: IO[bytes]) -> Iterator[Item]:
     for item in items(reader.records(raw), reader.columns):
         if item.form != form:
             raise item.record.fault(
-                f"the record is {_FORMS[item.form]}, but the source's first is {_FORMS[form]}. Give all the same columns."
+                f"the record is {_FORMS[item.form]}, but the source's first is {_FORMS[form]}. "
+                "Give all the same columns."
             )
         yield item
 

@@ -90,7 +90,10 @@ class Datasets:
             yield f"data.{key}: {count:,} examples in {rows:,} rows, which are {tokens / (rows * seq_len):.0%} full."
             if overlong := sum(part.overlong for part in parts):
                 longest = max(part.examples.longest for part in parts)
-                yield f"data.{key}: {overlong:,} overlong examples are cut to {seq_len:,} tokens. data.seq_len = {longest} would hold all."
+                yield (
+                    f"data.{key}: {overlong:,} overlong examples are cut to {seq_len:,} tokens. "
+                    f"data.seq_len = {longest} would hold all."
+                )
             if skipped := sum(part.examples.skipped for part in parts):
                 yield f"data.{key}: {skipped:,} records have no target, and are left out."
         if self.classes:
@@ -159,7 +162,8 @@ class Datasets:
             if (number := class_number(name, self.classes)) is None:
                 known = ", ".join(self.classes[:20])
                 raise UserError(
-                    f"{place}: the label {name!r:.60} is not among the classes ({known}). Mend it, or set model.classes."
+                    f"{place}: the label {name!r:.60} is not among the classes ({known}). "
+                    "Mend it, or set model.classes."
                 )
             numbers.append(number)
         return numbers

@@ -146,7 +146,8 @@ class _Loop:
             self._save(background=False)
             raise RunError(
                 f"The gradient was not finite in {metrics['skipped_in_a_row']:.0f} steps in a row, so none of them "
-                f"changed the weights, which are saved in {self.checkpoints.history.at(self.state.step)}. Lower optimizer.lr or "
+                f"changed the weights, which are saved in {self.checkpoints.history.at(self.state.step)}. "
+                "Lower optimizer.lr or "
                 "use a wider precision, perhaps with checkpoint.resume set to an earlier step."
             )
         return now

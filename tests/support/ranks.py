@@ -4,7 +4,6 @@ import atexit
 import gc
 import multiprocessing
 import os
-import signal
 import tempfile
 import traceback
 from datetime import timedelta
@@ -44,16 +43,12 @@ class _Pool:
             self.processes.append(process)
         atexit.register(self.close)
 
-    def signal(self, number):
-        for process in self.processes:
-            os.kill(process.pid, number)
-
     def close(self):
         for process in self.processes:
             process.kill()
 
 
-_pools, _MOST_THREADS = {}, 100
+_pools, _MOST_THREADS = {}, 70
 
 
 def on_ranks(size, fn, *args, **kwargs):
@@ -61,7 +56,6 @@ def on_ranks(size, fn, *args, **kwargs):
     if size == 1:
         return [fn(*args, **kwargs)]
     pool = _pools.pop(size, None) or _Pool(size)
-    pool.signal(signal.SIGCONT)
     for pipe in pool.pipes:
         pipe.send((fn, args, kwargs))
     results = {}
@@ -79,6 +73,5 @@ def on_ranks(size, fn, *args, **kwargs):
     if psutil.Process(pool.processes[0].pid).num_threads() > _MOST_THREADS:
         pool.close()
     else:
-        pool.signal(signal.SIGSTOP)
         _pools[size] = pool
     return [results[pipe] for pipe in pool.pipes]
