@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS := .venv-peers
+WORKERS ?= --numprocesses=2 --dist=loadfile
 INSTALL := -m pip install --quiet --constraint requirements.lock
 
 .PHONY: demo test test-torches lint bench bench-gpu lock
@@ -11,14 +12,14 @@ demo: $(VENV)/.installed
 	$(BIN)/ftrain run specs/tiny.toml $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 # The tests on each supported torch, in environments of their own. PyPI's Linux builds take 6 GB each.
 TORCHES ?= 2.11 2.13 newest
 test-torches: $(addprefix test-torch-,$(TORCHES))
 
 test-torch-%: .venv-torch-%/.installed
-	.venv-torch-$*/bin/pytest $(ARGS)
+	.venv-torch-$*/bin/pytest $(WORKERS) $(ARGS)
 
 .PRECIOUS: .venv-torch-%/.installed
 .venv-torch-%/.installed: pyproject.toml
@@ -41,7 +42,7 @@ bench-gpu:
 
 # Pins what is installed. A local version label such as +cpu would tie the lock to one kind of machine.
 lock: $(VENV)/.installed-dev
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > requirements.lock
+	$(BIN)/python -m pip freeze --exclude-editable --all | grep -v ^pip= | sed 's/+.*//' > requirements.lock
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

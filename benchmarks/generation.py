@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ftrain as ft
 from ftrain.checkpoint.importing import open_weights
 from ftrain.runtime.generation import CachedDecoder, Sampling
+from ftrain.runtime.host import fastest_products
 
 
 def compare(name, words, count, rounds):
@@ -22,6 +23,7 @@ def compare(name, words, count, rounds):
     eager, compiled = CachedDecoder(model, params), CachedDecoder(model, params, "inductor")
     contenders = {
         "transformers": lambda: theirs.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist(),
+        "transformers, our host settings": fastest_products()(lambda: contenders["transformers"]()),
         "ftrain": lambda: list(Sampling(count).continuation(eager, prompt)),
         "ftrain --compile": lambda: list(Sampling(count).continuation(compiled, prompt)),
     }
@@ -41,5 +43,5 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     for name in options.models:
-        for words, count in ((2, 64), (100, 128)):
+        for words, count in ((2, 32), (100, 96)):
             compare(name, words, count, options.rounds)

@@ -90,7 +90,7 @@ def exporting(scratch):
 def importing(scratch):
     _, step = ft.compile(model(), ft.optim.sgd(0.1), mesh=ft.mesh(fsdp=2), compile=False)
     return resident_growth(
-        lambda: fill(ft.tree.flatten(step.blank_params()), open_weights(str(scratch / "hf")).tensors())
+        lambda: fill(ft.tree.flatten(step.parameters.blank()), open_weights(str(scratch / "hf")).tensors())
     )
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,16 +23,32 @@ SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A TOML spec.", r
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as mesh.tp=2.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or one checkpoint.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+Hardware = Annotated[str, typer.Option(help="a100, h100, h200, local, or a TOML file of figures.")]
+Code = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Where the run's model is, if it is your own.")]
 Base = Annotated[str | None, typer.Option(help="Where the run's frozen weights are, if they have moved.")]
 
 
 @app.command()
-def run(spec: SpecFile, overrides: Overrides = None) -> None:
+def init(name: Annotated[str, typer.Argument(help="Such as tiny, llama_7b or instructions_lora.")]) -> None:
+    """Write a shipped spec into the current folder."""
+    from ftrain_cli.shipped import copy_spec
+
+    file = copy_spec(name)
+    print(f"Wrote {file}. To train: ftrain run {file}")
+
+
+@app.command()
+def run(
+    spec: SpecFile,
+    overrides: Overrides = None,
+    compile_only: Annotated[bool, typer.Option("--compile-only", help="Warm the compiler's cache, and exit.")] = False,
+) -> None:
     """Train. Starts its own ranks, or joins those of torchrun or Slurm. Run again, it resumes."""
     from ftrain.trainer import launch
     from ftrain.trainer.spec_file import load_spec
 
-    launch.run(lambda: (load_spec(spec, overrides or ()), launch.Task()))
+    task = launch.Task("ftrain.trainer.loop:warm_cache") if compile_only else launch.Task()
+    launch.run(lambda: (load_spec(spec, overrides or ()), task))
 
 
 @app.command()
@@ -39,21 +56,69 @@ def inspect_sharding(
     spec: SpecFile,
     overrides: Overrides = None,
     devices: Annotated[int | None, typer.Option(min=1, help="Plan for this many; fsdp takes the rest.")] = None,
+    hardware: Hardware = "local",
+    tensors: Annotated[str | None, typer.Option(metavar="GLOB", help="List only the paths that match.")] = None,
+    tile: Annotated[str | None, typer.Option(metavar="PATH", help="Draw how this tensor lies on the ranks.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show where each tensor and stage would go, with no ranks and no GPU."""
+    """Show placements, stages, collectives and memory, with no ranks and no GPU."""
     from ftrain.trainer.spec_file import load_spec
 
     checked = load_spec(spec, overrides or ())
-    from ftrain_cli.tables import print_sharding
+    from ftrain_cli.sharding import print_sharding
 
     from ftrain.trainer.inspection import inspect
 
-    found = inspect(checked, devices)
-    if as_json:
-        print(json.dumps(found, indent=2))
-    else:
-        print_sharding(found)
+    with redirect_stdout(sys.stderr):
+        found = inspect(checked, devices, hardware, tensors, tile)
+    print(json.dumps(found, indent=2)) if as_json else print_sharding(found)
+
+
+@app.command()
+def plan(
+    spec: SpecFile,
+    overrides: Overrides = None,
+    devices: Annotated[int | None, typer.Option(min=1, max=1 << 20, help="By default, this machine's.")] = None,
+    hardware: Hardware = "local",
+    measure: Annotated[bool, typer.Option("--measure", help="Time the best few for real, here.")] = False,
+    top: Annotated[int, typer.Option(min=1, help="How many --measure times.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the layouts that fit, by predicted step time."""
+    from ftrain.trainer.spec_file import load_spec
+
+    checked = load_spec(spec, overrides or ())
+    from ftrain_cli.layouts import print_layouts
+
+    from ftrain.trainer.planning import rank_layouts
+
+    with redirect_stdout(sys.stderr):
+        found = rank_layouts(checked, devices, hardware, top * measure, lambda text: print(printable(text)))
+    print(json.dumps(found, indent=2)) if as_json else print_layouts(found)
+
+
+@app.command()
+def verify(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="A TOML spec, or a folder that --save wrote.")],
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=1)] = 2,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="Of a tensor's norm; 0 compares hashes.")] = None,
+    save: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep each layer's statistics and hashes.")] = None,
+    tensors: Annotated[bool, typer.Option("--tensors", help="Have --save keep the values too.")] = False,
+    against: Annotated[Path | None, typer.Option(metavar="DIR", help="Compare with what --save kept.")] = None,
+) -> None:
+    """Check the spec's layout, precision and compilation against one eager fp32 process."""
+    from ftrain.trainer import launch
+    from ftrain.trainer.spec_file import load_spec
+
+    if tensors and not save:
+        raise UserError("--tensors adds to what --save keeps. Give --save DIR too.")
+    if against and spec.is_dir():
+        from ftrain.trainer.verifying.task import compare_saved
+
+        return compare_saved(spec, against, tolerance)
+    options = {"steps": steps, "tolerance": tolerance, "save": save, "tensors": tensors, "against": against}
+    launch.run(lambda: (load_spec(spec, overrides or ()), launch.Task("ftrain.trainer.verifying.task:verify", options)))
 
 
 @app.command()
@@ -72,14 +137,16 @@ def prepare(
 
 
 @app.command("eval")
-def evaluate(run: Run, overrides: Overrides = None, as_json: AsJson = False, base: Base = None) -> None:
+def evaluate(
+    run: Run, overrides: Overrides = None, as_json: AsJson = False, base: Base = None, model: Code = None
+) -> None:
     """Loss, and perplexity or accuracy, on all of data.valid."""
     from ftrain.trainer import launch
 
     def make_spec() -> tuple[Any, launch.Task]:
         from ftrain.trainer.saved_spec import spec_for_evaluation
 
-        spec, step = spec_for_evaluation(run, overrides or (), base)
+        spec, step = spec_for_evaluation(run, overrides or (), base, model)
         options = {"as_json": as_json, "step_number": step}
         return spec, launch.Task("ftrain.trainer.evaluation:evaluate_run", options, training=False)
 
@@ -98,6 +165,7 @@ def generate(
     chat: Annotated[bool | None, typer.Option("--chat/--raw", help="By default, as the run's data was.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="In place of the run's own.")] = None,
     base: Base = None,
+    model: Code = None,
     compile: Annotated[bool, typer.Option("--compile", help="Slower to start, faster for each token.")] = False,
 ) -> None:
     """Print a continuation as it is made."""
@@ -105,7 +173,9 @@ def generate(
     from ftrain.trainer.generation import continue_text
 
     sampling, console = Sampling(max_tokens, temperature, top_k, top_p, seed), plain_console()
-    for text in continue_text(run, prompt, sampling, chat=chat, tokenizer=tokenizer, base=base, compile=compile):
+    for text in continue_text(
+        run, prompt, sampling, chat=chat, tokenizer=tokenizer, base=base, code=model, compile=compile
+    ):
         print(printable(text), end="", flush=True)
     console.print()
 
@@ -116,11 +186,12 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     format: Annotated[str, typer.Option(help="hf (Hugging Face, adapters merged), peft or llmc.")] = "hf",
     base: Base = None,
+    model: Code = None,
 ) -> None:
     """Write weights that other tools load."""
     from ftrain.checkpoint import exporting
 
-    plain_console().print(printable(f"Exported step {exporting.export(run, folder, format, base)} to {folder}."))
+    plain_console().print(printable(f"Exported step {exporting.export(run, folder, format, base, model)} to {folder}."))
 
 
 def main() -> None:

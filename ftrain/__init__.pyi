@@ -16,8 +16,12 @@ from .core.param import normal as normal
 from .core.param import uniform as uniform
 from .core.primitive import constrain as constrain
 from .core.state import State as State
+from .models.modules import from_module as from_module
 from .runtime.api import compile as compile
 from .runtime.api import mesh as mesh
 from .runtime.batches import data_rank as data_rank
 from .runtime.batches import place as place
 from .runtime.generation import generate as generate
+from .runtime.parameters import whole as whole
+from .runtime.step import Step as Step
+from .trainer.api import from_spec as from_spec

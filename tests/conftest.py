@@ -7,6 +7,8 @@ pytest.register_assert_rewrite("tests.support")
 
 _cache = tempfile.TemporaryDirectory()
 os.environ.update(FTRAIN_CACHE=_cache.name, HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
+# Two workers share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):

@@ -17,16 +17,23 @@ from ftrain.checkpoint.meta import PARAMS, read_meta
 from ftrain.checkpoint.pretrained import Adapter, Pretrained, Tensors, config_from, lora_from
 from ftrain.checkpoint.reading import Stored
 from ftrain.checkpoint.storage import is_local, locate
+from ftrain.checkpoint.trust import require_trusted, trust
 from ftrain.core.errors import UserError
 from ftrain.core.files import model_file, read_json
+from ftrain.core.user_code import anchored_code
 from ftrain.data.tokenizers import tokenizer_file
+from ftrain.models import Transformer
+from ftrain.models.own import OwnModel
 
 
-def open_weights(source: str, base: str | None = None) -> Pretrained:
-    """`base` is where the weights under an adapter, or a run's frozen ones, are if they have moved."""
+def open_weights(source: str, base: str | None = None, code: str | None = None) -> Pretrained:
+    """`base` is where the weights under an adapter, or a run's frozen ones, are if they have moved.
+
+    `code` is where the model of a run is, if that is a user's own.
+    """
     location, path = locate(source), Path(source)
     if checkpoint := newest_checkpoint(location):
-        return read_checkpoint(checkpoint, base)
+        return read_checkpoint(checkpoint, base, code)
     if not is_local(location):
         raise UserError(f"There is no checkpoint at {source}. Other tools' weights must be local, or on the hub.")
     if path.is_file() and path.suffix.lower() != ".json":
@@ -42,24 +49,27 @@ def open_weights(source: str, base: str | None = None) -> Pretrained:
 
 def with_adapter(base: Pretrained, source: str) -> Pretrained:
     base = base.merged()
+    if not isinstance(base.config, Transformer):
+        raise UserError(f"{source} is a PEFT adapter, which fits no model of your own.")
     config = peft.config_under(source, base.config)
     tokenizer = source if tokenizer_file(source) else base.tokenizer
     adapter = peft.read_adapter(source, config)
     return replace(base, config=config, tensors=lambda: base.tensors_for(config), tokenizer=tokenizer, adapter=adapter)
 
 
-def read_checkpoint(folder: UPath, base: str | None = None) -> Pretrained:
+def read_checkpoint(folder: UPath, base: str | None = None, code: str | None = None) -> Pretrained:
     manifest = read_manifest(folder)
     run = manifest.run
     if "model" not in run:
         raise UserError(f"{folder} was written by ft.save, so it does not say what its model is. Read it with ft.load.")
-    own = _params(folder, manifest)
+    own, config = _params(folder, manifest), config_from(run["model"])
+    if isinstance(config, OwnModel):
+        config = replace(config, name=anchored_code(code, Path.cwd()) if code else config.name)
+        trust(config.name) if code else require_trusted(config.name, folder)
     frozen = cache(lambda: frozen_tensors(folder, manifest, base))
     copy = _history(folder).tokenizer_at(run.get("identity", {}).get("data.tokenizer", "none"))
     tokenizer = str(copy) if run["tokenizer"] and is_local(copy) and copy.is_dir() else run["tokenizer"]
-    whole = Pretrained(
-        config_from(run["model"]), lambda: {**frozen(), **own}, tokenizer, run["hints"], chat=run.get("chat")
-    )
+    whole = Pretrained(config, lambda: {**frozen(), **own}, tokenizer, run["hints"], chat=run.get("chat"))
     if lora := lora_from(run.get("lora")):
         source = None if run["base"]["kept"] else base or run["base"]["source"]
         return replace(whole, tensors=frozen, source=source, adapter=Adapter(None, lora, lambda: own))

@@ -94,9 +94,8 @@ def read_adapter(source: str, config: Transformer) -> Adapter:
     return Adapter(source, lora, lambda: tensors)
 
 
-def write_adapter(folder: Path, weights: Pretrained, dtype: torch.dtype) -> None:
-    config, adapter = weights.config, weights.adapter
-    if adapter is None:
+def write_adapter(folder: Path, config: Transformer, weights: Pretrained, dtype: torch.dtype) -> None:
+    if (adapter := weights.adapter) is None:
         raise UserError("This run has no LoRA adapter to export. Leave out --format, for the whole model.")
     lora, own, modules = adapter.lora, adapter.tensors(), _modules(config)
     factors, tensors, ranks = lora.factors(config.build().params), {}, {}

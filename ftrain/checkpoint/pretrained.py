@@ -9,10 +9,13 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from ftrain.checkpoint.reading import Stored
-from ftrain.models import FAMILIES, Transformer
+from ftrain.models import FAMILIES, Config
 from ftrain.models.adapters import ROOT, Factors, Lora
+from ftrain.models.own import OwnModel
 
 Tensors = Mapping[str, Stored]
+
+_KINDS: dict[str, type[Config]] = {**FAMILIES, "own": OwnModel}
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Pretrained:
-    config: Transformer
+    config: Config
     tensors: Callable[[], Tensors | None]
     """By our paths; None for a config alone. It may download, which the config did not need."""
     tokenizer: str | None = None
@@ -54,7 +57,7 @@ class Pretrained:
 
         return replace(self, tensors=tensors, source=adapter.source, adapter=None)
 
-    def tensors_for(self, config: Transformer) -> Tensors | None:
+    def tensors_for(self, config: Config) -> Tensors | None:
         """Those that suit `config`, which may have untied the head, or want one for other classes."""
         if (tensors := self.tensors()) is None:
             return None
@@ -67,16 +70,16 @@ class Pretrained:
         return {"head": tensors["embed"], **tensors} if self.config.tie and not config.tie else tensors
 
 
-def family_of(config: Transformer) -> str:
-    return next(name for name, family in FAMILIES.items() if isinstance(config, family))
+def family_of(config: Config) -> str:
+    return next(name for name, family in _KINDS.items() if isinstance(config, family))
 
 
-def describe(config: Transformer) -> dict[str, Any]:
+def describe(config: Config) -> dict[str, Any]:
     return {"family": family_of(config), **asdict(config)}
 
 
-def config_from(description: Mapping[str, Any]) -> Transformer:
-    return TypeAdapter(FAMILIES[description["family"]]).validate_python(description)
+def config_from(description: Mapping[str, Any]) -> Config:
+    return TypeAdapter(_KINDS[description["family"]]).validate_python(description)
 
 
 def lora_from(description: Mapping[str, Any] | None) -> Lora | None:

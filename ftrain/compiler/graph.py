@@ -6,17 +6,20 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from ftrain.core.errors import UserError
-from ftrain.core.torch_internals import VALUE_DEPENDENT, FakeTensorMode, collectives, mutates
+from ftrain.core.torch_internals import FakeTensorMode, collectives, mutates
 
 aten = torch.ops.aten
+
+CAUSE, REDONE = "cause", "redone"
+"""Keys of a node's meta: why a collective is there, and that a backward graph repeats the node."""
 
 Source = tuple[str, Any]
 """Where an argument is found when a graph runs: a group of tensors, and an index or key into it."""
@@ -95,6 +98,7 @@ class Trace:
                 for argument in node.all_input_nodes:
                     copy(argument)
                 copies[node] = graph.node_copy(node, copies.__getitem__)
+                copies[node].meta[REDONE] = node in late
             return copies[node]
 
         for node in sorted(needed, key=self.order.__getitem__):
@@ -120,15 +124,9 @@ def trace(
         with _without_collection():
             return make_fx(lambda flat: list(function(*flat)), decompositions, "fake")(arguments)
 
-    try:
-        module = record(fn)
-        if not keep_mutation and any(mutates(node.target) for node in module.graph.nodes):
-            module = record(torch.func.functionalize(lambda *flat, impure=module: impure(list(flat))))
-    except (*VALUE_DEPENDENT, GuardOnDataDependentSymNode) as error:
-        raise UserError(
-            f"{name} lets a tensor's values decide a Python branch or a shape (if, .item(), x[mask]), "
-            "so it cannot be compiled. Use torch.where, or multiply by a mask."
-        ) from error
+    module = record(fn)
+    if not keep_mutation and any(mutates(node.target) for node in module.graph.nodes):
+        module = record(torch.func.functionalize(lambda *flat, impure=module: impure(list(flat))))
     _simplify(module.graph, merge=not keep_mutation)
     nodes = list(module.graph.nodes)
     for node in nodes:
@@ -138,6 +136,16 @@ def trace(
                 "on the mesh. Use ft.nn.dropout or ft.keys with the piece's key."
             )
     return Trace(module, [node for node in nodes if node.op == "placeholder"], _flat(nodes[-1].args))
+
+
+@contextmanager
+def because(cause: str) -> Iterator[None]:
+    """While tracing: gives the nodes made in the block this cause, unless they have one."""
+    mode: Any = get_proxy_mode()
+    before = next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
+    yield
+    for node in takewhile(lambda node: node is not before, reversed(mode.tracer.graph.nodes)) if mode else ():
+        node.meta.setdefault(CAUSE, cause)
 
 
 @contextmanager

@@ -12,13 +12,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
+from ftrain.compiler.graph import because
 from ftrain.compiler.kernels import collectives
 from ftrain.compiler.kernels.attention import attend_in_blocks
 from ftrain.compiler.kernels.collectives import Group
 from ftrain.compiler.kernels.fp8 import Fp8Linear
 from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
 from ftrain.compiler.plan import Plan
+from ftrain.compiler.rules import STORAGE
 from ftrain.compiler.tensor_parallel import WHOLE, TensorParallel
+from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import IGNORED
 from ftrain.nn.attention import attend
 
@@ -53,7 +56,8 @@ class _GatherRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return collectives.start_scatter(gradient.float(), ctx.group)(), None
+        with because("the gradient of attention"):
+            return collectives.start_scatter(gradient.float(), ctx.group)(), None
 
 
 class Lowering(TorchFunctionMode):
@@ -73,9 +77,16 @@ class Lowering(TorchFunctionMode):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._rules.get(func, func)(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "an operator")
+        name += f"({args[1]!r})" if func is nn.constrain and len(args) > 1 else ""
+        self.tp.cause = name
+        with because(name if func in self._rules else f"DTensor, unasked, for {name}"):
+            return self._rules.get(func, func)(*args, **(kwargs or {}))
 
     def constrain(self, x: Tensor, axes: str) -> Tensor:
+        known = {"batch", "seq", "_", *STORAGE, *(a for each in self.plan.tensors.values() for a in each.param.axes)}
+        for axis in sorted(set(axes.split()) - known):
+            raise UserError(f'{unknown("axis in constrain", axis, known)} An axis that no Param has is "_".')
         return self.tp.constrain(nn.constrain(x, axes), axes.split())
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, inputs: int = 1) -> Tensor:
@@ -140,15 +151,19 @@ class Lowering(TorchFunctionMode):
         return self.tp.placed(total, WHOLE, ()), *counts  # type: ignore[return-value]
 
     def _whole_row(self, x: Tensor) -> Tensor:
-        """[batch, seq, ...] from every cp rank, in the order of positions."""
-        if self.site.cp is None:
-            return x
-        length = x.shape[1] * self.plan.mesh.cp
-        parts: dict[int, Tensor] = {}
-        for index, share in enumerate(_GatherRows.apply(x, self.site.cp)):
-            spans = self.plan.spans(length, index)
-            parts |= dict(zip((span.start for span in spans), share.chunk(len(spans), 1), strict=True))
-        return torch.cat([parts[start] for start in sorted(parts)], 1)
+        return whole_row(self.plan, self.site.cp, x)
+
+
+def whole_row(plan: Plan, cp: Group | None, x: Tensor) -> Tensor:
+    """[batch, seq, ...] from every cp rank, in the order of positions."""
+    if cp is None:
+        return x
+    length = x.shape[1] * plan.mesh.cp
+    parts: dict[int, Tensor] = {}
+    for index, share in enumerate(_GatherRows.apply(x, cp)):
+        spans = plan.spans(length, index)
+        parts |= dict(zip((span.start for span in spans), share.chunk(len(spans), 1), strict=True))
+    return torch.cat([parts[start] for start in sorted(parts)], 1)
 
 
 def _fp8_linear(x: Tensor, weight: Tensor, inputs: int) -> Tensor:

@@ -17,6 +17,7 @@ from ftrain.compiler.graph import (
     Trace,
     ancestors,
     aten,
+    because,
     is_view,
     producer,
     trace,
@@ -26,6 +27,7 @@ from ftrain.compiler.lowering import IdRange, Lowering, Site, decompositions
 from ftrain.compiler.mesh import split_dim
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.tensor_parallel import SUMMAND, WHOLE, TensorParallel, placement_of, settled
+from ftrain.compiler.users_code import users_code
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Piece
@@ -63,6 +65,16 @@ class PieceGraphs:
     fresh: Sequence[int]
     added: Sequence[int]
     id_ranges: Sequence[tuple[int, IdRange]]
+
+
+def microbatch_like(plan: Plan, batch: Tree, rows: int, whole_rows: bool = False) -> Tree[Value]:
+    """`rows` of `batch`, whose leaves have a shape and a dtype, as a cp rank sees them."""
+
+    def one(x: Value | Tensor) -> Value:
+        shape = (rows, *(size // (1 if whole_rows else plan.mesh.cp) for size in x.shape[1:2]), *x.shape[2:])
+        return Value(shape, shape, x.dtype)
+
+    return tree.map(one, batch)
 
 
 def trace_pieces(plan: Plan, site: Site, batch: Tree[Value], microbatches: int, train: bool) -> list[PieceGraphs]:
@@ -190,12 +202,15 @@ class _Tracer:
         x, weights = tree.refill(self.x, leaves), leaves[len(local_x) :]
         with lowering:
             params = tree.map(weights.__getitem__, self.slots)
-            result = self.piece.fn(params, x, tree.refill(self.batch, batch), key if self.train else None)
+            with users_code(f"The piece {self.piece.name}"):
+                result = self.piece.fn(params, x, tree.refill(self.batch, batch), key if self.train else None)
         self.id_ranges = [(i, limits) for ids, limits in lowering.lookups for i, t in enumerate(batch) if t is ids]
 
         result = self._checked(result)
         places = tree.map(lambda y: WHOLE if self.last else settled(placement_of(y)), result)
-        local = tree.map(lambda y, place: tp.local(y, place).contiguous(), result, places)
+        tp.cause = "the piece's result"
+        with because(tp.cause):
+            local = tree.map(lambda y, place: tp.local(y, place).contiguous(), result, places)
         self.outputs = tree.map(
             lambda y, part, place: Value(tuple(y.shape), tuple(part.shape), y.dtype, place, y.requires_grad),
             result,

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from math import prod
 
 from ftrain.compiler import stages
@@ -73,6 +74,14 @@ class Plan:
         most = self.microbatch or (share if self.mesh.pp == 1 else max(1, share // (4 * self.mesh.pp)))
         size = next(size for size in range(min(most, share), 0, -1) if share % size == 0)
         return share // size, size
+
+    def piece_name(self, piece: int) -> str:
+        """The path under which its parameters are, such as "blocks.3"; or else its function's name."""
+        paths = [path.split(".") for path in self.reads[piece] if not path.startswith("lora.")]
+        shared = ".".join(
+            names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+        )
+        return shared or self.model.pieces[piece].name
 
     def spans(self, length: int, index: int) -> list[range]:
         """The positions of a row that the rank at cp coordinate `index` holds.

@@ -6,6 +6,7 @@ deadlock, even if every send blocks until it is received.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 
 from ftrain.core.errors import UserError, unknown
@@ -43,6 +44,7 @@ class Transfer:
         return self.work.stage + (-1 if self.work.backward else 1)
 
 
+@lru_cache(maxsize=8)
 def timeline(schedule: str, ranks: int, stages: int, microbatches: int, train: bool) -> list[Work | Transfer]:
     """Stage s runs on rank s % ranks. A backward pass is taken to last twice as long as a forward one."""
     started = {backward: [0] * stages for backward in (False, True)}

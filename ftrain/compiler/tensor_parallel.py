@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from ftrain.compiler.graph import because
 from ftrain.compiler.mesh import leaves_a_rank_empty
 from ftrain.core.box import Box
 
@@ -35,13 +36,16 @@ class _Convert(torch.autograd.Function):
     """DTensor's own conversions differ between releases in where they put a gradient, so it is stated."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Callable[[Any], Tensor], back: Callable[[Any], Tensor]) -> Tensor:
-        ctx.back = back
+    def forward(
+        ctx: Any, x: Tensor, there: Callable[[Any], Tensor], back: Callable[[Any], Tensor], cause: str
+    ) -> Tensor:
+        ctx.back, ctx.cause = back, cause
         return there(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back(gradient), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        with because(f"the gradient of {ctx.cause}"):
+            return ctx.back(gradient), None, None, None
 
 
 class TensorParallel:
@@ -50,6 +54,7 @@ class TensorParallel:
     def __init__(self, mesh: DeviceMesh | None, axes: Sequence[str]) -> None:
         self.mesh, self.axes = mesh, axes
         self.size, self.index = (mesh.size(), mesh.get_local_rank()) if mesh else (1, 0)
+        self.cause = ""
         self._shared: dict[int, tuple[Tensor, Tensor]] = {}
 
     def box(self, shape: Sequence[int], placement: Placement) -> Box:
@@ -77,13 +82,13 @@ class TensorParallel:
             found: Any = self.wrap(local, gradient or placement, x.shape)
             return found if defer else found.redistribute(placements=[settled(placement_of(x))])
 
-        return _Convert.apply(x, lambda x: self.unwrap(x, placement), back)
+        return _Convert.apply(x, lambda x: self.unwrap(x, placement), back, self.cause)
 
     def placed(self, local: Tensor, placement: Placement, shape: Sequence[int]) -> Tensor:
         if self.mesh is None:
             return local
         return _Convert.apply(
-            local, lambda x: self.wrap(x, placement, shape), lambda dy: self.unwrap(dy, settled(placement))
+            local, lambda x: self.wrap(x, placement, shape), lambda dy: self.unwrap(dy, settled(placement)), self.cause
         )
 
     def shared(self, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from ftrain.compiler.graph import Graph, Source, Trace, ancestors, trace, value
 from ftrain.compiler.mesh import Layout, Mesh, split_dim
+from ftrain.compiler.shared_work import run_sharing
 from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.core import keys, tree
 from ftrain.core.box import Box
@@ -218,7 +219,7 @@ class _Cutter:
                     for x, slot in zip(local[: len(logical.reads)], slots, strict=False)
                 ]
                 with implicit_replication():
-                    return finish(logical.module(*arguments), [local[index] for index in extras])
+                    return finish(run_sharing(logical, arguments), [local[index] for index in extras])
 
             examples = [(self.where.box(slot).sizes, slot.dtype) for slot in slots]
             traced = trace("The optimizer", local_work, examples, self.where.device, keep_mutation=True)

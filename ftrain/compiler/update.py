@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ftrain.compiler.plan import Plan, TensorPlan
 from ftrain.compiler.treewise import Slot, TreeProgram, Where, compile_treewise
+from ftrain.compiler.users_code import users_code
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.tree import Tree
@@ -30,7 +31,8 @@ def first_metrics(plan: Plan) -> dict[str, float]:
 
 def compile_init(plan: Plan, optimizer: Transform, where: Where) -> TreeProgram:
     def init(given: Tree) -> Tree:
-        return {"opt": optimizer.init(_widened(given["params"]))}
+        with users_code("The optimizer's init"):
+            return {"opt": optimizer.init(_widened(given["params"]))}
 
     return compile_treewise(init, {"params": _trainable(plan)}, lambda *each: _slot_for(plan, *each), where)
 
@@ -48,7 +50,10 @@ def compile_update(
         grads = tree.map(lambda g: g.float() * share, given["grads"])
         norm = global_norm(grads)
         finite = norm.isfinite()
-        updates, following = optimizer.update(grads, state, params)
+        with users_code("The optimizer's update"):
+            updates, following = optimizer.update(grads, state, params)
+        if tree.flatten(updates).keys() != tree.flatten(params).keys():
+            raise UserError("The optimizer's update must return (updates, state), with an update for each gradient.")
         if tree.flatten(following).keys() != tree.flatten(state).keys():
             raise UserError("The optimizer's update must return a state with the same paths as its init gave.")
         rates = [rate for path, rate in tree.flatten(following).items() if tree.matches(path, ["lr", "*.lr"])]

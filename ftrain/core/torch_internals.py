@@ -44,6 +44,25 @@ def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> No
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
 
+def start_fake_process_group(size: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+
+
+def forget_meshes() -> None:
+    """DTensor's caches take a new mesh for an equal one whose process groups are gone."""
+    from torch.distributed.tensor import _redistribute, debug
+
+    debug._clear_sharding_prop_cache()
+    _redistribute.clear_redistribute_planner_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
 def backend_named(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 

@@ -5,7 +5,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, reduce
 from typing import Any, TypeAlias, TypeVar
 
 Leaf = TypeVar("Leaf")
@@ -48,6 +48,15 @@ def _collect(tree: Tree, path: str, found: dict[str, Any]) -> None:
             _collect(child, f"{stem}{key}", found)
         elif child is not None:
             found[f"{stem}{key}"] = child
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Tree]:
+    """Dicts in dicts, whose leaves have these paths."""
+    root: dict[str, Tree] = {}
+    for path, leaf in flat.items():
+        *branches, name = path.split(".")
+        reduce(lambda inner, branch: inner.setdefault(branch, {}), branches, root)[name] = leaf
+    return root
 
 
 def leaves(tree: Tree) -> list[Any]:

@@ -13,12 +13,11 @@ from platformdirs import user_cache_path
 
 def cached(key: object, make: Callable[[Path], object]) -> Path:
     """The folder for `key`, which `make` fills if there is none yet. Other processes wait for it."""
-    root = Path(os.environ.get("FTRAIN_CACHE") or user_cache_path("ftrain")) / "data"
-    folder = root / xxhash.xxh3_128_hexdigest(repr(key).encode())
+    folder = _folder(key)
     if folder.exists():
         return folder
     # The cache holds the user's text in another form, so it is theirs alone to read.
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     partial = folder.with_suffix(".partial")
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
@@ -33,6 +32,15 @@ def cached(key: object, make: Callable[[Path], object]) -> Path:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+def is_cached(key: object) -> bool:
+    return _folder(key).exists()
+
+
+def _folder(key: object) -> Path:
+    root = Path(os.environ.get("FTRAIN_CACHE") or user_cache_path("ftrain"))
+    return root / "data" / xxhash.xxh3_128_hexdigest(repr(key).encode())
 
 
 def version(path: Path) -> tuple[object, ...]:

@@ -10,12 +10,14 @@ from ftrain.models.bert import Bert
 from ftrain.models.gpt2 import Gpt2
 from ftrain.models.llama import Llama
 from ftrain.models.presets import FAMILIES, PRESETS
-from ftrain.models.transformer import Transformer
+from ftrain.models.regression import mlp
+from ftrain.models.transformer import Config, Transformer
 
 __all__ = [
     "FAMILIES",
     "PRESETS",
     "Bert",
+    "Config",
     "Gpt2",
     "Llama",
     "Transformer",
@@ -24,6 +26,7 @@ __all__ = [
     "gpt2",
     "llama",
     "lora",
+    "mlp",
     "named",
     "preset",
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -61,7 +61,7 @@ class Lora:
                 raise UserError(f'The LoRA target {target!r} matches no matrix. Choose from: {names}; or "{ALL}".')
             for path in paths:
                 for member in [path, *(path[: path.rfind(".") + 1] + name for name in others)]:
-                    if member not in matrices or _sides(matrices[member])[1] != _sides(matrices[path])[1]:
+                    if member not in matrices or matrices[member].sides[1] != matrices[path].sides[1]:
                         raise UserError(f"The LoRA target {target!r} needs a matrix {member} with {path}'s inputs.")
                     found[member] = Factors(f"{ROOT}.{path}.a", f"{ROOT}.{member}.b")
         return {path: found[path] for path in matrices if path in found}
@@ -70,11 +70,12 @@ class Lora:
         if not isinstance(model.params, Mapping) or ROOT in model.params:
             raise UserError(f"LoRA needs a model whose parameters are a dict with no {ROOT!r} in it yet.")
         factors, declared = self.factors(model.params), tree.flatten(model.params)
-        params: dict[str, Tree] = dict(model.params)
+        added = {}
         for path, (a, b) in factors.items():
-            outputs, inputs = _sides(declared[path])
-            _insert(params, a, Param(uniform(prod(inputs.values()) ** -0.5), rank=self.rank, **inputs))
-            _insert(params, b, Param(0.0, **outputs, rank=self.rank))
+            outputs, inputs = declared[path].sides
+            added[a] = Param(uniform(prod(inputs.values()) ** -0.5), rank=self.rank, **inputs)
+            added[b] = Param(0.0, **outputs, rank=self.rank)
+        params = {**model.params, **tree.nested(added)}
         paths = tree.map_with_path(lambda path, _: path, model.params)
         wrap = cache(self._wrapped)
 
@@ -135,15 +136,3 @@ class _Adapting(TorchFunctionMode):
 
     def _merged(self, x: Any) -> Any:
         return self.settings.merged(x, *self.factors[id(x)]) if id(x) in self.factors else x
-
-
-def _sides(param: Param) -> tuple[dict[str, int], dict[str, int]]:
-    """Its output axes and its input axes. A weight that makes "embed" takes all its others."""
-    axes = list(zip(param.axes, param.shape, strict=True))
-    cut = 1 if param.axes[0] == "embed" else -1
-    return dict(axes[:cut]), dict(axes[cut:])
-
-
-def _insert(params: dict[str, Tree], path: str, param: Param) -> None:
-    *branches, name = path.split(".")
-    reduce(lambda inner, branch: inner.setdefault(branch, {}), branches, params)[name] = param

@@ -18,19 +18,32 @@ MAX_LAYERS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transformer(ABC):
+class Config(ABC):
+    """What a trainer needs to know of any model that takes tokens."""
+
     is_encoder: ClassVar[bool] = False
 
+    vocab: int = 259
+    tie: bool = False
+    classes: tuple[str, ...] | None = None
+    """With these names, the head is over them and not over the vocabulary."""
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.is_encoder or self.classes is not None
+
+    @abstractmethod
+    def build(self) -> Model: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transformer(Config):
     layers: int = 4
     width: int = 256
     heads: int = 4
     ffn: int | None = None
-    vocab: int = 259
-    tie: bool = False
     dropout: float = 0.0
     norm_eps: float = 1e-5
-    classes: tuple[str, ...] | None = None
-    """With these names, the head is over them and not over the vocabulary."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -42,17 +55,10 @@ class Transformer(ABC):
             raise UserError(f"dropout must be at least 0 and below 1, not {self.dropout}.")
 
     @property
-    def is_classifier(self) -> bool:
-        return self.is_encoder or self.classes is not None
-
-    @property
     def head_size(self) -> int:
         if self.width % self.heads:
             raise UserError(f"heads = {self.heads} must divide width = {self.width}.")
         return self.width // self.heads
-
-    @abstractmethod
-    def build(self) -> Model: ...
 
 
 def chain(

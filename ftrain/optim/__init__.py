@@ -1,20 +1,27 @@
 """Optimizers as chains of pure transforms over the whole logical tree."""
 
-from ftrain.optim.optimizers import NO_DECAY, adamw, clip_by_global_norm, sgd
+from ftrain.optim.optimizers import NO_DECAY, adamw, agd, clip_by_global_norm, descend, sgd
+from ftrain.optim.orthogonal import muon
 from ftrain.optim.schedules import Schedule, constant, cosine, linear, wsd
-from ftrain.optim.transform import Transform, chain, global_norm, tree_sum
+from ftrain.optim.transform import Transform, averaged, by_path, chain, ema, global_norm, tree_sum
 
 __all__ = [
     "NO_DECAY",
     "Schedule",
     "Transform",
     "adamw",
+    "agd",
+    "averaged",
+    "by_path",
     "chain",
     "clip_by_global_norm",
     "constant",
     "cosine",
+    "descend",
+    "ema",
     "global_norm",
     "linear",
+    "muon",
     "sgd",
     "tree_sum",
     "wsd",

@@ -1,4 +1,4 @@
-"""Clipping, AdamW and SGD, each equal to its namesake in torch."""
+"""Clipping, AdamW and SGD, each equal to its namesake in torch; and AGD."""
 
 from collections.abc import Callable, Sequence
 
@@ -58,6 +58,31 @@ def sgd(
         return velocity, {"velocity": velocity}
 
     return descend("sgd", direction, ("velocity",) if momentum else (), lr, weight_decay, no_decay)
+
+
+def agd(
+    lr: float | Schedule,
+    betas: Sequence[float] = (0.9, 0.999),
+    delta: float = 1e-5,
+    weight_decay: float = 0.0,
+    no_decay: Sequence[str] = NO_DECAY,
+) -> Transform:
+    """AGD (arXiv 2312.01658): as Adam, but scaled by how much the mean gradient changes from step to step."""
+    beta1, beta2 = betas
+
+    def direction(grads: Tree, moments: Tree, t: Tensor) -> tuple[Tree, Tree]:
+        now, before, root = 1 / _filled(beta1, t), 1 / _filled(beta1, (t - 1).clamp(min=1)), _filled(beta2, t).sqrt()
+        mean = tree.map(lambda m, g: beta1 * m + (1 - beta1) * g, moments["mean"], grads)
+        square = tree.map(
+            lambda b, new, old: beta2 * b + (1 - beta2) * (new * now - old * before) ** 2,
+            moments["square"],
+            mean,
+            moments["mean"],
+        )
+        steps = tree.map(lambda m, b: m * now / (b.sqrt() / root).clamp(min=delta), mean, square)
+        return steps, {"mean": mean, "square": square}
+
+    return descend("agd", direction, ("mean", "square"), lr, weight_decay, no_decay)
 
 
 def descend(

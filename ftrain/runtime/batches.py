@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor
 
 from ftrain.compiler.lowering import IdRange
 from ftrain.compiler.mesh import AXES, Mesh
-from ftrain.compiler.pieces import Value
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.compiler.treewise import placements
@@ -33,21 +32,20 @@ class Share:
     rows: range
     microbatches: int
 
-    def describe(self, cp: int) -> Tree[Value]:
-        """One microbatch, as one of `cp` ranks sees it."""
-
-        def one(x: Tensor) -> Value:
-            shape = (len(x) // self.microbatches, *(size // cp for size in x.shape[1:2]), *x.shape[2:])
-            return Value(shape, shape, x.dtype)
-
-        return tree.map(one, self.tensors)
+    @property
+    def microbatch(self) -> int:
+        return len(self.rows) // self.microbatches
 
 
 def place(rows: Tree[Tensor], mesh: Mesh, device: str = "auto") -> Tree[Tensor]:
     """The global batch whose share on this rank is `rows`. Ranks with one `data_rank` give the same rows."""
-    world = join(mesh, device_type(device))
+    return place_on(join(mesh, device_type(device)), rows)
+
+
+def place_on(world: World, rows: Tree[Tensor]) -> Tree[Tensor]:
+    mesh = world.mesh
     every = world.device_mesh(tuple(range(mesh.pp)), AXES)
-    if every is None:
+    if every is None or not tree.leaves(rows):
         return rows
 
     def placed(x: Tensor) -> Tensor:
@@ -65,10 +63,15 @@ def data_rank(mesh: Mesh, device: str = "auto") -> int:
 def as_tensors(batch: Tree) -> Tree[Tensor]:
     def tensor(path: str, x: object) -> Tensor:
         if not isinstance(x, Tensor | np.ndarray) or x.ndim == 0:
-            raise UserError(f"The batch's {path or 'value'} must be a tensor whose first dimension is the rows.")
+            raise UserError(
+                f"The batch's {path or 'value'} is a {type(x).__name__}. "
+                "Make it a tensor whose first dimension is the rows, or leave it out."
+            )
         x = torch.tensor(x) if isinstance(x, np.ndarray) else x
         return x if x.dtype.is_floating_point or x.dtype in (torch.bool, torch.uint8) else x.long()
 
+    if not tree.leaves(batch):
+        raise UserError("The batch is empty. Give a tree of tensors whose first dimension is the rows.")
     return tree.map_with_path(tensor, batch)
 
 

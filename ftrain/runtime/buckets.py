@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from ftrain.compiler.kernels.collectives import Group, start_gather, start_scatter, start_sum
+from ftrain.compiler.routes import room
 from ftrain.core.box import Box
 
 Result = TypeVar("Result")
 Task = Generator[None, None, Result]
-
-# Compiled kernels expect their arguments to be aligned.
-_ALIGN = 16
 
 
 def finish(task: Task[Result]) -> Result:
@@ -70,19 +68,15 @@ def _part_shape(whole: Tensor, dim: int, group: Group) -> torch.Size:
     return torch.Size(Box.whole(whole.shape).chunk(dim, group.size, 0).sizes)
 
 
-def _room(shape: torch.Size) -> int:
-    return shape.numel() + -shape.numel() % _ALIGN
-
-
 def _buffer(like: Tensor, leading: tuple[int, ...], shapes: Iterable[torch.Size]) -> Tensor:
-    return like.new_empty((*leading, sum(map(_room, shapes))))
+    return like.new_empty((*leading, sum(map(room, shapes))))
 
 
 def _views(buffer: Tensor, shapes: Iterable[torch.Size]) -> Iterable[Tensor]:
     start = 0
     for shape in shapes:
         yield buffer.narrow(-1, start, shape.numel()).view((*buffer.shape[:-1], *shape))
-        start += _room(shape)
+        start += room(shape)
 
 
 def _pairs(parts: Tensor, whole: Tensor, dim: int) -> Iterable[tuple[Tensor, Tensor]]:

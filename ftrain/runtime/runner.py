@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ftrain.core.torch_internals import backend_named, has_cpp_compiler
 
 Backend = str | Callable[..., Any]
 Environment = Mapping[str, Any]
+Seen = tuple[Callable[..., Any], Sequence[Tensor], Sequence[Tensor]]
+"""What a backend returned, with the arguments and results of its call."""
 
 
 def check_backend(compile: bool | Backend) -> None:
@@ -39,14 +42,20 @@ class Runner:
     def __init__(self, backend: Backend | None) -> None:
         self.backend = backend
         self._by_signature: dict[Hashable, Callable[..., Sequence[Tensor]]] = {}
+        self._made = False
         self._by_graph: dict[Graph, Callable[..., Sequence[Tensor]]] = {}
 
     def __call__(self, graph: Graph, environment: Environment) -> Sequence[Tensor]:
         if graph not in self._by_graph:
             if graph.signature not in self._by_signature:
-                self._by_signature[graph.signature] = self._compile(graph)
+                self._by_signature[graph.signature], self._made = self._compile(graph), True
             self._by_graph[graph] = self._by_signature[graph.signature]
         return self._by_graph[graph](*[environment[group][name] for group, name in graph.reads])
+
+    def has_made_graphs(self) -> bool:
+        """Since this was last asked."""
+        made, self._made = self._made, False
+        return made
 
     def _compile(self, graph: Graph) -> Callable[..., Sequence[Tensor]]:
         # Each graph's forward is a code object of its own, so Dynamo's recompile limit is never near.
@@ -60,9 +69,10 @@ class _Compiled:
     """
 
     def __init__(self, forward: Callable[..., Sequence[Tensor]], backend: Backend) -> None:
-        self._backend = backend_named(backend) if isinstance(backend, str) else backend
-        self._guarded = torch.compile(forward, fullgraph=True, dynamic=False, backend=self._watch)
-        self._seen: list[tuple[Callable[..., Any], Sequence[Tensor], Sequence[Tensor]]] = []
+        self._seen: list[Seen] = []
+        # Dynamo keeps a backend for good, so that must not lead back to the graph.
+        watching = partial(_watch, backend_named(backend) if isinstance(backend, str) else backend, self._seen)
+        self._guarded = torch.compile(forward, fullgraph=True, dynamic=False, backend=watching)
         self._direct: tuple[Callable[..., Any], list[int], list[int]] | None = None
 
     def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
@@ -80,11 +90,14 @@ class _Compiled:
                 self._direct = compiled, [index[id(x)] for x in given], [index[id(x)] for x in results]
         return results
 
-    def _watch(self, module: torch.fx.GraphModule, examples: Sequence[Tensor]) -> Callable[..., Any]:
-        compiled = self._backend(module, examples)
 
-        def watched(*given: Tensor) -> Any:
-            self._seen = [(compiled, given, made := compiled(*given))]
-            return made
+def _watch(
+    backend: Callable[..., Any], seen: list[Seen], module: torch.fx.GraphModule, examples: Sequence[Tensor]
+) -> Callable[..., Any]:
+    compiled = backend(module, examples)
 
-        return watched
+    def watched(*given: Tensor) -> Any:
+        seen[:] = [(compiled, given, made := compiled(*given))]
+        return made
+
+    return watched

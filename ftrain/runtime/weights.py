@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ftrain.compiler.mesh import split_dim
+from ftrain.compiler import routes
 from ftrain.compiler.plan import Plan
-from ftrain.compiler.rules import GATHERED
 from ftrain.runtime import buckets
 from ftrain.runtime.buckets import Task
 from ftrain.runtime.world import World
@@ -39,16 +38,14 @@ class Weights:
     def _gather(self, paths: tuple[str, ...]) -> Task[None]:
         dtype, tensors = self.plan.precision.compute, self.plan.tensors
         found = {path: self.stored[path] for path in paths}
-        for axis in (axis for axis in GATHERED if self.plan.mesh[axis] > 1):
-            dims = {path: dim for path in paths if (dim := split_dim(tensors[path].storage, axis)) is not None}
-            if dims:
-                wholes = {}
-                for path, dim in dims.items():
-                    shape = list(found[path].shape)
-                    shape[dim] = tensors[path].shape[dim]
-                    wholes[path] = torch.empty(shape, dtype=dtype, device=self.world.device)
-                yield from buckets.gather(found, dims, wholes, self.world.group(axis))
-                found |= wholes
+        for axis, dims in routes.gathers(self.plan, paths):
+            wholes = {}
+            for path, dim in dims.items():
+                shape = list(found[path].shape)
+                shape[dim] = tensors[path].shape[dim]
+                wholes[path] = torch.empty(shape, dtype=dtype, device=self.world.device)
+            yield from buckets.gather(found, dims, wholes, self.world.group(axis))
+            found |= wholes
         self._ready |= {path: w if w.dtype == dtype else w.to(dtype) for path, w in found.items()}
 
 
@@ -71,9 +68,7 @@ def share_updates(plan: Plan, world: World, parts: Mapping[str, Tensor], stored:
     """Brings ZeRO-1's updated parts back to every replica, two buckets at a time."""
     previous = None
     for paths in plan.buckets:
-        tensors = {path: plan.tensors[path] for path in paths if path in parts and parts[path] is not stored[path]}
-        dims = {path: dim for path, t in tensors.items() if (dim := split_dim(t.optimizer, "dp")) is not None}
-        if dims:
+        if dims := routes.shared_updates(plan, [path for path in paths if path in parts]):
             task = buckets.gather(parts, dims, stored, world.group("dp"))
             next(task)
             if previous:

@@ -6,6 +6,7 @@ from functools import cached_property
 from ftrain.checkpoint.loading import require_same_tensors
 from ftrain.checkpoint.peft import our_targets
 from ftrain.checkpoint.pretrained import Tensors
+from ftrain.compiler.costs.search import Choice
 from ftrain.compiler.mesh import Mesh
 from ftrain.compiler.plan import Plan, make_plan
 from ftrain.compiler.rules import Sharding
@@ -13,7 +14,7 @@ from ftrain.compiler.schedule import Pipeline
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model
-from ftrain.models import Transformer
+from ftrain.models import Config, Transformer
 from ftrain.models.adapters import ROOT, Lora
 from ftrain.trainer.origin import Origin
 
@@ -24,7 +25,7 @@ class Architecture:
     classes: tuple[str, ...] | None
 
     @cached_property
-    def config(self) -> Transformer:
+    def config(self) -> Config:
         config, spec = replace(self.origin.config, classes=self.classes), self.origin.spec
         tuned = spec.train.trainable + ["head"] * bool(
             {"head", "lm_head"} & {*((spec.lora and spec.lora.targets) or ())}
@@ -41,7 +42,9 @@ class Architecture:
         if spec is None:
             return None
         settings = spec.model_dump(exclude_none=True, exclude={"weights", "targets"})
-        settings |= {"targets": our_targets(self.config, spec.targets)} if spec.targets else {}
+        if spec.targets:
+            is_shipped = isinstance(self.config, Transformer)
+            settings["targets"] = our_targets(self.config, spec.targets) if is_shipped else tuple(spec.targets)  # type: ignore[arg-type]
         if not (pretrained and pretrained.adapter):
             return Lora(**settings)
         own, params = pretrained.adapter.lora, self.config.build().params
@@ -56,7 +59,8 @@ class Architecture:
 
     @cached_property
     def model(self) -> Model:
-        model = replace(self.config.build(), trainable=self.origin.spec.train.trainable)
+        model, trainable = self.config.build(), self.origin.spec.train.trainable
+        model = model if trainable == ["*"] else replace(model, trainable=trainable)
         return self.lora.adapt(model) if self.lora else model
 
     @cached_property
@@ -77,15 +81,16 @@ class Architecture:
             require_same_tensors(name, tensors, {path: params[path].shape for path in needed})
         return tensors
 
-    def plan(self, mesh: Mesh, device: str) -> Plan:
-        spec = self.origin.spec
+    def plan(self, mesh: Mesh, device: str, choice: Choice | None = None) -> Plan:
+        """`choice` takes the place of the spec's own layout."""
+        spec, sharding = self.origin.spec, Sharding(**self.origin.spec.sharding.model_dump())
         return make_plan(
             self.model,
             mesh,
-            sharding=Sharding(**spec.sharding.model_dump()),
+            sharding=replace(sharding, zero1=choice.zero1) if choice else sharding,
             pipeline=Pipeline(**spec.pipeline.model_dump()),
-            microbatch=spec.train.microbatch,
+            microbatch=choice.microbatch if choice else spec.train.microbatch,
             precision=spec.train.precision,
-            remat=spec.train.remat,
+            remat=choice.remat if choice else spec.train.remat,
             device=device,
         )

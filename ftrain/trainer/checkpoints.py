@@ -16,7 +16,6 @@ from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.data.tokenizers import BYTES
-from ftrain.runtime.world import from_rank_zero
 from ftrain.trainer.job import Job
 
 
@@ -87,9 +86,7 @@ def base_of(job: Job) -> Base | None:
     source, own = pretrained.source if pretrained else None, architecture.base_weights
     taken = [path for path in frozen if source and path in own and architecture.weights[path] is own[path]]
     kept = sorted({*frozen} - {*taken})
-    return from_rank_zero(
-        job.plan.mesh, lambda: Base(source, taken, checksum_of(own, taken), secrets.token_hex(4), kept)
-    )
+    return job.from_rank_zero(lambda: Base(source, taken, checksum_of(own, taken), secrets.token_hex(4), kept))
 
 
 def _only(params: tree.Tree, is_wanted: Callable[[str], bool]) -> tree.Tree:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ftrain.core.errors import UserError
+from ftrain.core.files import is_hub_dataset
 from ftrain.core.keys import seed_of
 from ftrain.data.classes import class_number, class_order
 from ftrain.data.columns import Columns
@@ -62,6 +63,13 @@ class Datasets:
         else:
             opened = self._opened("valid")
         return Mixture([self._rows("valid", *each) for each in opened], data.seq_len) if opened else None
+
+    @property
+    def local_forms(self) -> set[str]:
+        """Of the training sources, if they are on this machine. It reads only their first records."""
+        if any("://" in source.name or is_hub_dataset(source.name) for source in self._sources["train"]):
+            raise UserError("data.train would have to be fetched.")
+        return {source.form for source in self._sources["train"]}
 
     @property
     def is_endless(self) -> bool:

@@ -24,9 +24,10 @@ def continue_text(
     chat: bool | None = None,
     tokenizer: str | None = None,
     base: str | None = None,
+    code: str | None = None,
     compile: bool = False,
 ) -> Iterator[str]:
-    weights, device = open_weights(run, base).merged(), device_type()
+    weights, device = open_weights(run, base, code).merged(), device_type()
     config = weights.config
     if config.is_classifier:
         raise UserError(f"{run} is a classifier, which writes no text. Use `ftrain eval`, or export it.")

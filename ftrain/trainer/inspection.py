@@ -1,63 +1,105 @@
-"""`ftrain inspect-sharding`: a spec's Plan as plain data. It starts no rank and allocates no tensor."""
+"""`ftrain inspect-sharding`: a spec's Plan and its costs as plain data. It starts no rank and allocates no tensor."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from ftrain.compiler.mesh import NESTING, Layout, Mesh, split_dim
+from ftrain.compiler.costs.estimate import Estimate, pretend_ranks
+from ftrain.compiler.costs.hardware import LOCAL
+from ftrain.compiler.mesh import NESTING, Layout, split_dim
 from ftrain.compiler.plan import Plan
-from ftrain.core.errors import UserError
+from ftrain.compiler.rules import require_matches
+from ftrain.core import tree
+from ftrain.core.errors import unknown
 from ftrain.runtime.world import device_count, device_type
-from ftrain.trainer.architecture import Architecture
-from ftrain.trainer.origin import Origin
+from ftrain.trainer.outline import Outline, batch_rows, mesh_for, stated_mesh, with_mesh
 from ftrain.trainer.spec import Spec
 
 
-def inspect(spec: Spec, devices: int | None = None) -> dict[str, Any]:
-    """Shapes and bytes are those of the fullest rank that holds a tensor."""
-    device = device_type() if spec.train.device == "auto" else spec.train.device
-    origin = Origin(spec)
-    plan = Architecture(origin, origin.config.classes).plan(_mesh(Mesh(**spec.mesh.model_dump()), devices), device)
-    corner, itemsize = plan.mesh.coordinates(0), plan.precision.storage.itemsize
-    tensors = []
-    for path, tensor in plan.tensors.items():
-        local = plan.mesh.box(tensor.shape, tensor.storage, corner).sizes
-        tensors.append(
-            {
-                "path": path,
-                "shape": list(tensor.shape),
-                "axes": list(tensor.param.axes),
-                "placements": _placements(plan, tensor.storage),
-                "optimizer_placements": _placements(plan, tensor.optimizer),
-                "local_shape": list(local),
-                "bytes": prod(local) * itemsize,
-                "pp": list(tensor.owners),
-            }
-        )
-    held = [sum(t["bytes"] for t in tensors if index in t["pp"]) for index in range(plan.mesh.pp)]  # type: ignore[misc, operator]
+def inspect(
+    spec: Spec, devices: int | None = None, hardware: str = LOCAL, only: str | None = None, tile: str | None = None
+) -> dict[str, Any]:
+    """Shapes and bytes are those of the fullest rank. `only` is a glob over tensors, and `tile` one's path."""
+    here = device_count(device_type())
+    spec = with_mesh(spec, devices or here, hardware)
+    mesh, outline = mesh_for(spec, devices) if devices else stated_mesh(spec).over(here), Outline(spec, hardware)
+    figures = outline.hardware(mesh.size)
+    plan = outline.architecture.plan(mesh, figures.device)
+    globs = [only, f"*{only}*"] if only else ["*"]
+    require_matches("--tensors", globs[-1:], plan.tensors)
+    tiles = {"tiles": list(_tiles(plan, tile))} if tile else {}
+    with pretend_ranks(mesh.size // mesh.pp):
+        estimate = outline.estimator(plan, trace_update=True)
+    timing = estimate.timing(figures)
     return {
-        "mesh": vars(plan.mesh),
+        "mesh": vars(mesh),
+        "device": figures.device,
+        "hardware": figures.name,
+        "precision": plan.precision.name,
         "parameters": sum(tensor.param.numel for tensor in plan.tensors.values()),
-        "weights_gib": max(held) / 2**30,
-        "tensors": tensors,
+        "trainable_parameters": sum(tensor.param.numel for tensor in plan.tensors.values() if tensor.trainable),
+        "microbatches": estimate.microbatches,
+        "microbatch": plan.split(batch_rows(spec))[1],
+        "tensors": [_tensor(plan, path) for path in plan.tensors if tree.matches(path, globs)],
+        **tiles,
         "stages": [
-            {"pp": stage % plan.mesh.pp, "pieces": [plan.model.pieces[piece].name for piece in pieces]}
+            {"pp": stage % mesh.pp, "pieces": [plan.model.pieces[piece].name for piece in pieces]}
             for stage, pieces in enumerate(plan.stages)
         ],
+        "schedule": plan.schedule,
+        "timeline": [{**vars(span.work), "start": span.start, "end": span.end} for span in timing.spans],
+        "bubble": timing.bubble,
+        "collectives": list(_collectives(estimate)),
+        "weights_gib": max(ledger.memory["weights"] for ledger in estimate.ledgers) / 2**30,
+        "memory": {kind: size / 2**30 for kind, size in estimate.fullest.memory.items()},
+        "memory_gib": estimate.memory_gib,
+        "fullest_pp": [ledger.peak for ledger in estimate.ledgers].index(estimate.fullest.peak),
+        "usable_gib": figures.usable_gib,
+        "step_seconds": timing.seconds,
     }
 
 
-def _mesh(mesh: Mesh, devices: int | None) -> Mesh:
-    if devices is None:
-        return mesh.over(device_count(device_type()))
-    fitted = (mesh if mesh.size < 0 else replace(mesh, fsdp=-1)).over(devices)
-    if fitted.size != devices:
-        raise UserError(
-            f"{devices} devices cannot form the mesh: the nearest is {fitted}. Use {fitted.size} devices, or change it."
-        )
-    return fitted
+def _tensor(plan: Plan, path: str) -> dict[str, Any]:
+    tensor = plan.tensors[path]
+    local = plan.mesh.box(tensor.shape, tensor.storage, plan.mesh.coordinates(0)).sizes
+    return {
+        "path": path,
+        "shape": list(tensor.shape),
+        "axes": list(tensor.param.axes),
+        "placements": _placements(plan, tensor.storage),
+        "optimizer_placements": _placements(plan, tensor.optimizer),
+        "local_shape": list(local),
+        "bytes": prod(local) * plan.precision.storage.itemsize,
+        "pp": list(tensor.owners),
+        "trainable": tensor.trainable,
+    }
 
 
 def _placements(plan: Plan, layout: Layout) -> dict[str, str]:
     dims = {axis: split_dim(layout, axis) for axis in NESTING if axis != "pp" and plan.mesh[axis] > 1}
     return {axis: "Replicate()" if dim is None else f"Shard({dim})" for axis, dim in dims.items()}
+
+
+def _tiles(plan: Plan, path: str) -> Iterator[dict[str, Any]]:
+    if path not in plan.tensors:
+        raise unknown("tensor for --tile", path, plan.tensors)
+    tensor, holders = plan.tensors[path], {}  # type: ignore[var-annotated]
+    for rank in range(plan.mesh.size):
+        if (place := plan.mesh.coordinates(rank))["pp"] in tensor.owners:
+            holders.setdefault(plan.mesh.box(tensor.shape, tensor.storage, place), []).append(rank)
+    for box, ranks in holders.items():
+        if box.numel:
+            yield {
+                "path": path,
+                "axes": list(tensor.param.axes),
+                "offsets": box.offsets,
+                "sizes": box.sizes,
+                "ranks": ranks,
+            }
+
+
+def _collectives(estimate: Estimate) -> Iterator[dict[str, Any]]:
+    """Those of one rank at each pp coordinate. `bytes` is what it hands to each call."""
+    for pp, ledger in enumerate(estimate.ledgers):
+        for collective, count in (ledger.between + ledger.inside).items():
+            yield {"pp": pp, **collective._asdict(), "count": count}

@@ -1,15 +1,17 @@
 """A spec made concrete: model, data, optimizer and plan. Making one checks all that needs no ranks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from ftrain.checkpoint.pretrained import describe
 from ftrain.compiler.mesh import Mesh
 from ftrain.compiler.plan import Plan
 from ftrain.core.errors import UserError
+from ftrain.core.state import State
+from ftrain.core.user_code import load_object, names_code, short_name
 from ftrain.data.mixture import Batch
 from ftrain.data.tokenizers import BYTES
 from ftrain.optim import Transform
@@ -20,10 +22,11 @@ from ftrain.trainer.architecture import Architecture
 from ftrain.trainer.datasets import Datasets
 from ftrain.trainer.optimizer import make_optimizer, own_settings
 from ftrain.trainer.origin import Origin
+from ftrain.trainer.outline import batch_rows, stated_mesh, with_mesh
 from ftrain.trainer.prompting import Prompting
-from ftrain.trainer.spec import MAX_ROWS, MeshSpec, Spec
+from ftrain.trainer.spec import MeshSpec, Spec
 
-_DEFAULT_BATCH = 32
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Job:
 
     @cached_property
     def optimizer(self) -> Transform:
-        return make_optimizer(self.spec.optimizer, self.steps)
+        return make_optimizer(self.spec.optimizer, self.steps, self.plan.model)
 
     @cached_property
     def tokenizer_name(self) -> str | None:
@@ -80,11 +83,24 @@ class Job:
         chat = tokenizer.template is not None if chat is None else chat
         return Prompting(tokenizer, chat, self.architecture.config.vocab, self.hints)
 
-    def make_step(self) -> Step:
+    @cached_property
+    def hooks(self) -> dict[str, Callable[..., Any]]:
+        named = self.spec.hooks.model_dump(exclude_none=True) if self.spec.hooks else {}
+        return {moment: load_object(name) for moment, name in named.items()}
+
+    def call_hook(self, moment: str, state: State, facts: dict[str, Any]) -> dict[str, float]:
+        """The numbers that it gives for the log."""
+        found = self.hooks[moment](state, facts) if moment in self.hooks else None
+        return {str(name): float(x) for name, x in found.items()} if isinstance(found, Mapping) else {}
+
+    def from_rank_zero(self, work: Callable[[], Result]) -> Result:
+        return from_rank_zero(self.plan.mesh, work)
+
+    def make_step(self, donate: bool = True) -> Step:
         train = self.spec.train
         world = join(self.plan.mesh, self.plan.device, train.timeout)
-        backend = from_rank_zero(self.plan.mesh, lambda: choose_backend(train.compile, self.plan.device))
-        return Step(self.plan, self.optimizer, world, backend, donate=True)
+        backend = self.from_rank_zero(lambda: choose_backend(train.compile, self.plan.device))
+        return Step(self.plan, self.optimizer, world, backend, donate)
 
     def train_batch(self, position: int) -> Batch:
         """The batch that starts `position` rows into the run."""
@@ -99,8 +115,9 @@ class Job:
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint, by the keys that set it."""
         spec, model, lora = self.spec, describe(self.architecture.config), self.architecture.lora
+        family = model.pop("family")
         return {
-            "model.name": model.pop("family"),
+            "model.name": short_name(model.pop("name")) if "name" in model else family,
             "data.tokenizer": self.architecture.origin.tokenizer.fingerprint,
             **{f"model.{key}": value for key, value in model.items()},
             "model.weights": spec.model.weights,
@@ -114,7 +131,8 @@ class Job:
             "data.train": self.data.train.fingerprint,
             "seed": spec.seed,
             "train.trainable": [path for path, tensor in self.plan.tensors.items() if not tensor.trainable],
-            "optimizer.name": spec.optimizer.name,
+            "optimizer.name": short_name(name) if names_code(name := spec.optimizer.name) else name,
+            "optimizer.groups": list(spec.optimizer.groups or ()),
             "optimizer.momentum": bool(spec.optimizer.momentum),
         }
 
@@ -122,6 +140,7 @@ class Job:
 def make_job(spec: Spec, training: bool = True) -> Job:
     """Without `training`, the training data is read only if validation takes a share of it."""
     device = device_type(spec.train.device)
+    spec = with_mesh(spec, started_ranks() or device_count(device))
     mesh, origin, batch = _mesh(spec, device), Origin(spec), batch_rows(spec)
     check_backend(spec.train.compile)
     settings = own_settings(spec.optimizer)
@@ -144,7 +163,7 @@ def make_job(spec: Spec, training: bool = True) -> Job:
     if spec.lora and (lora := architecture.lora):
         resolved["lora"] = spec.lora.model_copy(update=asdict(lora) | {"targets": list(lora.targets)})
     job = Job(spec.model_copy(update=resolved), architecture, data, plan, batch)
-    _ = (job.data.train, job.steps) if training else None, job.data.valid
+    _ = (job.data.train, job.optimizer, job.hooks) if training else None, job.data.valid
     for prompt in spec.eval.prompts:
         if len(job.prompting.encode(prompt)) > getattr(origin.config, "context", math.inf):
             raise UserError(
@@ -153,21 +172,9 @@ def make_job(spec: Spec, training: bool = True) -> Job:
     return job
 
 
-def batch_rows(spec: Spec) -> int:
-    if spec.train.batch_tokens is None:
-        return spec.train.batch or _DEFAULT_BATCH
-    rows, rest = divmod(spec.train.batch_tokens, spec.data.seq_len)
-    if rest or rows > MAX_ROWS:
-        raise UserError(
-            f"train.batch_tokens = {spec.train.batch_tokens} must be data.seq_len = {spec.data.seq_len} "
-            f"times a whole number of rows, up to {MAX_ROWS:,}."
-        )
-    return rows
-
-
 def _mesh(spec: Spec, device: str) -> Mesh:
     started = started_ranks()
-    mesh = Mesh(**spec.mesh.model_dump()).over(started or device_count(device))
+    mesh = stated_mesh(spec).over(started or device_count(device))
     if started and mesh.size != started:
         raise UserError(
             f"The mesh ({mesh}) needs {mesh.size} ranks, but {started} were started. "

@@ -55,7 +55,7 @@ def run(make_spec: Callable[[], tuple[Spec, Task]]) -> None:
     if is_rank():
         _run_under_launcher(spec, task, stop)
         return
-    if max(spec.mesh.model_dump().values()) > 1:
+    if not isinstance(spec.mesh, str) and max(spec.mesh.model_dump().values()) > 1:
         _start_forkserver()
     from ftrain.trainer.job import make_job
     from ftrain.trainer.resume import check_resumable

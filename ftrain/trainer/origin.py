@@ -7,10 +7,13 @@ from typing import Any
 from ftrain import models
 from ftrain.checkpoint.importing import open_weights, with_adapter
 from ftrain.checkpoint.pretrained import Pretrained, family_of
+from ftrain.checkpoint.trust import trust
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.core.user_code import names_code
 from ftrain.data.tokenizers import BYTES, Tokenizer, load_tokenizer
-from ftrain.models import Transformer
+from ftrain.models import Config, Transformer
+from ftrain.models.own import OwnModel
 from ftrain.nn import RopeScaling
 from ftrain.trainer.spec import Spec
 
@@ -40,8 +43,14 @@ class Origin:
             return with_adapter(open_weights(weights), lora.weights) if weights else open_weights(lora.weights)
         if weights is None:
             return None
-        found = open_weights(weights, self.spec.model.base)
+        found = open_weights(weights, self.spec.model.base, name if names_code(name := self.spec.model.name) else None)
         return found if lora else found.merged()
+
+    def changed_to(self, spec: Spec) -> "Origin":
+        """For a spec with the same [model] and [data], without opening anything again."""
+        changed = Origin(spec)
+        vars(changed).update({name: each for name, each in vars(self).items() if name != "spec"})
+        return changed
 
     @property
     def named_tokenizer(self) -> str | None:
@@ -52,9 +61,11 @@ class Origin:
         return load_tokenizer(self.named_tokenizer or BYTES)
 
     @cached_property
-    def config(self) -> Transformer:
+    def config(self) -> Config:
         name = self.spec.model.name
         settings = self.spec.model.model_dump(exclude_none=True, exclude={"name", "weights", "base"})
+        if names_code(name) or (self.pretrained and isinstance(self.pretrained.config, OwnModel)):
+            return self._own(name, settings)
         if "rope_scaling" in settings:
             settings["rope_scaling"] = RopeScaling(**settings["rope_scaling"])
         if self.pretrained:
@@ -65,8 +76,18 @@ class Origin:
             settings["vocab"] = self.tokenizer.size
         return models.configure(config, **settings)
 
+    def _own(self, name: str | None, settings: dict[str, Any]) -> OwnModel:
+        classes = tuple(settings.pop("classes", ())) or None
+        settings = {**settings.pop("settings", {}), **settings}
+        if self.pretrained and isinstance(own := self.pretrained.config, OwnModel):
+            return replace(own, settings=own.settings | settings, classes=classes or own.classes)
+        assert name is not None
+        trust(name)
+        return OwnModel(name=name, settings=settings, vocab=settings.get("vocab", self.tokenizer.size), classes=classes)
+
     def _adjusted(self, pretrained: Pretrained, settings: dict[str, Any]) -> Transformer:
         name, source, own = self.spec.model.name, self.spec.model.weights, pretrained.config
+        assert isinstance(own, Transformer)
         if name and type(models.named(name)) is not type(own):
             raise UserError(f"model.name is {name!r}, but {source} is a {family_of(own)} model. Change the name.")
 

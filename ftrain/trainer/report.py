@@ -3,14 +3,17 @@
 import io
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+_ROWS, _COLUMNS = 8, 52
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -50,11 +53,24 @@ class Report:
         step, seconds = line["step"], line["step_seconds"]
         text = f"step {step}/{self.steps}  loss {line['loss']:.4f}  {line['tokens_per_second']:,.0f} tokens/s"
         if not first:
+            text += f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
             self._seconds_a_step = 0.9 * (self._seconds_a_step or seconds) + 0.1 * seconds
             text += f"  {timedelta(seconds=round(self._seconds_a_step * (self.steps - step)))} left"
         self._progress.update(self._task, completed=step, description=text)
         if first or step % self.every == 0 or step == self.steps:
             self.say(text)
+
+    def curve(self, losses: Sequence[float]) -> None:
+        """Each column is the mean of its steps."""
+        if len(losses) < 2:
+            return
+        edges = [len(losses) * column // min(len(losses), _COLUMNS) for column in range(min(len(losses), _COLUMNS) + 1)]
+        means = [fmean(losses[start:stop]) for start, stop in pairwise(edges)]
+        low, rise = min(means), (max(means) - min(means)) / (_ROWS - 1) or 1
+        for row in reversed(range(_ROWS)):
+            marks = "".join("*" if round((mean - low) / rise) == row else " " for mean in means)
+            self.say(f"{low + row * rise:9.4g} |{marks}".rstrip())
+        self.say(f"{'loss':>9} +{'-' * len(means)} {len(losses):,} steps")
 
     def validation(self, step: int, means: Mapping[str, float]) -> None:
         self.say(f"step {step}/{self.steps}  validation " + "  ".join(f"{name} {x:.4f}" for name, x in means.items()))

@@ -16,7 +16,6 @@ from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.runtime.step import Step
-from ftrain.runtime.world import from_rank_zero
 from ftrain.trainer.checkpoints import base_of
 from ftrain.trainer.job import Job
 from ftrain.trainer.launch_environment import restart_count
@@ -65,11 +64,11 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Sta
     """Rank 0 has the `folder`, and alone moves anything in it."""
     history = History(locate(job.spec.out))
     state = None
-    for number in from_rank_zero(job.plan.mesh, lambda: candidates(job)):
+    for number in job.from_rank_zero(lambda: candidates(job)):
         try:
             manifest = read_manifest(history.at(number))
             _require_same_run(job, manifest)
-            state = state or step.init(job.spec.seed, step.blank_params())
+            state = state or step.init(job.spec.seed, step.parameters.blank())
             base = _base_now(job, manifest)
             state = load_into(
                 history.at(number), state, frozen_tensors(history.at(number), manifest, base.source if base else None)
@@ -96,7 +95,7 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Sta
 
 def fresh_state(job: Job, step: Step) -> State:
     weights = job.architecture.weights
-    params = step.seeded(step.blank_params(), job.spec.seed, but=weights)
+    params = step.parameters.seeded(step.parameters.blank(), job.spec.seed, but=weights)
     if weights:
         fill({path: x for path, x in tree.flatten(params).items() if path in weights}, weights)
     return step.init(job.spec.seed, params)

@@ -97,6 +97,11 @@ class RunFolder:
             "time_to_train_seconds": sum(line["step_seconds"] for line in steps),
             "mean_tokens_per_second": tokens / seconds if seconds else None,
             "peak_tokens_per_second": max((line["tokens_per_second"] for line in warm), default=None),
+            "mean_mfu": sum(line["mfu"] * line["step_seconds"] for line in warm) / seconds
+            if seconds and all("mfu" in line for line in warm)
+            else None,
+            "data_wait_share": sum(line.get("data_wait_seconds", 0) for line in warm) / seconds if seconds else None,
+            "peak_memory_gib": max((line["memory_gib"] for line in steps), default=None),
             **facts,
             "versions": {"ftrain": version("ftrain"), "torch": version("torch"), "python": python_version()},
         }

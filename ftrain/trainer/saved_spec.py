@@ -9,7 +9,7 @@ from ftrain.trainer.spec import Spec
 from ftrain.trainer.spec_file import spec_from
 
 
-def spec_for_evaluation(run: str, overrides: Sequence[str], base: str | None) -> tuple[Spec, int]:
+def spec_for_evaluation(run: str, overrides: Sequence[str], base: str | None, code: str | None) -> tuple[Spec, int]:
     """And the checkpoint's step. The run's layout is dropped, as this may be another machine."""
     checkpoint = require_checkpoint(run)
     manifest = read_manifest(checkpoint)
@@ -29,7 +29,7 @@ def spec_for_evaluation(run: str, overrides: Sequence[str], base: str | None) ->
         | {"classify": bool(classes)},
         "train": {"steps": 1, "compile": False},
     }
-    spec = spec_from(table, overrides)
+    spec = spec_from(table, [*([f"model.name={code}"] if code else []), *overrides])
     if spec.data.valid is None:
         raise UserError(f"{run} has no validation data. Give some: data.valid=FILE.")
     return spec, manifest.step

@@ -1,6 +1,6 @@
 """The spec's keys, types and defaults. It imports no torch, so that a mistake is reported at once."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -13,7 +13,9 @@ from pydantic import (
 )
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+Betas = Annotated[list[Share], Field(min_length=2, max_length=2)]
 Text = Annotated[str, Field(min_length=1)]
+Code = Annotated[str, Field(pattern=r"^.+:\w+$")]
 
 MAX_ROWS = MAX_SEQ_LEN = 1 << 24
 
@@ -53,6 +55,7 @@ class ModelSpec(Section):
     qkv_bias: bool | None = None
     qk_norm: bool | None = None
     classes: Annotated[list[Text], Field(min_length=2)] | None = None
+    settings: dict[str, Any] | None = None
 
 
 class LoraSpec(Section):
@@ -96,16 +99,25 @@ class TrainSpec(Section):
     remat: Literal["none", "selective", "full"] = "none"
     compile: bool | Text = True
     device: Text = "auto"
+    check_memory: bool = True
     max_skips: PositiveInt = 20
     timeout: PositiveFloat = 1800.0
     restarts: NonNegativeInt = 0
 
 
-class OptimizerSpec(Section):
-    name: Literal["adamw", "sgd"] = "adamw"
-    lr: NonNegativeFloat = 3e-4
-    betas: Annotated[list[Share], Field(min_length=2, max_length=2)] | None = None
+class GroupSpec(Section):
+    lr: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+    betas: Betas | None = None
     eps: PositiveFloat | None = None
+
+
+class OptimizerSpec(Section):
+    name: Text = "adamw"
+    lr: NonNegativeFloat = 3e-4
+    betas: Betas | None = None
+    eps: PositiveFloat | None = None
+    delta: PositiveFloat | None = None
     momentum: Share | None = None
     weight_decay: NonNegativeFloat = 0.1
     no_decay: list[str] = ["*norm*", "*bias"]
@@ -113,6 +125,8 @@ class OptimizerSpec(Section):
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
     warmup: NonNegativeInt = 0
     floor: Share | None = None
+    groups: dict[str, GroupSpec] | None = None
+    settings: dict[str, Any] | None = None
 
 
 class MeshSpec(Section):
@@ -152,6 +166,29 @@ class EvalSpec(Section):
 
 class LogSpec(Section):
     every: PositiveInt = 10
+    tensorboard: bool = False
+    wandb: Text | None = None
+    peak_tflops: PositiveFloat | None = None
+
+
+class ProfileSpec(Section):
+    wait: NonNegativeInt = 2
+    warmup: NonNegativeInt = 1
+    active: PositiveInt = 3
+    repeat: PositiveInt = 1
+    ranks: list[NonNegativeInt] = [0]
+    shapes: bool = False
+    memory: bool = False
+    stack: bool = False
+    flops: bool = False
+    top: NonNegativeInt = 12
+    nsight: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
+
+
+class HooksSpec(Section):
+    step: Code | None = None
+    eval: Code | None = None
+    checkpoint: Code | None = None
 
 
 class Spec(Section):
@@ -162,9 +199,11 @@ class Spec(Section):
     data: DataSpec
     train: TrainSpec
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
-    mesh: MeshSpec = Field(default_factory=lambda: MeshSpec(fsdp=-1))
+    mesh: MeshSpec | Literal["auto"] = Field(default_factory=lambda: MeshSpec(fsdp=-1))
     sharding: ShardingSpec = Field(default_factory=ShardingSpec)
     pipeline: PipelineSpec = Field(default_factory=PipelineSpec)
     checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
     eval: EvalSpec = Field(default_factory=EvalSpec)
     log: LogSpec = Field(default_factory=LogSpec)
+    hooks: HooksSpec | None = None
+    profile: ProfileSpec | None = None

@@ -14,7 +14,8 @@ from pydantic import ValidationError
 
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.files import is_hub_dataset, read_text
-from ftrain.trainer.spec import BATCH_SIZES, RUN_LENGTHS, Section, Spec, WeightedSource
+from ftrain.core.user_code import anchored_code, names_code
+from ftrain.trainer.spec import BATCH_SIZES, RUN_LENGTHS, ModelSpec, OptimizerSpec, Section, Spec, WeightedSource
 
 Table = dict[str, Any]
 
@@ -28,6 +29,7 @@ _PATHS = {
     "lora.weights": (),
 }
 """The keys that hold paths, and the words that are none."""
+_CODE = ("model", "name"), ("optimizer", "name"), ("hooks", "step"), ("hooks", "eval"), ("hooks", "checkpoint")
 
 
 def load_spec(file: str | Path, overrides: Sequence[str] = ()) -> Spec:
@@ -37,6 +39,10 @@ def load_spec(file: str | Path, overrides: Sequence[str] = ()) -> Spec:
 
 def spec_from(table: Table, overrides: Sequence[str]) -> Spec:
     table = reduce(_merge, (_anchored(_override(text), Path.cwd()) for text in overrides), table)
+    for name, section in (("model", ModelSpec), ("optimizer", OptimizerSpec)):
+        if isinstance(keys := table.get(name), dict) and names_code(keys.get("name")):
+            own = {key: keys.pop(key) for key in list(keys) if key not in section.model_fields}
+            keys["settings"] = _merge({"all": keys.get("settings", {})}, {"all": own})["all"]
     try:
         spec = Spec.model_validate(table)
     except ValidationError as error:
@@ -83,8 +89,11 @@ def _override(text: str) -> Table:
         and not (key == "data.valid" and type(parsed) is float)
     ):
         parsed = value
-    # What follows sharding.tensors is one glob, dots and all.
-    names = [name.strip(" '\"") for name in key.split(".", 2)]
+    # What follows sharding.tensors is one glob, dots and all; after optimizer.groups, a glob and one key.
+    names = key.split(".", 2)
+    if names[:2] == ["optimizer", "groups"] and not isinstance(parsed, dict):
+        names[2:] = names[2].rsplit(".", 1) if names[2:] else []
+    names = [name.strip(" '\"") for name in names]
     if not equals or not all(names):
         raise UserError(f"The override {text!r} is not key=value. Write it like train.steps=100, with no spaces.")
     return reduce(lambda inner, name: {name: inner}, reversed(names), parsed)
@@ -113,6 +122,9 @@ def _anchored(table: Table, folder: Path) -> Table:
         section, name = key.split(".")
         if isinstance(table.get(section), dict) and name in table[section]:
             table[section][name] = anchored(table[section][name], key)
+    for section, name in _CODE:
+        if isinstance(table.get(section), dict) and names_code(table[section].get(name)):
+            table[section][name] = anchored_code(table[section][name], folder)
     return table
 
 
@@ -142,7 +154,7 @@ def _explained(error: ValidationError, table: Table) -> UserError:
     known, problems = _keys(Spec), error.errors()
     for problem in problems:
         if problem["type"] == "extra_forbidden":
-            key = ".".join(map(str, problem["loc"]))
+            key = ".".join(str(name) for name in problem["loc"] if name != "MeshSpec")
             if any(isinstance(each, int) for each in problem["loc"]):
                 return unknown("key of a source", str(problem["loc"][-1]), WeightedSource.model_fields)
             elsewhere = [each for each in known if each.split(".")[-1] == str(problem["loc"][-1]).lower()]
@@ -151,7 +163,7 @@ def _explained(error: ValidationError, table: Table) -> UserError:
             return unknown("key", key, known)
 
     def key_of(problem: Any) -> str:
-        names = list(map(str, problem["loc"]))
+        names = [str(name) for name in problem["loc"] if name != "MeshSpec"]
         return next(key for n in range(len(names), 0, -1) if (key := ".".join(names[:n])) in known)
 
     key = key_of(problems[0])
@@ -162,5 +174,7 @@ def _explained(error: ValidationError, table: Table) -> UserError:
         for each in problems
         if key_of(each) == key
     )
+    if key.startswith("hooks."):
+        wishes = {'name a function, as "my_module:my_hook" does': None}
     found = reduce(lambda inner, name: inner[name], key.split("."), table)
     return UserError(f"{key} is {found!r:.200}, but it should {', or '.join(wishes)}.")

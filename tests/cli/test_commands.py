@@ -24,8 +24,12 @@ def test_inspect_sharding_answers_for_a_7b_model_on_64_devices():
 
 
 def test_inspect_sharding_folds_blocks_and_fits_80_columns():
-    shown = command("inspect-sharding", ROOT / "specs/gpt2_124m.toml", "mesh.pp=2", "mesh.fsdp=2").stdout
-    assert shown.count("mlp.down_bias") == 1 and "stage 1 at pp 1" in shown
+    shown = command(
+        "inspect-sharding", ROOT / "specs/gpt2_124m.toml", "mesh.pp=2", "mesh.fsdp=2", "--tile", "embed"
+    ).stdout
+    assert shown.count("mlp.down_bias") == 1 and all(
+        each in shown for each in ("stage 1 at pp 1", "The bubble is", "sum tied gradients", " 1,3 ")
+    )
     assert max(map(len, shown.splitlines())) <= 80
 
 
@@ -66,3 +70,9 @@ def test_the_readmes_library_example_runs_under_torchrun(tmp_path):
     done = subprocess.run([*torchrun, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "ckpt/manifest.json").exists()
+
+
+def test_help_and_a_spec_error_import_no_torch(tmp_path):
+    for arguments in (["--help"], ["run", write_spec(tmp_path), "train.stpes=1"], ["plan", "missing.toml"]):
+        done = command(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+        assert "typer" in done.stderr and not re.search(r"\| +(torch|numpy)$", done.stderr, re.MULTILINE)

@@ -109,7 +109,7 @@ def lines(out, having="loss"):
 
 
 def curve(out):
-    return [[line[name] for name in ("step", "loss", "grad_norm", "lr", "tokens")] for line in lines(out)]
+    return [[line.get(name) for name in ("step", "loss", "grad_norm", "lr", "tokens")] for line in lines(out)]
 
 
 def checkpoints(out):

@@ -56,6 +56,10 @@ def test_a_spec_as_windows_saves_it_is_the_same_spec(spec):
         ("data.columns.txet=body", "Did you mean 'text'"),
         ("data.train=[{path='builtin',wieght=2}]", "Did you mean 'weight'"),
         ("lora.targets=['nothing']", "matches no matrix"),
+        ("optimizer.name=moun", "Did you mean 'muon'"),
+        ("optimizer.groups.blocks.9.*.lr=1", "'blocks.9.*' matches no parameter"),
+        ("mesh.pt=2", "Did you mean 'mesh."),
+        ("mesh=automatic", "'auto'"),
         ("mesh.dp=5", "does not divide"),
         ("mesh.cp=3", "multiple of 6"),
         ("mesh.tp=8", "work for it"),
@@ -109,7 +113,7 @@ CHANGES = {
             "no_decay": [],
             "clip": 0.001,
         },
-        **{"schedule": "linear", "warmup": 1, "floor": 0.5},
+        **{"schedule": "linear", "warmup": 1, "floor": 0.5, "groups": "{head={lr=0}}"},
     },
     "train": {"overfit": "true", "batch_tokens": 48, "trainable": ["head"], "precision": "bf16"},
 }
@@ -122,9 +126,9 @@ def test_no_setting_is_parsed_and_ignored(spec, straight, section, key):
 
 def test_the_settings_above_are_all_that_there_are():
     tested_elsewhere = {
-        "model": {"weights", "base", "context", "classes"},
+        "model": {"weights", "base", "context", "classes", "settings"},
         "data": {"tokenizer", "pack", "classify", "columns"},
-        "optimizer": {"momentum"},
+        "optimizer": {"momentum", "delta", "settings"},
     }
     for section, kind in (("model", ModelSpec), ("data", DataSpec), ("optimizer", OptimizerSpec)):
         assert CHANGES[section].keys() | tested_elsewhere[section] == kind.model_fields.keys()

@@ -27,6 +27,16 @@ def _future(size: int) -> Tensor:
     return torch.full((size, size), -torch.inf).triu(1)[:, None]
 
 
+def _block(length: int) -> int:
+    return 64 if length <= 256 else 128
+
+
+def attention_workspace(q: Sequence[int], length: int) -> int:
+    """The bytes of one block's scores."""
+    one_row = q[1] * min(q[2], _block(length)) * q[3] * length
+    return 4 * one_row * max(1, min(q[0], _SCORES // one_row))
+
+
 def _weights(
     q: Tensor, k: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
 ) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], Tensor]]:
@@ -34,7 +44,7 @@ def _weights(
     batch, heads, _, group, _ = q.shape
     length, every = k.shape[2], slice(None)
     spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-    size, start = 64 if length <= 256 else 128, 0
+    size, start = _block(length), 0
     for block, seen in query_blocks(spans, size, length, causal, window):
         queries, start = slice(start, start + len(block)), start + len(block)
         step = max(1, _SCORES // (heads * len(block) * group * len(seen)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ Finish = Callable[[], Tensor]
 _SMALL = 1 << 22
 # Above this many, the copy for each rank that an exchange sends from costs too much memory.
 _HUGE = 1 << 26
+_EXCHANGE = "all_to_all"
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,37 @@ def _exchange(parts: Tensor, group: Group) -> Tensor:
     return collectives.all_to_all_single(parts.contiguous(), [1] * group.size, [1] * group.size, group.name)
 
 
-def _gathers_by_exchange(x: Tensor, group: Group) -> bool:
-    return group.exchange and x.numel() * group.size <= _HUGE
+class Wire(NamedTuple):
+    """The operation that torch is asked for, with the elements handed in, and those of a new result."""
+
+    op: str
+    sent: int
+    received: int
 
 
-def _sums_by_exchange(x: Tensor, group: Group) -> bool:
-    return group.exchange and x.numel() * group.size <= _SMALL
+def gather_wire(numel: int, group: Group) -> Wire:
+    by_exchange = group.exchange and numel * group.size <= _HUGE
+    return Wire(_EXCHANGE, *[numel * group.size] * 2) if by_exchange else Wire("all_gather", numel, numel * group.size)
+
+
+def scatter_wire(numel: int, group: Group) -> Wire:
+    """`numel` is one rank's part."""
+    return (
+        Wire(_EXCHANGE, *[numel * group.size] * 2)
+        if group.exchange
+        else Wire("reduce_scatter", numel * group.size, numel)
+    )
+
+
+def sum_wire(numel: int, group: Group) -> Wire:
+    return (
+        scatter_wire(numel, group) if group.exchange and numel * group.size <= _SMALL else Wire("all_reduce", numel, 0)
+    )
 
 
 def start_gather(x: Tensor, group: Group) -> Finish:
     """Every rank's `x`, stacked."""
-    if _gathers_by_exchange(x, group):
+    if gather_wire(x.numel(), group).op == _EXCHANGE:
         pending = _exchange(x.expand(group.size, *x.shape), group)
     else:
         pending = collectives.all_gather_into_tensor(x[None].contiguous(), group.size, group.name)
@@ -55,7 +76,7 @@ def start_scatter(parts: Tensor, group: Group) -> Finish:
 
 def start_sum(x: Tensor, group: Group) -> Finish:
     """The sum of every rank's `x`, the same to the bit on all. It may overwrite `x`."""
-    if _sums_by_exchange(x, group):
+    if sum_wire(x.numel(), group).op == _EXCHANGE:
         return start_scatter(x.expand(group.size, *x.shape), group)
     pending = collectives.all_reduce_(x, "sum", group.name)
     return lambda: collectives.wait_tensor(pending)
@@ -66,7 +87,9 @@ def by_exchange() -> dict[Any, Callable[..., Any]]:
 
     def gather(x: Tensor, size: int, name: str) -> Any:
         group = Group(name, size, True)
-        return start_gather(x, group)().flatten(0, 1) if _gathers_by_exchange(x, group) else NotImplemented
+        return (
+            start_gather(x, group)().flatten(0, 1) if gather_wire(x.numel(), group).op == _EXCHANGE else NotImplemented
+        )
 
     def scatter(x: Tensor, op: str, size: int, name: str) -> Any:
         if op != "sum":
@@ -75,7 +98,7 @@ def by_exchange() -> dict[Any, Callable[..., Any]]:
 
     def total(x: Tensor, op: str, name: str) -> Any:
         group = Group(name, group_size(name), True)
-        return start_sum(x, group)() if op == "sum" and _sums_by_exchange(x, group) else NotImplemented
+        return start_sum(x, group)() if op == "sum" and sum_wire(x.numel(), group).op == _EXCHANGE else NotImplemented
 
     return {
         collectives.all_gather_into_tensor.default: gather,

@@ -93,8 +93,9 @@ class CachedDecoder:
         for at in range(len(prompt), min(length, limit or length)):
             now = [torch.tensor([[(yield logits)]], device=self.device), torch.tensor(at)]
             x: Sequence[Tensor] = ()
-            for run in steps:
-                x = run(now, x)
+            with fastest_products():
+                for run in steps:
+                    x = run(now, x)
             (logits,) = x
         yield logits
 

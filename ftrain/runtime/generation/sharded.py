@@ -2,45 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ftrain import nn
 from ftrain.core.errors import UserError
 from ftrain.core.model import IGNORED
 from ftrain.core.state import State
 from ftrain.core.tree import Tree
-from ftrain.runtime.generation.cached import NO_LANGUAGE_MODEL
 from ftrain.runtime.generation.sampling import Logits
 from ftrain.runtime.step import Step
+from ftrain.runtime.taps import logits_piece
 
 
-class _AtTarget(TorchFunctionMode):
-    """The logits at the one place that has a target, as a sum over all places, which any layout can split."""
-
-    logits: Tensor | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not nn.cross_entropy:
-            return func(*args, **(kwargs or {}))
-        x, head, targets = args
-        self.logits = nn.linear((x * (targets != IGNORED)[..., None]).sum((0, 1)), head)
-        return self.logits.sum(), (targets != IGNORED).sum()
+def _at_target(x: Tensor, targets: Tensor) -> Tensor:
+    """The one place that has a target, as a sum over all places, which any layout can split."""
+    return (x * (targets != IGNORED)[..., None]).sum((0, 1))
 
 
 class ShardedDecoder:
     def __init__(self, step: Step, state: State) -> None:
         *body, last = step.plan.model.pieces
+        narrowed = logits_piece(last, _at_target)
 
         def logits(*arguments: Tree) -> Tree:
-            with _AtTarget() as mode:
-                total, count, *_ = last.fn(*arguments)
-            if mode.logits is None:
-                raise UserError(NO_LANGUAGE_MODEL)
-            return total, count, {"logits": mode.logits}
+            return 0.0, 0, {"logits": narrowed.fn(*arguments)}
 
         model = replace(step.plan.model, pieces=[*body, replace(last, fn=logits)])
         self.step, self.state = Step(replace(step.plan, model=model), step.optimizer, step.world, None, False), state

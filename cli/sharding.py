@@ -1,0 +1,106 @@
+"""How `inspect-sharding` looks on a terminal."""
+
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from itertools import groupby
+from typing import Any
+
+from ftrain_cli.pictures import tiling, timeline
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+from ftrain.compiler.mesh import Mesh
+from ftrain.trainer.report import plain_console, printable
+
+
+def table(*headings: str, whole: Container[str] = ()) -> Table:
+    """The columns in `whole` are never folded."""
+    columns = (Column(heading, overflow="fold", no_wrap=heading in whole) for heading in headings)
+    return Table(*columns, box=None, padding=(0, 1, 0, 0), pad_edge=False)
+
+
+def print_sharding(found: dict[str, Any]) -> None:
+    console = plain_console()
+    sections: list[Any] = [_heading(found), [_tensors(found)], "tiles" in found and tiling(found["tiles"])]
+    sections += [
+        len(found["stages"]) > 1 and _stages(found),
+        found["collectives"] and _collectives(found),
+        _memory(found),
+    ]
+    for number, section in enumerate(filter(None, sections)):
+        for part in [*[""] * bool(number), *section]:
+            console.print(printable(part) if isinstance(part, str) else part, soft_wrap=False)
+
+
+def _heading(found: dict[str, Any]) -> Iterator[str]:
+    trained = found["trainable_parameters"]
+    some = f" ({trained:,} train)" if trained < found["parameters"] else ""
+    yield f"{found['parameters']:,} parameters{some} on {Mesh(**found['mesh'])}"
+    yield (
+        f"{found['microbatches']:,} microbatches of {found['microbatch']:,} rows on each rank, in {found['precision']}"
+    )
+    if found["device"] == "cpu":
+        yield "The figures are for this CPU. For a GPU's, add --hardware h100."
+
+
+def _tensors(found: dict[str, Any]) -> Table:
+    shown = table("tensor", "axes and shape", "placements", "local shape", "bytes", whole=("tensor", "bytes"))
+    for name, tensor in _folded(found["tensors"]):
+        shown.add_row(
+            printable(name),
+            " ".join(f"{axis}={size}" for axis, size in zip(tensor["axes"], tensor["shape"], strict=True)),
+            " ".join(f"{axis}={placement}" for axis, placement in tensor["placements"].items()) or "whole",
+            "x".join(map(str, tensor["local_shape"])),
+            decimal(tensor["bytes"]),
+        )
+    return shown
+
+
+def _stages(found: dict[str, Any]) -> Iterator[str]:
+    for number, stage in enumerate(found["stages"]):
+        pieces = ", ".join(f"{len(list(same))} x {name}" for name, same in groupby(stage["pieces"]))
+        yield f"stage {number} at pp {stage['pp']}: {pieces}"
+    drawn = 1 + max(span["microbatch"] for span in found["timeline"])
+    part = f", for {drawn} of the microbatches" if drawn < found["microbatches"] else ""
+    yield f"\n{found['schedule']}{part}. Digits go forward, letters backward."
+    yield from timeline(found["timeline"], found["mesh"]["pp"])
+    yield f"The bubble is {found['bubble']:.1%} of the step."
+
+
+def _collectives(found: dict[str, Any]) -> Iterator[str | Table]:
+    """Of one stage, so that the table stays short however many there are."""
+    pp = found["fullest_pp"]
+    totals = defaultdict(list)
+    for each in found["collectives"]:
+        totals[each["op"], each["axis"], each["cause"]] += [each] * (each["pp"] == pp)
+    shown = table("collective", "axis", "count", "bytes", "cause", whole=("collective", "count", "bytes"))
+    sizes = {kind: sum(each["bytes"] * each["count"] for each in calls) for kind, calls in totals.items() if calls}
+    for op, axis, cause in sorted(sizes, key=lambda kind: -sizes[kind]):
+        count = sum(each["count"] for each in totals[op, axis, cause])
+        shown.add_row(op, axis, f"{count:,}", decimal(sizes[op, axis, cause]), printable(cause))
+    yield "What one rank hands to collectives in a step" + (f", at pp {pp}:" if found["mesh"]["pp"] > 1 else ":")
+    yield shown
+
+
+def _memory(found: dict[str, Any]) -> Iterator[str]:
+    verdict = "fits" if found["memory_gib"] <= found["usable_gib"] else "does not fit"
+    yield (
+        f"The fullest rank peaks at {found['memory_gib']:,.3g} GiB, which {verdict} in "
+        f"{max(0, found['usable_gib']):,.3g} ({found['hardware']}):"
+    )
+    for kind, size in found["memory"].items():
+        yield f"  {kind:12}{size:9.3f} {'#' * round(40 * size / found['memory_gib'])}".rstrip()
+
+
+def _folded(tensors: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+    """Tensors that differ only in their layer's number share a row."""
+    alike = defaultdict(list)
+    for tensor in tensors:
+        pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", tensor["path"])
+        alike[pattern, repr(tensor["placements"]), *tensor["shape"]].append(tensor)
+    patterns = [key[0] for key in alike]
+    return [
+        (pattern if patterns.count(pattern) == 1 else f"{same[0]['path']} ({len(same)} alike)", same[0])
+        for pattern, same in zip(patterns, alike.values(), strict=True)
+    ]

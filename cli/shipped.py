@@ -1,0 +1,31 @@
+"""`ftrain init`: copies a shipped spec, with the files that it names."""
+
+import re
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+
+from ftrain.core.errors import UserError, unknown
+
+
+def copy_spec(name: str) -> Path:
+    shipped = files("ftrain_specs")
+    known = [each.name.removesuffix(".toml") for each in shipped.iterdir() if each.name.endswith(".toml")]
+    if (name := name.removesuffix(".toml")) not in known:
+        raise unknown("spec", name, known)
+
+    def needs(file: str) -> Iterator[tuple[Path, bytes]]:
+        yield Path(file), (content := shipped.joinpath(file).read_bytes())
+        for other in re.findall(r'"(samples/[\w.]+|\w+\.toml)"', content.decode()) if file.endswith(".toml") else ():
+            yield from needs(other)
+
+    wanted = dict(needs(f"{name}.toml"))
+    for path, content in wanted.items():
+        if path.exists() and path.read_bytes() != content:
+            raise UserError(
+                f"{path} is already here, and differs from the shipped one. Move it, or use another folder."
+            )
+    for path, content in wanted.items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+    return next(iter(wanted))

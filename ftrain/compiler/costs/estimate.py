@@ -1,0 +1,108 @@
+"""All the costs of a Plan for a batch, with no ranks, no device and no memory."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ftrain.compiler.costs.hardware import Hardware
+from ftrain.compiler.costs.ledger import Bookkeeper, Ledger, PieceCost, piece_costs
+from ftrain.compiler.costs.optimizer import UpdateCost, update_cost
+from ftrain.compiler.costs.timing import Timing, step_timing
+from ftrain.compiler.kernels.collectives import Group
+from ftrain.compiler.lowering import Site
+from ftrain.compiler.mesh import NESTING
+from ftrain.compiler.pieces import PieceGraphs, Value, microbatch_like, trace_pieces
+from ftrain.compiler.plan import Plan
+from ftrain.core import tree
+from ftrain.core.torch_internals import forget_meshes, start_fake_process_group
+from ftrain.core.tree import Tree
+from ftrain.optim import Transform
+
+
+@dataclass(frozen=True)
+class Estimate:
+    plan: Plan
+    microbatches: int
+    costs: Sequence[PieceCost]
+    ledgers: Sequence[Ledger]
+    """One for each pp coordinate."""
+
+    @property
+    def fullest(self) -> Ledger:
+        return max(self.ledgers, key=lambda ledger: ledger.peak)
+
+    @property
+    def memory_gib(self) -> float:
+        return self.fullest.peak / 2**30
+
+    @property
+    def flops(self) -> float:
+        """The whole step's, over all ranks, without what is recomputed."""
+        graphs = (graph for cost in self.costs for graph in (cost.forward, cost.backward))
+        own = sum(graph.flops + graph.attention_flops - graph.redone_flops for graph in graphs)
+        return own * self.microbatches * self.plan.mesh.size / self.plan.mesh.pp
+
+    def timing(self, hardware: Hardware) -> Timing:
+        return step_timing(self.plan, self.costs, self.ledgers, self.microbatches, hardware)
+
+
+def estimate(
+    plan: Plan, pieces: Sequence[PieceGraphs], costs: Sequence[PieceCost], update: UpdateCost, microbatches: int
+) -> Estimate:
+    keeper = Bookkeeper(plan, pieces, costs, update, microbatches)
+    return Estimate(plan, microbatches, costs, [keeper.ledger(index) for index in range(plan.mesh.pp)])
+
+
+class Estimator:
+    """For many layouts of one model. Those with the same tp, cp, microbatch and remat share one trace."""
+
+    def __init__(self, optimizer: Transform, batch: Tree[Value], fused: bool, site: Site | None = None) -> None:
+        """`site` is a running rank's, for plans with its tp and cp; without one, it needs `pretend_ranks`."""
+        self.optimizer, self.batch, self.fused, self.site = optimizer, batch, fused, site
+        self._traced: dict[Hashable, tuple[list[PieceGraphs], list[PieceCost]]] = {}
+        self._mesh = cache(_device_mesh)
+
+    def __call__(self, plan: Plan, trace_update: bool = False) -> Estimate:
+        plan = plan if self.site else replace(plan, device="cpu")
+        microbatches, rows = plan.split(tree.leaves(self.batch)[0].shape[0])
+        trained = tuple(tensor.trainable for tensor in plan.tensors.values())
+        if (
+            kind := (plan.mesh.tp, plan.mesh.cp, rows, microbatches > 1, plan.remat, plan.precision, trained)
+        ) not in self._traced:
+            cp = Group("cp", plan.mesh.cp, plan.tuning.exchange) if plan.mesh.cp > 1 else None
+            site = self.site or Site(self._mesh((("tp", plan.mesh.tp),)), cp, compiled=self.fused)
+            pieces = trace_pieces(plan, site, microbatch_like(plan, self.batch, rows), microbatches, train=True)
+            self._traced[kind] = pieces, piece_costs(pieces, site.cp.name if site.cp else "", self.fused)
+        pieces, costs = self._traced[kind]
+        if not trace_update:
+            return estimate(plan, pieces, costs, update_cost(plan, self.optimizer), microbatches)
+        terms = {name: each.shape for name, each in tree.flatten(pieces[-1].outputs).items()}
+        stage = tuple((axis, plan.mesh[axis]) for axis in NESTING if axis != "pp")
+        update = update_cost(plan, self.optimizer, terms, lambda: self._mesh(stage), self.fused)
+        return estimate(plan, pieces, costs, update, microbatches)
+
+
+@contextmanager
+def pretend_ranks(count: int) -> Iterator[None]:
+    """This process as the first of `count`, of which the others do not exist."""
+    if count == 1:
+        yield
+        return
+    start_fake_process_group(count)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        forget_meshes()
+
+
+def _device_mesh(sizes: tuple[tuple[str, int], ...]) -> DeviceMesh | None:
+    if not (long := {axis: size for axis, size in sizes if size > 1}):
+        return None
+    shape = torch.Size(long.values())
+    return DeviceMesh("cpu", torch.arange(shape.numel()).view(shape), mesh_dim_names=tuple(long))

@@ -1,0 +1,103 @@
+"""The layouts of a number of devices that fit, by predicted step time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from ftrain.compiler.costs.estimate import Estimate, Estimator
+from ftrain.compiler.costs.hardware import Hardware
+from ftrain.compiler.costs.optimizer import update_cost
+from ftrain.compiler.costs.transfers import Transfers
+from ftrain.compiler.mesh import Mesh
+from ftrain.compiler.plan import REMATS, Plan
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+
+# Past this many tokens for a tp rank, a larger microbatch makes no product faster.
+_ENOUGH_TOKENS = 8192
+# Splitting a row is tried where each rank keeps this many of its tokens, or where nothing else fits.
+_LONG = 8192
+_MOST_STAGES = 16
+
+
+@dataclass(frozen=True)
+class Choice:
+    mesh: Mesh
+    zero1: bool = False
+    microbatch: int | None = None
+    remat: str = "none"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    choice: Choice
+    estimate: Estimate
+    seconds: float
+
+
+def search(
+    make_plan: Callable[[Choice], Plan],
+    estimator: Estimator,
+    devices: int,
+    hardware: Hardware,
+    microbatch: int | None = None,
+    remats: Sequence[str] = REMATS,
+) -> list[Candidate]:
+    """Best first, one for each mesh: its largest microbatch that fits, recomputing only if none does."""
+    rows, length = tree.leaves(estimator.batch)[0].shape[:2]
+
+    def best(mesh: Mesh, zero1: bool) -> Candidate | None:
+        try:
+            plan = make_plan(Choice(mesh, zero1))
+            share = plan.split(rows)[0] * plan.split(rows)[1]
+            plan.spans(length, 0)
+        except UserError:
+            return None
+        if _state_gib(plan, estimator) > hardware.usable_gib:
+            return None
+        most = microbatch or max(1, min(plan.split(rows)[1], _ENOUGH_TOKENS * mesh.tp * mesh.cp // length))
+        halved = [most >> shift for shift in range(1 if microbatch else most.bit_length())]
+        sizes = list(dict.fromkeys(max(n for n in range(1, each + 1) if share % n == 0) for each in halved))
+        for remat in remats:
+            fitting = None
+            # From the smallest up, so that a mesh that cannot fit costs one trace; the largest is tried second.
+            for size in dict.fromkeys([sizes[-1], *sizes]):
+                choice = Choice(mesh, zero1, size, remat)
+                found = estimator(make_plan(choice))
+                if found.memory_gib <= hardware.usable_gib:
+                    fitting = Candidate(choice, found, found.timing(hardware).seconds)
+                if (size == sizes[-1]) != (fitting is not None and fitting.choice is choice):
+                    break
+            if fitting:
+                return fitting
+        return None
+
+    for splits_rows in (False, True):
+        layouts = [
+            each
+            for each in _layouts(devices, hardware)
+            if splits_rows == (length // each[0].cp < _LONG and each[0].cp > 1)
+        ]
+        if found := [candidate for each in layouts if (candidate := best(*each))]:
+            return sorted(found, key=lambda candidate: candidate.seconds)
+    return []
+
+
+def _layouts(devices: int, hardware: Hardware) -> Iterator[tuple[Mesh, bool]]:
+    divisors = [n for n in range(1, min(devices, max(_MOST_STAGES, hardware.node)) + 1) if devices % n == 0]
+    for tp, cp, pp in product(divisors, repeat=3):
+        data, rest = divmod(devices, tp * cp * pp)
+        if rest or tp > hardware.node or pp > _MOST_STAGES:
+            continue
+        in_node = max(1, int(hardware.node) // (tp * cp))
+        for fsdp in dict.fromkeys((data, 1, in_node if data % in_node == 0 else 1)):
+            for zero1 in (False, True) if fsdp == 1 and data > 1 else (False,):
+                yield Mesh(pp=pp, dp=data // fsdp, fsdp=fsdp, cp=cp, tp=tp), zero1
+
+
+def _state_gib(plan: Plan, estimator: Estimator) -> float:
+    """A stage's weights, gradients and moments on average: a bound that needs no trace of the model."""
+    transfers, trained = Transfers(plan), [path for path, tensor in plan.tensors.items() if tensor.trainable]
+    values = transfers.numel(plan.tensors, "storage") + transfers.numel(trained, "optimizer")
+    moments = sum(update_cost(plan, estimator.optimizer).state.values())
+    return (values * plan.precision.storage.itemsize + moments) / plan.mesh.pp / 2**30

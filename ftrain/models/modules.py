@@ -1,0 +1,79 @@
+"""An existing `nn.Module` as a model of one piece."""
+
+import glob
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ftrain import nn
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.model import Model, Piece
+from ftrain.core.param import Param
+from ftrain.core.tree import Tree
+
+
+def from_module(module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> Model:
+    """`loss(module, batch)` returns a sum and a count. The parameters start as the module's, which are left alone.
+
+    `module.load_state_dict(ft.tree.flatten(ft.whole(state.params)), strict=False)` puts the trained ones back.
+    """
+    for name, inner in module.named_modules():
+        if inner.training and getattr(inner, "track_running_stats", False):
+            raise UserError(
+                f"{name} ({type(inner).__name__}) keeps running statistics over the batch, which a pure step cannot. "
+                "Call .eval() on it to freeze them, or use GroupNorm or LayerNorm."
+            )
+    named = dict(module.named_parameters())
+    params = {
+        name: Param(x.detach(), **{f"dim{d}": size for d, size in enumerate(x.shape)}) for name, x in named.items()
+    }
+    caller = _Caller(module, loss)
+
+    def whole_module(p: Tree, x: None, batch: Tree, key: Tensor | None) -> Tree:
+        weights, modes = tree.flatten(p), {inner: inner.training for inner in module.modules()}
+        like = next(iter(weights.values()))
+        tensors = {name: buffer.to(like.device) for name, buffer in module.named_buffers()} | weights
+        batch = tree.map(lambda each: each.to(like.dtype) if each.is_floating_point() else each, batch)
+        try:
+            if key is None:
+                module.eval()
+            with _KeyedDropout(key):
+                return torch.func.functional_call(caller, tree.flatten(tensors, "module"), (batch,))
+        finally:
+            for inner, was_training in modes.items():
+                inner.training = was_training
+
+    trainable = [glob.escape(name) for name, x in named.items() if x.requires_grad]
+    return Model(
+        tree.nested(params), [Piece(whole_module)], trainable=["*"] if len(trainable) == len(named) else trainable
+    )
+
+
+class _Caller(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> None:
+        super().__init__()
+        self.module, self.loss = module, loss
+
+    def forward(self, batch: Tree) -> Tree:
+        return self.loss(self.module, batch)
+
+
+class _KeyedDropout(TorchFunctionMode):
+    """Ours in place of torch's, whose mask would depend on the mesh."""
+
+    def __init__(self, key: Tensor | None) -> None:
+        super().__init__()
+        self.key, self._numbers = key, count()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.dropout and self.key is not None and args[0].ndim > 1 and len(args[0]) == len(self.key):
+            rate = kwargs["p"] * kwargs["training"]
+            return nn.dropout(args[0], rate, self.key, f"dropout {next(self._numbers)}")
+        return func(*args, **kwargs)

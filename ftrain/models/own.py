@@ -1,0 +1,25 @@
+"""A user's own model, as a config: the name of its code, and its settings."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ftrain.core.model import Model
+from ftrain.core.user_code import call_with
+from ftrain.models.transformer import Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnModel(Config):
+    """`vocab` is passed to the code only if it has a parameter of that name."""
+
+    name: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def build(self) -> Model:
+        return self._model
+
+    @cached_property
+    def _model(self) -> Model:
+        offered = {"vocab": self.vocab, **({"classes": self.classes} if self.classes else {})}
+        return call_with(self.name, "model", self.settings, offered, Model)

@@ -1,0 +1,127 @@
+"""A Plan's parameters and gradients as a user holds them: trees of placed tensors."""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ftrain.compiler.plan import Plan
+from ftrain.compiler.treewise import Slot, placements
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.tree import Tree
+from ftrain.runtime.world import World, local
+
+
+class Parameters:
+    def __init__(self, plan: Plan, world: World) -> None:
+        self.plan, self.world = plan, world
+        self._slots = {
+            path: Slot(tensor.shape, plan.precision.storage, tensor.storage, tensor.owners, tensor.readers)
+            for path, tensor in plan.tensors.items()
+        }
+        self._held = [path for path, slot in self._slots.items() if world.holds(slot)]
+        self._gradient_slots = {
+            path: replace(self._slots[path], layout=each.optimizer)
+            for path, each in plan.tensors.items()
+            if each.trainable
+        }
+        world.form(tensor.owners for tensor in plan.tensors.values())
+
+    def blank(self) -> Tree[Tensor]:
+        """With their places and memory, and no values yet."""
+        world = self.world
+        return tree.refill(self.plan.model.params, (world.placed(world.empty(s), s) for s in self._slots.values()))
+
+    def seeded(self, params: Tree[Tensor], seed: int, but: Container[str] = ()) -> Tree[Tensor]:
+        """Gives `params` their starting values, `but` for these paths."""
+        stored = self.stored(params)
+        for path, tensor in self.plan.tensors.items():
+            param = tensor.param
+            if path not in but and isinstance(param.init, Tensor) and self.plan.mesh.size > 1:
+                # Each rank made these values by itself, perhaps from another seed.
+                dist.broadcast(values := param.init.to("cpu", copy=True).contiguous(), 0)
+                param = param.starting_at(values)
+            if path not in but and path in stored:
+                param.fill(stored[path], self.world.where.box(self._slots[path]), seed, path)
+        return params
+
+    def adopted(self, params: Tree[Tensor]) -> Tree[Tensor]:
+        """`params` as this plan places them. Whole tensors are copied from, never trained in place."""
+        given = tree.flatten(params)
+
+        def adopt(path: str, slot: Slot) -> Tensor:
+            x = _checked(given, path, slot, "init(params=...)")
+            if isinstance(x, DTensor):
+                mesh = self.world.device_mesh(slot.owners)
+                if not mesh or x.device_mesh != mesh or list(x.placements) != placements(slot.layout, mesh):
+                    raise UserError(f"init(params=...) has {path} from another layout. Give ft.whole(params).")
+                return x if x.dtype == slot.dtype else x.to(slot.dtype)
+            part = self.world.empty(slot)
+            if self.world.holds(slot):
+                part.copy_(x[self.world.where.box(slot).slices])
+            return self.world.placed(part, slot)
+
+        return tree.refill(self.plan.model.params, (adopt(*each) for each in self._slots.items()))
+
+    def stored(self, params: Tree[Tensor]) -> dict[str, Tensor]:
+        """This rank's parts, by path."""
+        flat = tree.flatten(params)
+        if flat.keys() != self._slots.keys():
+            path = min(flat.keys() ^ self._slots.keys())
+            raise UserError(f"This state and this step disagree about {path}. Use the state that its own init gave.")
+        return {path: local(flat[path]) for path in self._held}
+
+    def copy(self, x: Tensor, slot: Slot) -> Tensor:
+        return self.world.placed(local(x).clone(), slot)
+
+    def copied(self, params: Tree[Tensor]) -> Tree[Tensor]:
+        return tree.map_with_path(lambda path, x: self.copy(x, self._slots[path]), params)
+
+    def placed_gradients(self, parts: Mapping[str, Tensor]) -> Tree[Tensor]:
+        """None for what is frozen."""
+
+        def placed(path: str, _: object) -> Tensor | None:
+            if (slot := self._gradient_slots.get(path)) is None:
+                return None
+            return self.world.placed(parts[path] if path in parts else self.world.empty(slot), slot)
+
+        return tree.map_with_path(placed, self.plan.model.params)
+
+    def local_gradients(self, grads: Tree[Tensor]) -> dict[str, Tensor]:
+        given, parts = tree.flatten(grads), {}
+        for path, slot in self._gradient_slots.items():
+            if self.world.holds(slot):
+                x = _checked(given, path, slot, "update(state, grads)")
+                if isinstance(x, DTensor):
+                    part = x.redistribute(placements=placements(slot.layout, x.device_mesh)).to_local()
+                else:
+                    part = x[self.world.where.box(slot).slices]
+                parts[path] = part.to(self.world.device).contiguous()
+        return parts
+
+
+@torch.no_grad()
+def whole(values: Tree[Tensor]) -> Tree[Tensor]:
+    """Plain, whole tensors on every rank, so for what fits on one. All ranks call it."""
+
+    def one(x: Tensor) -> Tensor:
+        if not isinstance(x, DTensor):
+            return x
+        mesh = x.device_mesh
+        full = x.full_tensor() if mesh.get_coordinate() is not None else x.to_local().new_empty(x.shape)
+        full = full.clone(memory_format=torch.contiguous_format)
+        if mesh.size() < dist.get_world_size():
+            dist.broadcast(full, int(mesh.mesh.flatten()[0]))
+        return full
+
+    return tree.map(one, values)
+
+
+def _checked(given: Mapping[str, Tensor], path: str, slot: Slot, call: str) -> Tensor:
+    if tuple(getattr(given.get(path), "shape", [-1])) != slot.shape:
+        raise UserError(f"{call} needs a tensor of shape {slot.shape} at {path}.")
+    return given[path]

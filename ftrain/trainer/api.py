@@ -1,0 +1,39 @@
+"""`ft.from_spec`: a spec's model, optimizer, layout and data, for a loop of your own."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ftrain.core.errors import UserError
+from ftrain.core.state import State
+from ftrain.data.mixture import Batch
+from ftrain.runtime.step import Step
+from ftrain.trainer.job import Job, make_job
+from ftrain.trainer.resume import fresh_state
+from ftrain.trainer.spec_file import load_spec
+
+
+class Recipe:
+    """Looping `step` over `batches()` from `init()` gives the run that `ftrain run` does."""
+
+    def __init__(self, job: Job, donate: bool) -> None:
+        self._job = job
+        self.step: Step = job.make_step(donate)
+        self.model, self.mesh, self.tokenizer = job.plan.model, job.plan.mesh, job.architecture.origin.tokenizer
+
+    def init(self) -> State:
+        """With the spec's seed and starting weights."""
+        return fresh_state(self._job, self.step)
+
+    def batches(self, step: int = 0) -> Iterator[Batch]:
+        """Those after `step` steps, to the run's end."""
+        return (self._job.train_batch(number * self._job.batch) for number in range(step, self._job.last_step))
+
+    def valid_batches(self) -> Iterator[Batch]:
+        if self._job.data.valid is None:
+            raise UserError("The spec has no data.valid. Set it to a source, or to a share such as 0.01.")
+        return self._job.valid_batches()
+
+
+def from_spec(spec: str | Path, *overrides: str, donate: bool = False) -> Recipe:
+    """`overrides` are the command line's, such as "mesh.tp=2". It writes no run folder."""
+    return Recipe(make_job(load_spec(spec, overrides)), donate)

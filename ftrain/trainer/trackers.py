@@ -1,0 +1,73 @@
+"""TensorBoard and Weights & Biases, which get every line of metrics.jsonl. Neither is used unless asked for."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from upath import UPath
+
+from ftrain.checkpoint import storage
+from ftrain.core.errors import UserError
+from ftrain.core.extras import optional
+from ftrain.trainer.spec import Spec
+
+Track = Callable[[dict[str, Any]], None]
+
+TENSORBOARD, WANDB_ID = "tensorboard", "wandb_id.txt"
+
+
+def check_trackers(spec: Spec) -> None:
+    for name in ("tensorboard", "wandb"):
+        if getattr(spec.log, name):
+            optional(name, extra=name, user=f"log.{name}")
+
+
+@contextmanager
+def tracking(spec: Spec, out: UPath, step: int) -> Iterator[list[Track]]:
+    """`step` is where the run starts."""
+    with ExitStack() as stack:
+        wanted = [(spec.log.tensorboard, _tensorboard), (spec.log.wandb, _wandb)]
+        yield [stack.enter_context(tracker(spec, out, step)) for is_on, tracker in wanted if is_on]
+
+
+@contextmanager
+def _tensorboard(spec: Spec, out: UPath, step: int) -> Iterator[Track]:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from torch.utils.tensorboard import SummaryWriter
+
+    # What an earlier attempt wrote past `step` is hidden, as its weights are gone.
+    with SummaryWriter(str(out / TENSORBOARD), purge_step=step + bool(step), max_queue=1000, flush_secs=10) as writer:
+
+        def track(line: dict[str, Any]) -> None:
+            values = [Summary.Value(tag=name, simple_value=x) for name, x in line.items() if name != "step"]
+            writer.file_writer.add_summary(Summary(value=values), line["step"])
+
+        yield track
+
+
+@contextmanager
+def _wandb(spec: Spec, out: UPath, step: int) -> Iterator[Track]:
+    # Only what the user asked to log leaves the machine.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    if not (step and (out / WANDB_ID).exists()):
+        storage.write_atomically(out / WANDB_ID, secrets.token_hex(6).encode())
+    try:
+        run = wandb.init(
+            project=spec.log.wandb,
+            name=out.name,
+            id=(out / WANDB_ID).read_text(),
+            resume="allow",
+            dir=str(out) if storage.is_local(out) else None,
+            config=spec.model_dump(exclude_none=True),
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+    except wandb.Error as error:
+        raise UserError(f"log.wandb cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+    with run:
+        # Its own counter cannot go back, and a resumed run's steps may.
+        run.define_metric("*", step_metric="step")
+        yield run.log

@@ -1,0 +1,1 @@
+"""The shipped specs, installed as `ftrain_specs` for `ftrain init`."""

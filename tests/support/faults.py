@@ -1,0 +1,59 @@
+"""Faults planted in the runtime, which `verify` must find."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+from ftrain.core.errors import RunError
+from ftrain.runtime.executor import Execution
+from ftrain.runtime.gradients import Gradients
+from ftrain.runtime.step import Step
+from ftrain.runtime.weights import Weights
+from ftrain.runtime.world import local
+from ftrain.trainer.job import make_job
+from ftrain.trainer.verifying.task import verify
+from tests.support.runs import NoSignals
+
+
+def _after(owner, name, change):
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda self, *arguments: change(self, original(self, *arguments), *arguments))
+
+
+def badly_gathered_weight():
+    def change(self, weights, paths):
+        return [w.roll(1, 0) if path == "blocks.1.mlp.down" else w for path, w in zip(paths, weights, strict=True)]
+
+    return _after(Weights, "take", change)
+
+
+def gradient_counted_twice():
+    return _after(Gradients, "finish", lambda _, sums: {p: x * (1 + (p == "blocks.0.attn.v")) for p, x in sums.items()})
+
+
+def dropped_microbatch():
+    return _after(Execution, "_take", lambda _, tensors, edge: [x * (edge != (2, 1, True)) for x in tensors])
+
+
+def stale_update():
+    def change(self, state, *_):
+        local(state.params["blocks"][1]["mlp_norm"]).fill_(1)
+        return state
+
+    return _after(Step, "_updated", change)
+
+
+def overflow():
+    return _after(
+        Weights,
+        "take",
+        lambda _, weights, paths: [w / (p != "blocks.0.mlp.up") for p, w in zip(paths, weights, strict=True)],
+    )
+
+
+def verdict(spec, fault=nullcontext, **options):
+    """None if it passes."""
+    try:
+        with fault():
+            verify(make_job(spec), NoSignals(), **options)
+    except RunError as error:
+        return str(error)
