@@ -1,6 +1,6 @@
 """How labels become the numbers of a model's classes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 
 
@@ -10,6 +10,12 @@ def class_order(labels: Iterable[str]) -> tuple[str, ...]:
     return tuple(
         distinct[name] for name in sorted(distinct, key=lambda name: (not _is_integer(name), _value(name), name))
     )
+
+
+def stray_label(labels: Collection[str]) -> str | None:
+    """A word among numbers is most likely a damaged cell."""
+    words = [label for label in labels if not _is_integer(label)]
+    return words[0] if words and len(labels) - len(words) >= 2 else None
 
 
 def class_number(label: str, classes: Sequence[str]) -> int | None:

@@ -13,7 +13,7 @@ ROLES = {
     "instruction": ("instruction",),
     "input": ("input", "context"),
     "output": ("output", "response"),
-    "prompt": ("prompt", "question", "input"),
+    "prompt": ("prompt", "question"),
     "completion": ("completion", "response", "answer", "output"),
     "system": ("system", "system_prompt"),
     "messages": ("messages", "conversations", "conversation"),

@@ -1,6 +1,8 @@
 """From a file's records to checked values: a text, a conversation, tokens, or a text and its class."""
 
 import json
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,6 +16,7 @@ from ftrain.data.columns import Columns, Form, Match, lacking
 from ftrain.data.formats.reading import Reader, unknown_columns
 from ftrain.data.formats.record import Record
 
+_DECIMAL = re.compile(r"-?\d{1,9}([.,]\d{1,2}|\.\d+|(\.\d+)?[eE][-+]?0?\d)")
 _FORMS = {"stream": "a plain document", "examples": "an example with a reply", "classes": "a text with a label"}
 _SPEAKERS = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -174,10 +177,10 @@ def _text(record: Record, role: str, value: Any) -> str:
 
 
 def _label(record: Record, value: Any) -> str:
-    name = _text(record, "label", value).strip()
-    # A spreadsheet or a data frame may have made 1 into 1.0, or into 1,0.
-    whole, point, zeros = name.replace(",", ".").partition(".")
-    return whole if point and whole.lstrip("-").isdigit() and not zeros.strip("0") and len(zeros) < 3 else name
+    name = unicodedata.normalize("NFKC", _text(record, "label", value)).strip()
+    # A spreadsheet or a data frame may have made 1 into 1.0, 1,0 or 1e+00.
+    number = float(name.replace(",", ".")) if _DECIMAL.fullmatch(name) else 0.5
+    return str(int(number)) if number.is_integer() else name
 
 
 def _is_empty(value: Any) -> bool:

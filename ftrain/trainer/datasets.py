@@ -7,7 +7,7 @@ from functools import cached_property
 from ftrain.core.errors import UserError
 from ftrain.core.files import is_hub_dataset
 from ftrain.core.keys import seed_of
-from ftrain.data.classes import class_number, class_order
+from ftrain.data.classes import class_number, class_order, stray_label
 from ftrain.data.columns import Columns
 from ftrain.data.examples import Examples
 from ftrain.data.mixture import Mixture
@@ -32,9 +32,14 @@ class Datasets:
         stated, own = self.origin.spec.model.classes, self.origin.config.classes
         if stated or not self._classifies:
             return own if self._classifies else None
-        found = [name for _, each in self._opened("train") if isinstance(each, Examples) for name in each.classes or ()]
+        examples = [each for _, each in self._opened("train") if isinstance(each, Examples)]
+        found = {name: place for each in examples for name, place in (each.classes or {}).items()}
         if own and all(class_number(name, own) is not None for name in found):
             return own
+        if stray := stray_label(found):
+            raise UserError(
+                f"{found[stray]}: the label {stray!r:.60} is no integer, as others are. Mend it, or set model.classes."
+            )
         if len(classes := class_order(found)) < 2:
             raise UserError(f"data.train has the classes {list(classes)}, and needs two or more. Check its labels.")
         return classes

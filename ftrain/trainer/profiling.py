@@ -88,6 +88,7 @@ def _costliest(events: Any, spec: ProfileSpec, device: str) -> str:
         flops = f"{(event.flops or 0) / spec.active / 1e9:8.2f}" * spec.flops
         lines.append(
             ""
+            ""
             f"{name:48}{own(event) / spec.active / 1e3:10.2f}{own(event) / total:7.0%}{event.count // spec.active:7}{flops}"
         )
     return "\n".join(line.rstrip() for line in lines)

@@ -77,3 +77,6 @@ def test_transformers_gives_an_export_the_runs_validation(tmp_path, kind, task, 
     write_records(tmp_path / "valid.jsonl", [{"text": "a", "label": "A"}, {"text": "d", "label": "D"}])
     with pytest.raises(ft.UserError, match="line 2: the label 'D' is not among"):
         run(tmp_path / "spec.toml", "other")
+    write_records(tmp_path / "train.jsonl", [{"text": "a", "label": each} for each in (0, 1, "#N/A")])
+    with pytest.raises(ft.UserError, match="line 3: the label '#N/A' is no integer"):
+        run(tmp_path / "spec.toml", "other")

@@ -47,6 +47,7 @@ TEXTS = {
     "table-by-content.txt": as_table("\t"),
     "semicolons.csv": "sep=;\n" + as_table(";"),
     "title.csv": as_table(above=[["Training data", "", ""], []], below=[["", "", ""], []]),
+    "spaces.csv": 'instruction, input, output\n"Say ""né"", twice", , né; né\nJoin, "a\nb", a\tb\n',
     "capitals.CSV": as_table(names=["INSTRUCTION", " Input", "Output "]),
 }
 
@@ -103,6 +104,12 @@ def test_two_columns_need_no_header_and_a_quote_in_a_tsv_may_be_text(tmp_path, h
     assert labelled(tmp_path / "a.txt", classify=True) == [(text, label.lower()) for text, label in rows]
 
 
+def test_a_label_is_the_same_however_it_is_spelt(tmp_path):
+    labels = ["1", "1.0", "1,0", "1e+00", "\uff11", "ne\u0301", "Né"]
+    (tmp_path / "a.tsv").write_text("".join(f"a text {n}\t{label}\t\n" for n, label in enumerate(labels)))
+    assert [label for _, label in labelled(tmp_path / "a.tsv", classify=True)] == ["1"] * 5 + ["né"] * 2
+
+
 def test_the_yelp_sentences_are_read_as_they_stand():
     file = shared_file("yelp_labelled.txt")
     assert labelled(file, classify=True) == [tuple(line.split("\t")) for line in file.read_text().splitlines()]
@@ -129,6 +136,7 @@ GOOD = json.dumps(RECORDS[0]) + "\n\n"
         ("a.jsonl", GOOD + '{"instruction": "a", "output": " "}', "line 3: the record has no output"),
         ("a.jsonl", GOOD + '{"instruction": "a", "output": {"b": 1}}', "line 3: its output is a dict"),
         ("a.jsonl", GOOD + '{"instruction": "a", "output": "\\ud83d"}', "line 3: .*surrogate"),
+        ("a.jsonl", GOOD + '{"input": "a", "output": "b"}', "line 3: the record has no instruction"),
         ("a.jsonl", GOOD + '{"text": "a"}', "line 3: the record is a plain document"),
         ("a.jsonl", GOOD + '"words"', "line 3: found"),
         ("a.jsonl", GOOD + json.dumps(chat("a")), "line 3: the chat has no reply"),
@@ -141,7 +149,7 @@ GOOD = json.dumps(RECORDS[0]) + "\n\n"
         ("a.csv", "text,label\na,1\nb,\n", "line 3: the record has no label"),
         ("a.csv", "foo;bar\n1;2\n", "its columns are 'foo', 'bar'"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_bad_record_is_named_with_its_file_line_and_cause(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)

@@ -51,7 +51,7 @@ def first_row(head: str) -> list[str]:
 
 def _text_and_label(rows: list[Row], separator: str) -> Table | None:
     """Two columns with no header, or with one of unknown names. The label is the one with fewer values."""
-    pairs = [(line, cells) for line, cells in rows if len(cells) == 2 and all(cells)]
+    pairs = [(line, cells) for line, cells in rows if len(cells) > 1 and all(cells[:2]) and not any(cells[2:])]
     if len(pairs) < len(rows) / 2 or not pairs:
         return None
     counts = [Counter(cells[column].strip().casefold() for _, cells in pairs) for column in (0, 1)]
@@ -60,14 +60,16 @@ def _text_and_label(rows: list[Row], separator: str) -> Table | None:
     lone = [name for name, count in counts[label].items() if count == 1]
     words = [name for name in counts[label] if not name.lstrip("-").isdigit()]
     is_header = first in lone and first in words and [first] in (lone, words) and len(pairs) > 4
+    is_header &= all(len(cell.split()) < 4 for cell in pairs[0][1])
     names = ["text", "label"] if label else ["label", "text"]
-    return Table(separator, names, line if is_header else 0, _regular(rows, 2))
+    return Table(separator, names, line if is_header else 0, len(pairs) / len(rows))
 
 
 def read_table(file: object, text: IO[str], table: Table, quoted: bool) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(text, delimiter=table.separator, strict=True, quoting=quoting)
+    spaced = len(table.names) > 1 and all(name.startswith(" ") for name in table.names[1:])
+    reader = csv.reader(text, delimiter=table.separator, strict=True, quoting=quoting, skipinitialspace=spaced)
     width, last = len(table.names), 0
     try:
         for line, cells in _rows(reader):
