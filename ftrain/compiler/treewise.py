@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 from ftrain.compiler.graph import Graph, Source, Trace, ancestors, trace, value
+from ftrain.compiler.kernels.collectives import by_exchange
 from ftrain.compiler.mesh import Layout, Mesh, split_dim
 from ftrain.compiler.shared_work import run_sharing
 from ftrain.compiler.tensor_parallel import as_dtensor
@@ -65,6 +66,7 @@ class Where:
     device: str
     device_mesh: Callable[[tuple[int, ...]], DeviceMesh | None]
     """The mesh of the ranks at these pp coordinates."""
+    exchange: bool
 
     def box(self, slot: Slot) -> Box:
         return self.mesh.box(slot.shape, slot.layout, self.place)
@@ -222,7 +224,14 @@ class _Cutter:
                     return finish(run_sharing(logical, arguments), [local[index] for index in extras])
 
             examples = [(self.where.box(slot).sizes, slot.dtype) for slot in slots]
-            traced = trace("The optimizer", local_work, examples, self.where.device, keep_mutation=True)
+            traced = trace(
+                "The optimizer",
+                local_work,
+                examples,
+                self.where.device,
+                by_exchange() if self.where.exchange else {},
+                keep_mutation=True,
+            )
             position = {node: ("", index) for index, node in enumerate(traced.inputs)}
             writes = [node for node in traced.nodes if node.target is torch.ops.aten.copy_.default]
             self.lowered[identity] = traced.extract(traced.outputs, position.get, writes)

@@ -60,6 +60,7 @@ def add_up(tensors: dict[str, Tensor], paths: list[str], group: Group) -> Task[N
     for path, slot in zip(paths, _views(packed, shapes), strict=True):
         slot.copy_(tensors.pop(path))
     wait = start_sum(packed, group)
+    del packed, slot
     yield
     tensors.update(zip(paths, _views(wait(), shapes), strict=True))
 

@@ -108,7 +108,7 @@ class World:
         self.rank = dist.get_rank() if mesh.size > 1 else 0
         self.place = mesh.coordinates(self.rank)
         self.ranks = torch.arange(mesh.size).view([mesh[axis] for axis in AXES])
-        self.where = Where(mesh, self.place, kind, self.device_mesh)
+        self.where = Where(mesh, self.place, kind, self.device_mesh, tuning_for(kind).exchange)
         self._meshes: dict[tuple[tuple[int, ...], tuple[str, ...]], DeviceMesh] = {}
         self.form((stage,) for stage in range(mesh.pp))
 
@@ -140,7 +140,7 @@ class World:
         mesh = self.device_mesh(owners or (self.place["pp"],))
         assert mesh is not None and dist.group.WORLD is not None
         group = mesh.get_group(axis) if axis else dist.group.WORLD
-        return Group(group.group_name, group.size(), tuning_for(self.device.type).exchange)
+        return Group(group.group_name, group.size(), self.where.exchange)
 
     def rank_at(self, pp: int) -> int:
         return self.rank + (pp - self.place["pp"]) * (self.mesh.size // self.mesh.pp)

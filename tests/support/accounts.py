@@ -1,10 +1,12 @@
-"""A real step's collectives and peak of tensor memory, as torch's profiler saw them, beside inspect-sharding's."""
+"""A real step's collectives and peak of tensor memory, beside inspect-sharding's."""
 
+import ctypes
 import json
 import math
 import tempfile
+import time
 from collections import Counter
-from itertools import accumulate
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -42,13 +44,13 @@ _OPS = {
 _BYTES = {"float": 4, "c10::BFloat16": 2, "long int": 8}
 
 
-def measure(file, overrides):
+def measure(file, overrides, steps):
     recipe = ft.from_spec(file, *overrides, donate=True)
     first, second, _ = recipe.batches()
     state = recipe.step(recipe.init(), first)
     held = sum(local(x).nbytes for x in ft.tree.leaves([state.params, state.opt]))
-    with torch.profiler.profile(record_shapes=True, profile_memory=True) as profile:
-        recipe.step(state, second)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        states = [recipe.step(state, second)]
     with tempfile.TemporaryDirectory() as scratch:
         profile.export_chrome_trace(f"{scratch}/trace.json")
         events = sorted(
@@ -59,21 +61,35 @@ def measure(file, overrides):
         if event["name"].startswith("gloo:"):
             size = math.prod(event["args"]["Input Dims"][0]) * _BYTES[event["args"]["Input type"][0]]
             issued[_OPS[event["name"].removeprefix("gloo:")], size] += 1
-    return issued, held + max(accumulate(_changes(events))), recipe.step.world.place
+    growth = heap_growth(lambda: [states.append(recipe.step(states.pop(), second)) for _ in range(steps)])
+    return issued, held + growth, recipe.step.world.place
 
 
-def _changes(events):
-    """The profiler misses what gloo's threads free; such a block is known to be gone when its address returns."""
-    return (event["args"]["Bytes"] for event in events if event["name"] == "[memory]")
+class _Heap(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("_0", "_1", "_2", "_3", "mapped", "_5", "_6", "used", "_8", "_9")]
 
 
-def predicted_and_measured(folder, layout):
-    """Each is the collectives of the first rank of every stage, and the fullest rank's bytes."""
+def heap_growth(work):
+    """How far glibc's bytes in use rise during `work`. torch's profiler would miss what gloo's threads free."""
+    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = _Heap
+    samples = [mallinfo()]
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(work)
+        while not running.done():
+            samples.append(mallinfo())
+            time.sleep(1e-4)
+    running.result()
+    used = [each.used + each.mapped for each in samples]
+    return max(used) - used[0]
+
+
+def predicted_and_measured(folder, layout, steps=0):
+    """Each is the collectives of the first rank of every stage, and the fullest rank's bytes over `steps` steps."""
     (file := folder / "accounts.toml").write_text(SPEC)
     found = inspect(load_spec(file, layout.split()))
     listed = [Counter() for _ in range(found["mesh"]["pp"])]
     for each in found["collectives"]:
         listed[each["pp"]][each["op"], each["bytes"]] += each["count"]
-    ranks = on_ranks(math.prod(found["mesh"].values()), measure, file, layout.split())
+    ranks = on_ranks(math.prod(found["mesh"].values()), measure, file, layout.split(), steps)
     issued = [counts for counts, _, place in ranks if sum(place.values()) == place["pp"]]
     return (listed, found["memory_gib"] * 2**30), (issued, max(peak for _, peak, _ in ranks))
