@@ -84,11 +84,9 @@ def _collectives(found: dict[str, Any]) -> Iterator[str | Table]:
 
 
 def _memory(found: dict[str, Any]) -> Iterator[str]:
-    verdict = "fits" if found["memory_gib"] <= found["usable_gib"] else "does not fit"
-    yield (
-        f"The fullest rank peaks at {found['memory_gib']:,.3g} GiB, which {verdict} in "
-        f"{max(0, found['usable_gib']):,.3g} ({found['hardware']}):"
-    )
+    need, usable = found["memory_gib"], found["usable_gib"]
+    verdict = f", which {'fits' if need <= usable else 'does not fit'} in {usable:,.3g} ({found['hardware']})"
+    yield f"The fullest rank peaks at {need:,.3g} GiB{verdict * (usable > 0)}:"
     for kind, size in found["memory"].items():
         yield f"  {kind:12}{size:9.3f} {'#' * round(40 * size / found['memory_gib'])}".rstrip()
 

@@ -160,7 +160,8 @@ def _explained(error: ValidationError, table: Table) -> UserError:
             elsewhere = [each for each in known if each.split(".")[-1] == str(problem["loc"][-1]).lower()]
             if elsewhere and key.lower() not in known:
                 return UserError(f"Unknown key {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?")
-            return unknown("key", key, known)
+            beside = [each for each in known if each.rpartition(".")[0] == key.rpartition(".")[0]]
+            return unknown("key", key, beside or known)
 
     def key_of(problem: Any) -> str:
         names = [str(name) for name in problem["loc"] if name != "MeshSpec"]
