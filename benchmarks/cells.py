@@ -1,12 +1,13 @@
 """The shapes that are measured."""
 
 import math
-from dataclasses import dataclass, field
+import random
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
 class Cell:
-    """A Llama with an untied head, trained by AdamW with clipping."""
+    """A Llama with an untied head unless it says otherwise, trained by AdamW with clipping."""
 
     width: int
     layers: int
@@ -16,6 +17,9 @@ class Cell:
     mesh: dict[str, int] = field(default_factory=dict)
     microbatch: int | None = None
     remat: str = "none"
+    family: str = "llama"
+    kv_heads: int | None = None
+    tie: bool = False
 
     @property
     def heads(self) -> int:
@@ -23,7 +27,7 @@ class Cell:
 
     @property
     def ffn(self) -> int:
-        return 64 * math.ceil(self.width * 8 / 3 / 64)
+        return 4 * self.width if self.family == "gpt2" else 64 * math.ceil(self.width * 8 / 3 / 64)
 
     @property
     def ranks(self) -> int:
@@ -34,24 +38,48 @@ class Cell:
         return self.mesh.get("dp", 1) * self.mesh.get("fsdp", 1)
 
     @property
+    def microbatches(self) -> int:
+        return self.rows // self.data_ranks // self.microbatch if self.microbatch else 1
+
+    @property
     def is_large(self) -> bool:
-        return self.ranks * self.width * (2 * self.vocab + 12 * self.width * self.layers) > 2e8
+        return self.ranks * self.width * (2 * self.vocab + 12 * self.width * self.layers) > 1.5e8
 
     def __str__(self) -> str:
         layout = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items()) or "one rank"
-        return f"{self.width} x {self.layers}, {self.vocab:,}; {self.rows} x {self.length:,}; {layout}"
+        rows = f"{self.rows} x {self.length:,}" + f" in {self.microbatches}" * (self.microbatches > 1)
+        return f"{'GPT-2 ' * (self.family == 'gpt2')}{self.width} x {self.layers}, {self.vocab:,}; {rows}; {layout}"
+
+
+def on(cell, *axes):
+    return [replace(cell, mesh={axis: 2} if axis else {}) for axis in axes]
+
+
+def drawn(seed):
+    r = random.Random(seed)
+    sizes = r.choice([128, 192, 320, 384, 512]), r.randint(2, 8), r.choice([1000, 8192, 16000, 49152])
+    return on(Cell(*sizes, r.choice([2, 4, 6]), r.choice([96, 192, 384, 512])), r.choice(["", "dp", "fsdp"]))[0]
 
 
 SUITES = {
+    "matrix": [
+        *on(Cell(64, 8, 259, 8, 64), "", "fsdp", "tp"),
+        *on(Cell(256, 6, 50257, 8, 256), "", "dp", "fsdp", "tp"),
+        *on(Cell(256, 6, 50257, 16, 256, microbatch=1), "", "fsdp", "pp"),
+        *on(Cell(256, 4, 32000, 2, 2048), "", "fsdp"),
+        *on(Cell(768, 12, 50257, 4, 256, family="gpt2", tie=True), "", "dp", "fsdp", "tp"),
+        *on(Cell(576, 30, 49152, 4, 256, kv_heads=3, tie=True), "", "fsdp"),
+    ],
     "core": [
         Cell(width, layers, vocab, rows, length, mesh)
         for width, layers, rows, length in ((64, 8, 8, 64), (256, 6, 8, 256), (768, 4, 4, 256))
         for vocab in (256, 50257)
         for mesh in ({}, {"fsdp": 2})
     ],
+    "fresh": [drawn(seed) for seed in range(5)],
     "parallel": [
         Cell(256, 8, 32000, 16, 256, {"pp": 2}, microbatch=2),
         Cell(256, 8, 32000, 16, 256, {"tp": 2}),
     ],
-    "gpu": [Cell(768, 12, 50257, 32, 1024), Cell(4096, 4, 32000, 2, 4096)],
+    "gpu": [Cell(768, 12, 50257, 32, 1024, family="gpt2", tie=True), Cell(4096, 4, 32000, 2, 4096)],
 }

@@ -15,9 +15,9 @@ from ftrain.runtime.host import onednn_is_faster_and_exact
 
 PEERS = ("stock:eager", "stock:compiled", "titan:eager", "titan:compiled")
 
-# torchtitan's pipelining lives in its trainer, which needs CUDA. On torch 2.13, the backward pass of a
-# compiled transformers block fails under tensor parallelism.
-CANNOT = {"pp": ("titan:eager", "titan:compiled"), "tp": ("stock:compiled",)}
+# torchtitan has no GPT-2, and its pipelining lives in its trainer, which needs CUDA. On torch 2.13, the
+# backward pass of a compiled transformers block fails under tensor parallelism.
+CANNOT = {"pp": ("titan:eager", "titan:compiled"), "tp": ("stock:compiled",), "gpt2": ("titan:eager", "titan:compiled")}
 
 # The allocator setting that ftrain makes for itself, so that it is not what the comparison measures.
 SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -127,7 +127,9 @@ def main():
     for number, cell in enumerate(SUITES[options.suite]):
         if options.cells and number not in options.cells:
             continue
-        names = [name for name in columns if not any(name in CANNOT.get(axis, ()) for axis in cell.mesh)]
+        names = [
+            name for name in columns if not any(name in CANNOT.get(each, ()) for each in (*cell.mesh, cell.family))
+        ]
         # Where all at once would not fit in memory, the eager peers and the floor take a second turn.
         later = [name for name in names if cell.is_large and name.endswith(("eager", "floor"))]
         found = measure(cell, [name for name in names if name not in later], options) | measure(cell, later, options)

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from contextlib import redirect_stdout
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from unittest import mock
 
 import psutil
@@ -45,8 +45,8 @@ def command(*settings):
 
     def logged(self, drain=False):
         timed["logging"].append(seconds_of(read_meter, self, drain))
-        timed["library"].append(seconds := seconds_of(library_step))
-        self.meter.clock += seconds
+        with self.meter.paused():
+            timed["library"].append(seconds_of(library_step))
 
     with tempfile.TemporaryDirectory() as out, mock.patch.object(loop._Loop, "_read_meter", logged):
         with Path(out, "screen").open("w") as screen, redirect_stdout(screen):
@@ -58,7 +58,7 @@ def command(*settings):
     step, wait = (median(line[name] for line in lines) for name in ("step_seconds", "data_wait_seconds"))
     print(
         f"{' '.join(settings) or 'ftrain run'}: {step * 1e3:.1f} ms a step, of which logging "
-        f"{median(timed['logging']) / step:.2%} "
+        f"{mean(timed['logging']) / step:.2%} "
         f"and waiting for data {wait / step:.2%}; the library {median(timed['library']) * 1e3:.1f} ms"
     )
 

@@ -146,9 +146,8 @@ def evaluate(
     def make_spec() -> tuple[Any, launch.Task]:
         from ftrain.trainer.saved_spec import spec_for_evaluation
 
-        spec, step = spec_for_evaluation(run, overrides or (), base, model)
-        options = {"as_json": as_json, "step_number": step}
-        return spec, launch.Task("ftrain.trainer.evaluation:evaluate_run", options, training=False)
+        spec, facts = spec_for_evaluation(run, overrides or (), base, model)
+        return spec, launch.Task("ftrain.trainer.evaluation:evaluate_run", facts | {"as_json": as_json}, training=False)
 
     launch.run(make_spec)
 

@@ -1,6 +1,7 @@
-"""The step's products with weights and nothing else, on all cores, from the library that ftrain would use.
+"""The step's products and nothing else, on all cores, from the library that ftrain would use.
 
-Operands are laid out as that library likes best. Attention's products are left out.
+Operands are laid out as that library likes best. Attention's are counted as half of a
+full square's, and run as large products of as many operations.
 """
 
 import torch
@@ -14,9 +15,12 @@ def build(cell, variant, device):
     keep_freed_memory()
     rows, dtype = cell.rows * cell.length, torch.float32 if device == "cpu" else torch.bfloat16
     tiles = -(-cell.vocab // _HEAD_TILE) if device == "cpu" else 1
+    kv = cell.width * (cell.kv_heads or cell.heads) // cell.heads
     repeats = [
-        (cell.width, 4 * cell.layers),
-        (cell.ffn, 3 * cell.layers),
+        (cell.width, 2 * cell.layers),
+        (kv, 2 * cell.layers),
+        (cell.length // 2, 2 * cell.layers),
+        (cell.ffn, (2 if cell.family == "gpt2" else 3) * cell.layers),
         (8 * -(-cell.vocab // (8 * tiles)), tiles),
     ]
     work = []

@@ -4,7 +4,8 @@ import ftrain as ft
 
 
 def build(cell, variant, device):
-    model = ft.models.llama(layers=cell.layers, width=cell.width, heads=cell.heads, ffn=cell.ffn, vocab=cell.vocab)
+    sizes = {name: getattr(cell, name) for name in ("layers", "width", "heads", "ffn", "vocab", "tie")}
+    model = ft.models.preset(cell.family, **sizes, **({"kv_heads": cell.kv_heads} if cell.kv_heads else {}))
     optimizer = ft.optim.chain(ft.optim.clip_by_global_norm(1.0), ft.optim.adamw(3e-4))
     options = {"microbatch": cell.microbatch, "remat": cell.remat, "device": device, "donate": True}
     init, step = ft.compile(model, optimizer, mesh=ft.mesh(**cell.mesh), **options)

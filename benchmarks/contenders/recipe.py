@@ -1,14 +1,27 @@
 """What the peers share: their rows of the batch, and clipping followed by fused AdamW."""
 
+from contextlib import nullcontext
 from itertools import groupby
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 
-def own_rows(cell, batch, device):
-    return batch.chunk(cell.data_ranks)[dist.get_rank() if cell.data_ranks > 1 else 0].to(device, non_blocking=True)
+def microbatches(cell, tokens, targets, device):
+    """This rank's, each with whether it is the last."""
+    own = (x.chunk(cell.data_ranks)[dist.get_rank() if cell.data_ranks > 1 else 0] for x in (tokens, targets))
+    parts = (x.to(device, non_blocking=True).chunk(cell.microbatches) for x in own)
+    return [(*pair, number == cell.microbatches) for number, pair in enumerate(zip(*parts, strict=True), 1)]
+
+
+def accumulating(model, is_last):
+    """Until the last microbatch, weights stay gathered and gradients unreduced."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_gradient_sync(is_last)
+        model.set_reshard_after_backward(is_last)
+    return model.no_sync() if hasattr(model, "no_sync") and not is_last else nullcontext()
 
 
 def updater(model, stages=False):

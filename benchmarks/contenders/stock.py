@@ -1,4 +1,4 @@
-"""transformers' Llama under torch's own FSDP2, DDP, tensor parallelism or pipelining.
+"""transformers' Llama or GPT-2 under torch's own FSDP2, DDP, tensor parallelism or pipelining.
 
 The variant "compiled" compiles each block, and the head with its loss.
 """
@@ -11,9 +11,9 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, parallel
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
-from benchmarks.contenders.recipe import own_rows, updater
+from benchmarks.contenders.recipe import accumulating, microbatches, updater
 
 
 def head_loss(head, hidden, targets):
@@ -21,37 +21,56 @@ def head_loss(head, hidden, targets):
 
 
 class Trained(nn.Module):
-    def __init__(self, llama, loss):
+    def __init__(self, whole, loss):
         super().__init__()
-        self.llama, self.loss = llama, loss
+        self.whole, self.loss = whole, loss
 
     def forward(self, tokens, targets):
-        return self.loss(self.llama.lm_head, self.llama.model(tokens).last_hidden_state, targets)
+        return self.loss(self.whole.lm_head, self.whole.base_model(tokens).last_hidden_state, targets)
 
 
-def build(cell, variant, device):
+def _gpt2(cell):
+    none = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    sizes = {
+        "n_embd": cell.width,
+        "n_layer": cell.layers,
+        "n_head": cell.heads,
+        "activation_function": "gelu_pytorch_tanh",
+    }
+    whole = GPT2LMHeadModel(GPT2Config(vocab_size=cell.vocab, use_cache=False, **sizes, **none))
+    return whole, whole.transformer.h
+
+
+def _llama(cell):
     config = LlamaConfig(
         vocab_size=cell.vocab,
         hidden_size=cell.width,
         intermediate_size=cell.ffn,
         num_hidden_layers=cell.layers,
         num_attention_heads=cell.heads,
+        num_key_value_heads=cell.kv_heads,
         max_position_embeddings=cell.length,
+        tie_word_embeddings=cell.tie,
         use_cache=False,
     )
+    whole = LlamaForCausalLM(config)
+    return whole, whole.model.layers
+
+
+def build(cell, variant, device):
     torch.manual_seed(0)
     with torch.device(device):
-        llama = LlamaForCausalLM(config)
-    blocks, mesh = llama.model.layers, init_device_mesh(device, (cell.ranks,)) if cell.ranks > 1 else None
+        whole, blocks = (_gpt2 if cell.family == "gpt2" else _llama)(cell)
+    mesh = init_device_mesh(device, (cell.ranks,)) if cell.ranks > 1 else None
     if "tp" in cell.mesh:
-        _split_tensors(llama, mesh)
+        (_split_gpt2 if cell.family == "gpt2" else _split_tensors)(whole, mesh)
     if variant == "compiled":
         for block in blocks:
             block.compile()
     loss = torch.compile(head_loss) if variant == "compiled" else head_loss
     if "pp" in cell.mesh:
-        return _pipelined(cell, llama, loss)
-    model = Trained(llama, loss)
+        return _pipelined(cell, whole, loss)
+    model = Trained(whole, loss)
     if "fsdp" in cell.mesh:
         for module in (*blocks, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=False)
@@ -60,10 +79,11 @@ def build(cell, variant, device):
     update = updater(model)
 
     def train(tokens, targets):
-        with parallel.loss_parallel() if "tp" in cell.mesh else torch.enable_grad():
-            with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
-                loss = model(own_rows(cell, tokens, device), own_rows(cell, targets, device))
-            loss.backward()
+        for inputs, wanted, is_last in microbatches(cell, tokens, targets, device):
+            with parallel.loss_parallel() if "tp" in cell.mesh else accumulating(model, is_last):
+                with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
+                    loss = model(inputs, wanted)
+                (loss / cell.microbatches).backward()
         update()
         return loss
 
@@ -77,6 +97,20 @@ def _split_tensors(llama, mesh):
     styles["model.embed_tokens"] = parallel.RowwiseParallel(input_layouts=Replicate())
     styles["lm_head"] = parallel.ColwiseParallel(use_local_output=False)
     parallel.parallelize_module(llama, mesh, styles)
+
+
+def _split_gpt2(whole, mesh):
+    """Its Conv1D cannot be split, so it gets equal Linears. The weights are random, so any third may be the keys."""
+    styles = {"transformer.wte": parallel.RowwiseParallel(input_layouts=Replicate())}
+    styles["lm_head"] = parallel.ColwiseParallel(use_local_output=False)
+    for name, module in list(whole.named_modules()):
+        if ".c_" in name:
+            whole.set_submodule(name, nn.Linear(*module.weight.shape))
+            styles[name] = parallel.RowwiseParallel() if name.endswith("c_proj") else parallel.ColwiseParallel()
+        elif name.endswith(".attn"):
+            module.split_size //= mesh.size()
+    parallel.parallelize_module(whole, mesh, styles)
+    whole.lm_head.weight = whole.transformer.wte.weight
 
 
 class Body(nn.Module):

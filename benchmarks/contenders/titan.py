@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 from torchtitan.tools import utils
 
-from benchmarks.contenders.recipe import own_rows, updater
+from benchmarks.contenders.recipe import accumulating, microbatches, updater
 
 
 def build(cell, variant, device):
@@ -46,16 +46,22 @@ def build(cell, variant, device):
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)
-    # Its default of 8 chunks only costs time where all the logits are small.
-    chunks = 8 if cell.vocab > 4096 else 1
+    # Its default of 8 chunks only costs time where the logits are few.
+    chunks = (
+        min(8, max(1, cell.rows // cell.data_ranks // cell.microbatches * cell.length // 256))
+        if cell.vocab > 4096
+        else 1
+    )
     chunked = ChunkedLossWrapper(ChunkedLossWrapper.Config(num_chunks=chunks), compile_config=compiling)
     chunked.set_lm_head(model.lm_head)
     model._skip_lm_head = True
     update, count = updater(model), torch.tensor(float(cell.rows * cell.length), device=device)
 
     def train(tokens, targets):
-        loss, _ = chunked(model(own_rows(cell, tokens, device)), own_rows(cell, targets, device), count)
-        loss.backward()
+        for inputs, wanted, is_last in microbatches(cell, tokens, targets, device):
+            with accumulating(model, is_last):
+                loss, _ = chunked(model(inputs), wanted, count)
+                loss.backward()
         update()
         return loss * cell.data_ranks
 
@@ -71,6 +77,7 @@ def _model_config(cell, llama3):
         n_layers=cell.layers,
         dim=cell.width,
         n_heads=cell.heads,
+        n_kv_heads=cell.kv_heads,
         hidden_dim=cell.ffn,
         rope=rope,
         attn_backend="flex",
@@ -85,4 +92,5 @@ def _model_config(cell, llama3):
         norm=RMSNorm.Config(normalized_shape=cell.width, param_init={"weight": torch.nn.init.ones_}),
         lm_head=Linear.Config(in_features=cell.width, out_features=cell.vocab, param_init=small),
         layers=layers,
+        enable_weight_tying=cell.tie,
     )

@@ -18,9 +18,9 @@ class History:
     def __init__(self, run: UPath) -> None:
         self.folder = run / "checkpoints"
 
-    def tokenizer_at(self, fingerprint: str) -> UPath:
+    def tokenizer_at(self, name: str) -> UPath:
         """The run's own copy, so that it outlives the original."""
-        return self._shared("tokenizers", fingerprint)
+        return self._shared("tokenizers", name)
 
     def frozen_at(self, name: str) -> UPath:
         return self._shared("frozen", name)

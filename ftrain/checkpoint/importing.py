@@ -67,13 +67,21 @@ def read_checkpoint(folder: UPath, base: str | None = None, code: str | None = N
         config = replace(config, name=anchored_code(code, Path.cwd()) if code else config.name)
         trust(config.name) if code else require_trusted(config.name, folder)
     frozen = cache(lambda: frozen_tensors(folder, manifest, base))
-    copy = _history(folder).tokenizer_at(run.get("identity", {}).get("data.tokenizer", "none"))
+    copy = _history(folder).tokenizer_at(run.get("tokenizer_copy") or "none")
     tokenizer = str(copy) if run["tokenizer"] and is_local(copy) and copy.is_dir() else run["tokenizer"]
     whole = Pretrained(config, lambda: {**frozen(), **own}, tokenizer, run["hints"], chat=run.get("chat"))
-    if lora := lora_from(run.get("lora")):
-        source = None if run["base"]["kept"] else base or run["base"]["source"]
-        return replace(whole, tensors=frozen, source=source, adapter=Adapter(None, lora, lambda: own))
-    return whole
+    if not (lora := lora_from(run.get("lora"))):
+        return whole
+    record = Base(**run["base"])
+    if not record.taken:
+        return replace(whole, tensors=frozen, adapter=Adapter(None, lora, lambda: own))
+
+    def only(paths: list[str]) -> Tensors:
+        return {path: frozen()[path] for path in paths}
+
+    # What is frozen and not the base's belongs with the adapter, so that the two still make the model.
+    adapter = Adapter(None, lora, lambda: {**only(record.kept), **own})
+    return replace(whole, tensors=lambda: only(record.taken), source=base or record.source, adapter=adapter)
 
 
 def _history(checkpoint: UPath) -> History:

@@ -50,7 +50,9 @@ def our_targets(config: Transformer, names: Iterable[str]) -> tuple[str, ...]:
 
 
 def config_under(source: str, base: Transformer) -> Transformer:
-    """An adapter for classification brings a head, and so the number of classes."""
+    """An adapter may untie the head, or bring one for classes."""
+    if any(name.startswith("lm_head.") for name in _tensors(source)):
+        base = replace(base, tie=False)
     heads = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
     count = next((len(fetch()) for name, fetch in _tensors(source).items() if name in heads), None)
     if count is None or count == len(base.classes or ()):
@@ -125,13 +127,14 @@ def write_adapter(folder: Path, config: Transformer, weights: Pretrained, dtype:
     save_file(
         {_ROOT + name: x.to(dtype).contiguous() for name, x in tensors.items()}, folder / _WEIGHTS[0], {"format": "pt"}
     )
-    wider = {re.escape(module): rank for module, rank in ranks.items() if rank != lora.rank}
+    least = min(ranks.values())
+    wider = {re.escape(module): rank for module, rank in ranks.items() if rank != least}
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if config.is_classifier else "CAUSAL_LM",
         "base_model_name_or_path": weights.source,
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
+        "r": least,
+        "lora_alpha": lora.alpha * least / lora.rank,
         "lora_dropout": lora.dropout,
         "bias": "none",
         "target_modules": _endings(list(ranks), modules),
@@ -149,7 +152,7 @@ def write_adapter(folder: Path, config: Transformer, weights: Pretrained, dtype:
 def _tensors(source: str) -> dict[str, Callable[[], Tensor]]:
     if (file := next(filter(None, (model_file(source, name) for name in _WEIGHTS)), None)) is None:
         raise UserError(f"{source} has no {_WEIGHTS[0]}. Give the folder of a PEFT adapter.")
-    return {name.removeprefix(_ROOT): fetch for name, fetch in open_tensors(file).items()}
+    return {name.removeprefix(_ROOT).replace(".base_layer", ""): fetch for name, fetch in open_tensors(file).items()}
 
 
 def _modules(config: Transformer) -> dict[str, Foreign]:

@@ -115,8 +115,12 @@ def trace(
     device: str,
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
     keep_mutation: bool = False,
+    merge: bool = False,
 ) -> Trace:
-    """Records `fn` on tensors that have shapes and no memory. `name` is what the user calls it."""
+    """Records `fn` on tensors that have shapes and no memory. `name` is what the user calls it.
+
+    With `keep_mutation`, equal operators are merged only if `merge` says that none reads what is written.
+    """
     with FakeTensorMode(allow_non_fake_inputs=True):
         arguments = [torch.empty(tuple(each[0]), dtype=each[1], device=(*each, device)[2]) for each in examples]
 
@@ -127,7 +131,7 @@ def trace(
     module = record(fn)
     if not keep_mutation and any(mutates(node.target) for node in module.graph.nodes):
         module = record(torch.func.functionalize(lambda *flat, impure=module: impure(list(flat))))
-    _simplify(module.graph, merge=not keep_mutation)
+    _simplify(module.graph, merge=not keep_mutation or merge)
     nodes = list(module.graph.nodes)
     for node in nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and _draws(node):

@@ -1,6 +1,7 @@
 """The optimizer's half of a step, written on whole trees: average, update, and skip what is not finite."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from ftrain.compiler.treewise import Slot, TreeProgram, Where, compile_treewise
 from ftrain.compiler.users_code import users_code
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.core.torch_internals import FakeTensorMode
 from ftrain.core.tree import Tree
 from ftrain.optim import Transform, global_norm
 
@@ -30,11 +32,26 @@ def first_metrics(plan: Plan) -> dict[str, float]:
 
 
 def compile_init(plan: Plan, optimizer: Transform, where: Where) -> TreeProgram:
-    def init(given: Tree) -> Tree:
-        with users_code("The optimizer's init"):
-            return {"opt": optimizer.init(_widened(given["params"]))}
+    inputs = {"params": _trainable(plan)}
+    return compile_treewise(partial(_init, optimizer), inputs, partial(_slot_for, plan), where)
 
-    return compile_treewise(init, {"params": _trainable(plan)}, lambda *each: _slot_for(plan, *each), where)
+
+def optimizer_slots(plan: Plan, optimizer: Transform) -> Tree[Slot]:
+    """Where the optimizer's state would lie. It needs no mesh."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        params = tree.map(lambda slot: torch.empty(slot.shape, dtype=slot.dtype), _trainable(plan))
+        return tree.map_with_path(partial(_slot_for, plan), _init(optimizer, {"params": params}))["opt"]
+
+
+def _init(optimizer: Transform, given: Tree) -> Tree:
+    with users_code("The optimizer's init"):
+        state = {"opt": optimizer.init(_widened(given["params"]))}
+    for path, leaf in tree.flatten(state).items():
+        if not isinstance(leaf, Tensor):
+            raise UserError(
+                f"The optimizer's {path} is {leaf!r}, which a compiled step would never change. Make it a tensor."
+            )
+    return state
 
 
 def compile_update(
@@ -77,7 +94,7 @@ def compile_update(
         "totals": {name: Slot(shape, torch.float32) for name, shape in terms.items()},
         "metrics": dict.fromkeys(first_metrics(plan), scalar),
     }
-    return compile_treewise(update, inputs, lambda *each: _slot_for(plan, *each), where)
+    return compile_treewise(update, inputs, partial(_slot_for, plan), where)
 
 
 def _counters(before: dict[str, Tensor], finite: Tensor) -> dict[str, Tensor]:

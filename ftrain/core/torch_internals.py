@@ -28,6 +28,10 @@ def softmax_backward(gradient: Tensor, softmax: Tensor) -> Tensor:
     return torch._softmax_backward_data(gradient, softmax, -1, softmax.dtype, grad_input=gradient)
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 def has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported()
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
+from itertools import takewhile
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -131,10 +132,12 @@ def _located(draft: Draft, ids: np.ndarray, offsets: np.ndarray, tokenizer: Toke
 
 
 def _shared_ending(text: str, reply: str) -> int:
-    """Some templates drop the reasoning at a reply's start."""
+    """Some templates drop the reasoning at a reply's start, or space it anew."""
     if text.endswith(reply):
         return len(reply)
-    return next((n for n, (a, b) in enumerate(zip(text[::-1], reply[::-1], strict=False)) if a != b), len(text))
+    letters = ((n, letter) for n, letter in enumerate(reversed(text), 1) if not letter.isspace())
+    pairs = zip(letters, reversed("".join(reply.split())), strict=False)
+    return max((n for (n, _), _ in takewhile(lambda pair: pair[0][1] == pair[1], pairs)), default=0)
 
 
 def _marked(message: Message) -> Message:

@@ -36,7 +36,7 @@ KINDS = (
     Kind("examples", ("tokens", "labels"), ("attention_mask",)),
     Kind("examples", ("messages",), ("system",)),
     Kind("examples", ("instruction", "output"), ("input", "system")),
-    Kind("examples", ("prompt", "completion"), ("system",)),
+    Kind("examples", ("prompt", "completion"), ("input", "system")),
     Kind("classes", ("text", "label")),
     Kind("stream", ("tokens",), ("attention_mask",)),
     Kind("stream", ("text",)),

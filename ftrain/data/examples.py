@@ -56,7 +56,14 @@ class Examples:
 def tokenize_examples(readers: Sequence[Reader], form: Form, tokenizer: Tokenizer, class_at: int) -> Examples:
     """`class_at` is the token whose target is the class: 0 or -1."""
     chat = tokenizer.template, tokenizer.bos, dict(tokenizer.named_tokens)
-    key = form, readers[0].columns, [version(r.file.path) for r in readers], tokenizer.fingerprint, chat, class_at
+    key = (
+        form,
+        dict(readers[0].columns.chosen),
+        [version(r.file.path) for r in readers],
+        tokenizer.fingerprint,
+        chat,
+        class_at,
+    )
     folder = cached(key, lambda folder: _write(folder, Reading(readers), form, tokenizer, class_at))
     tokens, targets = (mapped(folder / name, "<i4") for name in ("tokens", "targets"))
     spans = mapped(folder / "spans", "<i8").reshape(-1, 3)

@@ -46,7 +46,11 @@ def items(records: Iterable[Record], columns: Columns) -> Iterator[Item]:
         filled = tuple([name for name, value in record.fields.items() if not _is_empty(value)])
         if not filled:
             continue
-        found, declared = match(filled), match(tuple(record.fields))
+        names = tuple(record.fields)
+        if type(record.fields.get("tokens")) is int:
+            # A count of them, as many corpora have.
+            filled, names = (tuple(name for name in each if name != "tokens") for each in (filled, names))
+        found, declared = match(filled), match(names)
         if found and declared and found[0].form == declared[0].form:
             yield _item(record, found)
         elif not declared or declared[0].form != "stream":
@@ -91,6 +95,8 @@ def _item(record: Record, match: Match) -> Item:
         messages += [Message(REPLY, _text(record, "output", values["output"]), True)]
     else:
         messages += _turns(record, "prompt", values["prompt"], "user", False)
+        if "input" in values:
+            messages[-1] = messages[-1]._replace(input=_text(record, "input", values["input"]))
         messages += _turns(record, "completion", values["completion"], REPLY, True)
     if not any(message.learned for message in messages):
         raise record.fault("the chat has no reply from the assistant, so nothing to learn. Add one, or remove it.")

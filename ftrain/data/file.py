@@ -1,5 +1,6 @@
 """One file of a source, on the local disk, under the name that the user knows it by."""
 
+import codecs
 import io
 import shutil
 from collections.abc import Iterator
@@ -43,7 +44,17 @@ class DataFile:
                 yield (text := io.TextIOWrapper(content, "utf-8-sig"))
                 text.detach()
         except UnicodeDecodeError as error:
-            raise not_utf8(self, error) from error
+            raise not_utf8(f"{self}, line {self._first_bad_line()},", error) from error
+
+    def _first_bad_line(self) -> int:
+        with self.path.open("rb") as raw, self._unpacked(raw) as content:
+            line, decoder = 1, codecs.getincrementaldecoder("utf-8")()
+            try:
+                while block := content.read(1 << 20):
+                    line += decoder.decode(block).count("\n")
+            except UnicodeDecodeError as error:
+                line += error.object.count(b"\n", 0, error.start)
+        return line
 
     def plain(self) -> Path:
         """For a reader that seeks or maps: the file itself, or if it is compressed, a copy that is not."""

@@ -47,7 +47,9 @@ def tokenize_documents(readers: Sequence[Reader], tokenizer: Tokenizer) -> np.nd
                     started = True
 
     reading = Reading(readers)
-    return _cached(readers[0].columns, reading, tokenizer, blocks(reading))
+    return _cached(
+        [dict(readers[0].columns.chosen), *(each.format for each in readers)], reading, tokenizer, blocks(reading)
+    )
 
 
 def tokenize_builtin(tokenizer: Tokenizer) -> np.ndarray:

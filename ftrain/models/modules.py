@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
@@ -38,12 +39,16 @@ def from_module(module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> M
     def whole_module(p: Tree, x: None, batch: Tree, key: Tensor | None) -> Tree:
         weights, modes = tree.flatten(p), {inner: inner.training for inner in module.modules()}
         like = next(iter(weights.values()))
-        tensors = {name: buffer.to(like.device) for name, buffer in module.named_buffers()} | weights
-        batch = tree.map(lambda each: each.to(like.dtype) if each.is_floating_point() else each, batch)
+        # As under torch's own mixed precision, only products are narrow: the batch, buffers and norms are not.
+        tensors = {name: buffer.to(like.device) for name, buffer in module.named_buffers()}
+        tensors |= {name: weight.float() if weight.ndim < 2 else weight for name, weight in weights.items()}
+        narrow = (
+            torch.autocast(like.device.type, like.dtype, cache_enabled=False) if like.itemsize < 4 else nullcontext()
+        )
         try:
             if key is None:
                 module.eval()
-            with _KeyedDropout(key):
+            with narrow, _KeyedDropout(key):
                 return torch.func.functional_call(caller, tree.flatten(tensors, "module"), (batch,))
         finally:
             for inner, was_training in modes.items():

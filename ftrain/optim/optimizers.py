@@ -11,6 +11,7 @@ from ftrain.optim.schedules import Schedule, constant
 from ftrain.optim.transform import Transform, global_norm
 
 NO_DECAY = ("*norm*", "*bias")
+"""This default also spares every vector, since a module's norms go by any name."""
 
 Direction = Callable[[Tree, Tree, Tensor], tuple[Tree, Tree]]
 """(gradients, moments, this update's number from 1) -> (direction, new moments)"""
@@ -101,11 +102,12 @@ def descend(
         return {"count": torch.zeros((), dtype=torch.int64), "lr": torch.zeros(()), **zeros}
 
     def update(grads: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
-        rate, count = schedule(state["count"]), state["count"] + 1
+        rate, count = torch.zeros_like(state["lr"]) + schedule(state["count"]), state["count"] + 1
         steps, following = direction(grads, state, count)
 
         def change(path: str, step: Tensor, weight: Tensor) -> Tensor:
-            decays = weight_decay and not tree.matches(path, no_decay)
+            is_spared = tree.matches(path, no_decay) or (weight.ndim < 2 and tuple(no_decay) == NO_DECAY)
+            decays = weight_decay and not is_spared
             return -rate * (step + weight_decay * weight if decays else step)
 
         return tree.map_with_path(change, steps, params), {"count": count, "lr": rate, **following}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ftrain.core import tree
-from ftrain.core.errors import unknown
+from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import Model
 from ftrain.core.tree import Tree
 from ftrain.optim.optimizers import NO_DECAY, adamw, descend
@@ -31,15 +31,17 @@ def muon(
     nesterov: bool = True,
     scale: str = "adamw",
     rest: Transform | None = None,
+    matrices: Sequence[str] | None = None,
 ) -> Transform:
     """`model` tells which tensors are the blocks' matrices, and how each is flattened to rows and columns.
+    `matrices` chooses others, by globs.
 
     With `scale="adamw"`, updates are about as large as AdamW's, so that one rate serves both; "original" is
     torch.optim.Muon's default. `rest` is by default AdamW with the same rate and decay.
     """
     if scale not in _SCALES:
         raise unknown("scale for Muon", scale, _SCALES)
-    rows = _block_matrices(model)
+    rows = _rows_of_matrices(model, matrices)
 
     def direction(grads: Tree, moments: Tree, t: Tensor) -> tuple[Tree, Tree]:
         mean = tree.map(lambda m, g: momentum * m + (1 - momentum) * g, moments["mean"], grads)
@@ -50,11 +52,9 @@ def muon(
 
         return tree.map_with_path(step, mean, grads), {"mean": mean}
 
-    matrices = descend("muon", direction, ("mean",), lr, weight_decay, no_decay)
+    own = descend("muon", direction, ("mean",), lr, weight_decay, no_decay)
     others = rest or adamw(lr, weight_decay=weight_decay, no_decay=no_decay)
-    return partition(
-        "muon", {"matrices": matrices, "rest": others}, lambda path: "matrices" if path in rows else "rest"
-    )
+    return partition("muon", {"matrices": own, "rest": others}, lambda path: "matrices" if path in rows else "rest")
 
 
 @torch.library.custom_op("ftrain::orthogonalize", mutates_args=())
@@ -87,10 +87,17 @@ def _newton_schulz(matrix: Tensor) -> Tensor:
     return (x.T if tall else x).to(matrix.dtype)
 
 
-def _block_matrices(model: Model) -> dict[str, int]:
-    """The rows of each. Blocks are the pieces between the first and the last; a shorter chain has numbered ones."""
+def _rows_of_matrices(model: Model, globs: Sequence[str] | None) -> dict[str, int]:
+    """Blocks are the pieces between the first and the last; in a shorter chain, the numbered inner layers."""
     params, paths = tree.flatten(model.params), tree.map_with_path(lambda path, _: path, model.params)
+    every = [path for path, param in params.items() if len(param.shape) > 1 and not path.endswith("bias")]
     ends = {path for piece in (model.pieces[0], model.pieces[-1]) for path in tree.leaves(piece.select(paths))}
-    inner = params.keys() - ends or {path for path in params if tree.matches(path, ["[0-9]*.*", "*.[0-9]*.*"])}
-    matrices = (path for path in inner if len(params[path].shape) > 1 and not path.endswith("bias"))
-    return {path: prod(params[path].sides[0].values()) for path in matrices}
+    if globs is not None:
+        chosen = [path for path in every if tree.matches(path, globs)]
+    elif len(model.pieces) > 2:
+        chosen = [path for path in every if path not in ends]
+    else:
+        chosen = [path for path in every[1:-1] if tree.matches(path, ["*[0-9].*"])] or every[1:-1]
+    if not chosen:
+        raise UserError("Muon finds no inner matrix in this model. Name some with matrices=[globs], or use AdamW.")
+    return {path: prod(params[path].sides[0].values()) for path in chosen}

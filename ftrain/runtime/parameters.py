@@ -50,7 +50,7 @@ class Parameters:
         return params
 
     def adopted(self, params: Tree[Tensor]) -> Tree[Tensor]:
-        """`params` as this plan places them. Whole tensors are copied from, never trained in place."""
+        """A copy of `params`, as this plan places them."""
         given = tree.flatten(params)
 
         def adopt(path: str, slot: Slot) -> Tensor:
@@ -59,7 +59,7 @@ class Parameters:
                 mesh = self.world.device_mesh(slot.owners)
                 if not mesh or x.device_mesh != mesh or list(x.placements) != placements(slot.layout, mesh):
                     raise UserError(f"init(params=...) has {path} from another layout. Give ft.whole(params).")
-                return x if x.dtype == slot.dtype else x.to(slot.dtype)
+                return self.world.placed(local(x).to(slot.dtype, copy=True), slot)
             part = self.world.empty(slot)
             if self.world.holds(slot):
                 part.copy_(x[self.world.where.box(slot).slices])

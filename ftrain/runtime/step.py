@@ -41,9 +41,14 @@ class Step:
 
     @torch.no_grad()
     def init(self, seed: int = 0, params: Tree[Tensor] | None = None) -> State:
-        """The state before step 1. `params`, whole or as a state has them, replace random ones."""
+        """The state before step 1. `params`, whole or as a state has them, are copied in place of random ones."""
         own = self.parameters
-        params = own.seeded(own.blank(), seed) if params is None else own.adopted(params)
+        return self.start(seed, own.seeded(own.blank(), seed) if params is None else own.adopted(params))
+
+    @torch.no_grad()
+    def start(self, seed: int, params: Tree[Tensor]) -> State:
+        """The state that takes over `params`, which come from `parameters.blank()`."""
+        own = self.parameters
         tensors = {path: self.world.empty(slot) for path, slot in tree.flatten(self._init.outputs).items()}
         tensors |= tree.flatten(optimizer_parts(self.plan, self.world, own.stored(params)), "params")
         run_treewise(self._init, tensors, self.world, Runner(None), seed, 0)

@@ -3,9 +3,13 @@
 import secrets
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from xxhash import xxh3_64_hexdigest
 
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.frozen import Base, checksum_of
@@ -56,23 +60,33 @@ class Checkpoints:
             "lora": architecture.lora and asdict(architecture.lora),
             "base": self.base and asdict(self.base),
             "tokenizer": job.tokenizer_name,
+            "tokenizer_copy": self._tokenizer_copy,
             "chat": job.data.is_chat,
             "hints": job.hints,
         }
 
+    @cached_property
+    def _tokenizer_copy(self) -> str | None:
+        """None also if the hub is out of reach for an optional file, which must not cost the checkpoint."""
+        tokenizer = self.job.architecture.origin.tokenizer
+        with suppress(UserError):
+            if self.job.tokenizer_name not in (None, BYTES):
+                return xxh3_64_hexdigest(
+                    repr((tokenizer.fingerprint, tokenizer.template, dict(tokenizer.named_tokens))).encode()
+                )
+        return None
+
     def _commit(self) -> None:
         self.before_commit()
-        tokenizer = self.job.architecture.origin.tokenizer
-        target = self.history.tokenizer_at(tokenizer.fingerprint)
-        if self.job.tokenizer_name not in (None, BYTES) and storage.is_local(target) and not target.exists():
+        tokenizer, target = (
+            self.job.architecture.origin.tokenizer,
+            self.history.tokenizer_at(self._tokenizer_copy or ""),
+        )
+        if self._tokenizer_copy and storage.is_local(target) and not target.exists():
             storage.make_folder(target.parent)
-            with tempfile.TemporaryDirectory(prefix=".", dir=str(target.parent)) as scratch:
+            with suppress(UserError), tempfile.TemporaryDirectory(prefix=".", dir=str(target.parent)) as scratch:
                 (folder := Path(scratch, "copy")).mkdir()
-                try:
-                    tokenizer.export(folder)
-                except UserError:
-                    # The hub is out of reach for an optional file. That must not cost the checkpoint.
-                    return
+                tokenizer.export(folder)
                 for file in folder.iterdir():
                     storage.sync(storage.locate(file))
                 folder.rename(str(target))

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.data.mixture import Batch
 from ftrain.runtime.step import Step
@@ -26,11 +27,22 @@ def validate(
     return {name: total if name == "count" else total / (totals["count"] or math.nan) for name, total in totals.items()}
 
 
-def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int) -> None:
+def _contents(fingerprint: str) -> list[str]:
+    """Without a mix's shares, which depend on the length of a row."""
+    return [part.partition("*")[0] for part in fingerprint.split()]
+
+
+def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int, trained_on: str | None) -> None:
     stop.quit_on_request()
+    if trained_on and _contents(trained_on) != _contents(job.data.train.fingerprint):
+        raise UserError(
+            "data.train has changed since the run, so its share data.valid may now hold what was trained on. "
+            "Put the data back, or give data.valid=FILE."
+        )
     step = job.make_step()
-    means = validate(step, resume.fresh_state(job, step), job.valid_batches())
+    means = validate(step, state := resume.fresh_state(job, step), job.valid_batches())
     assert means is not None
+    means |= job.call_hook("eval", state, {name: x for name, x in means.items() if name != "count"})
     found = {"step": step_number, "targets": int(means.pop("count")), **means}
     if "accuracy" not in found:
         found["perplexity"] = math.exp(min(found["loss"], 700))

@@ -12,8 +12,9 @@ from ftrain.compiler.plan import Plan
 from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.core.user_code import load_object, names_code, short_name
+from ftrain.data.chat import end_of_reply
 from ftrain.data.mixture import Batch
-from ftrain.data.tokenizers import BYTES
+from ftrain.data.tokenizers import BYTES, ByteTokenizer
 from ftrain.optim import Transform
 from ftrain.runtime.runner import check_backend, choose_backend
 from ftrain.runtime.step import Step
@@ -72,6 +73,8 @@ class Job:
         hints |= {
             name: x for name, x in (origin.pretrained.hints if origin.pretrained else {}).items() if x is not None
         }
+        if self.data.is_chat and (end := end_of_reply(tokenizer)) not in (ends := _listed(hints.get("eos_token_id"))):
+            hints["eos_token_id"] = [end, *ends]
         longest = max(self.spec.data.seq_len, hints.get("max_position_embeddings", 0))
         return hints | {"max_position_embeddings": longest}
 
@@ -148,7 +151,7 @@ def make_job(spec: Spec, training: bool = True) -> Job:
         raise UserError(
             f"data.seq_len is {spec.data.seq_len}, but the model has {context} positions. Lower data.seq_len."
         )
-    data = Datasets(origin)
+    _require_tokenizer(origin, data := Datasets(origin))
     architecture = Architecture(origin, data.classes)
     plan = architecture.plan(mesh, device)
     if not training and not (spec.train.batch or spec.train.batch_tokens):
@@ -170,6 +173,20 @@ def make_job(spec: Spec, training: bool = True) -> Job:
                 f"The prompt {prompt!r:.60} of eval.prompts is longer than the model's positions. Shorten it."
             )
     return job
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+def _require_tokenizer(origin: Origin, data: Datasets) -> None:
+    pretrained = origin.pretrained
+    is_foreign = pretrained and pretrained.source and origin.config.vocab > ByteTokenizer.size
+    if is_foreign and not origin.named_tokenizer and data.is_text and pretrained and pretrained.tensors() is not None:
+        raise UserError(
+            f"The weights at {pretrained.source} bring no tokenizer.json or tokenizer.model, and the data is text. "
+            'Set data.tokenizer to theirs; or to "bytes", if you mean that.'
+        )
 
 
 def _mesh(spec: Spec, device: str) -> Mesh:

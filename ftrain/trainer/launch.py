@@ -50,8 +50,11 @@ def run(make_spec: Callable[[], tuple[Spec, Task]]) -> None:
     """The spec is made here since that may import torch."""
     adopt_slurm()
     stop = StopRequest()
-    stop.then = lambda: None if is_rank() else os._exit(0)
+    stop.then = lambda: None if is_rank() else os._exit(128 + signal.SIGINT)
     spec, task = make_spec()
+    if task == Task() and not is_rank():
+        # A run that is stopped before it starts has stopped cleanly; a check that is has not passed.
+        stop.then = lambda: os._exit(0)
     if is_rank():
         _run_under_launcher(spec, task, stop)
         return

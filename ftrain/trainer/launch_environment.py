@@ -20,6 +20,7 @@ def adopt_slurm() -> None:
     if is_rank() or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return
     env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"], LOCAL_RANK=env["SLURM_LOCALID"])
+    env["LOCAL_WORLD_SIZE"] = str(-(-int(env["WORLD_SIZE"]) // int(env.get("SLURM_STEP_NUM_NODES", 1))))
     if "MASTER_ADDR" not in env:
         env["MASTER_ADDR"] = first_host(env.get("SLURM_STEP_NODELIST", ""))
     env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))

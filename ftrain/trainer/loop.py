@@ -112,7 +112,7 @@ class _Loop:
             self.stop.then = _stop_compiling
         self.checkups.validate_at_start(self.state, first == 0 or self._is_due(spec.eval.every))
         with profiling(spec.profile, job.plan, self.step.world.rank, out, first, self.report.say) as follow:
-            self.meter.clock = time.perf_counter()
+            self.meter.restart()
             while self.state.step < job.last_step and not self.stopping:
                 self._train_step()
                 follow(self.state.step)
@@ -136,7 +136,7 @@ class _Loop:
         facts |= job.call_hook("step", self.state, dict(facts))
         self.meter.add(self.state.metrics, facts | {"data_wait_seconds": waited}, tokens)
         if self.state.step >= self.next_agreement:
-            self._agree(time.perf_counter() - self.meter.clock)
+            self._agree(time.perf_counter() - started)
         self.cut_short = self.stopping and self.step.backend is not None and self.state.step == self.first + 1
         self._read_meter()
 
@@ -144,10 +144,9 @@ class _Loop:
         spec = self.job.spec
         if self._is_due(spec.eval.every) and not self.stopping:
             self._read_meter(drain=True)
-            started = time.perf_counter()
-            self.checkups.validate(self.state)
-            self.checkups.sample(self.state)
-            self.meter.clock += time.perf_counter() - started
+            with self.meter.paused():
+                self.checkups.validate(self.state)
+                self.checkups.sample(self.state)
         if self._is_due(spec.checkpoint.every) and self.state.step < self.job.last_step and not self.stopping:
             self._read_meter(drain=True)
             self._save(background=True)

@@ -5,6 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -25,11 +26,29 @@ AGREE_SECONDS = 0.25
 _INNER = ("count", "steps_at_scale")
 
 
+class _Moment:
+    """When the device gets to this point, which on an accelerator is later than when the host does."""
+
+    def __init__(self, device: str) -> None:
+        self._time, self._event = (
+            time.perf_counter(),
+            None if device == "cpu" else torch.Event(device, enable_timing=True),
+        )
+        if self._event:
+            self._event.record()
+
+    def since(self, earlier: "_Moment") -> float:
+        if not (self._event and earlier._event):
+            return self._time - earlier._time
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1e3
+
+
 @dataclass(frozen=True)
 class _Pending:
     names: list[str]
     values: Tensor
-    arrived: Any
+    spans: list[tuple[_Moment, _Moment]]
     facts: Line
     tokens: int
 
@@ -39,24 +58,33 @@ class Meter:
         """`flops` is a step's, over all ranks."""
         self.plan, self.flops, self.lag = plan, flops, lag_for(plan.device)
         self.peak = 1e12 * peak_tflops if peak_tflops else _peak(plan)
-        self.clock = time.perf_counter()
+        self._since, self._gauged = _Moment(plan.device), 0.0
+        self._spans: list[tuple[_Moment, _Moment]] = []
         self._gauges: Line = {}
         self._pending: deque[_Pending] = deque()
 
     def add(self, metrics: Mapping[str, Tensor], facts: Line, tokens: int) -> None:
         scalars = {name: x for name, x in metrics.items() if x.ndim == 0 and name not in _INNER}
-        values, arrived = torch.stack(list(scalars.values())).to("cpu", non_blocking=True), None
-        if self.plan.device != "cpu":
-            (arrived := torch.Event(self.plan.device)).record()
-        self._pending.append(_Pending(list(scalars), values, arrived, facts, tokens))
+        values = torch.stack(list(scalars.values())).to("cpu", non_blocking=True)
+        now = _Moment(self.plan.device)
+        self._pending.append(_Pending(list(scalars), values, [*self._spans, (self._since, now)], facts, tokens))
+        self._since, self._spans = now, []
+
+    def restart(self) -> None:
+        self._since = _Moment(self.plan.device)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For what is no part of any step."""
+        self._spans.append((self._since, _Moment(self.plan.device)))
+        yield
+        self.restart()
 
     def lines(self, drain: bool = False) -> Iterator[Line]:
         while len(self._pending) > (0 if drain else self.lag):
             step = self._pending.popleft()
-            if step.arrived:
-                step.arrived.synchronize()
-            metrics, now = dict(zip(step.names, step.values.tolist(), strict=True)), time.perf_counter()
-            seconds, self.clock, ranks = now - self.clock, now, self.plan.mesh.size
+            seconds, ranks = sum(end.since(start) for start, end in step.spans), self.plan.mesh.size
+            metrics = dict(zip(step.names, step.values.tolist(), strict=True))
             yield {
                 "step": step.facts["step"],
                 **metrics,
@@ -72,14 +100,18 @@ class Meter:
 
     def agree(self, stop: bool, step_seconds: float) -> tuple[bool, int]:
         """Whether any rank was told to stop, and in how many steps to ask again. The gauges are read meanwhile."""
-        gauges = _gauges(self.plan.device)
+        if self.plan.mesh.size == 1 and time.perf_counter() - self._gauged < AGREE_SECONDS:
+            return stop, 0
+        gauges, self._gauged = _gauges(self.plan.device), time.perf_counter()
         notes = torch.tensor([stop, step_seconds, *gauges.values()], dtype=torch.float64)
         if self.plan.mesh.size > 1:
             dist.all_reduce(notes, dist.ReduceOp.MAX)
         stopping, slowest, *most = notes.tolist()
         self._gauges = dict(zip(gauges, most, strict=True))
         if self.plan.device == "cuda" and find_spec("pynvml"):
-            self._gauges["gpu_utilization"] = torch.cuda.utilization() / 100
+            # NVML has errors of its own, and no answer for a part of a GPU.
+            with suppress(Exception):
+                self._gauges["gpu_utilization"] = torch.cuda.utilization() / 100
         return bool(stopping), int(AGREE_SECONDS / slowest) if self.plan.mesh.size > 1 else 0
 
 

@@ -5,8 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from ftrain import models
-from ftrain.checkpoint.importing import open_weights, with_adapter
+from ftrain.checkpoint.history import newest_checkpoint
+from ftrain.checkpoint.importing import open_weights, read_checkpoint, with_adapter
+from ftrain.checkpoint.manifest import read_manifest
 from ftrain.checkpoint.pretrained import Pretrained, family_of
+from ftrain.checkpoint.storage import locate
 from ftrain.checkpoint.trust import trust
 from ftrain.core import tree
 from ftrain.core.errors import UserError
@@ -37,6 +40,18 @@ class Origin:
 
     @cached_property
     def pretrained(self) -> Pretrained | None:
+        """A run under way no longer needs the weights that it started from, so its own stand in if they are gone."""
+        try:
+            return self._opened()
+        except UserError:
+            own = newest_checkpoint(locate(self.spec.out)) if self.spec.checkpoint.resume != "never" else None
+            run = read_manifest(own).run if own else {}
+            needs_base = (run.get("base") or {}).get("taken")
+            if not own or needs_base or run.get("identity", {}).get("model.weights") != self.spec.model.weights:
+                raise
+            return read_checkpoint(own)
+
+    def _opened(self) -> Pretrained | None:
         """An adapter that comes with the weights trains on under [lora], and is merged in without it."""
         weights, lora = self.spec.model.weights, self.spec.lora
         if lora and lora.weights:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -81,12 +82,19 @@ def _costliest(events: Any, spec: ProfileSpec, device: str) -> str:
     def own(event: Any) -> float:
         return event.self_cpu_time_total if device == "cpu" else event.self_device_time_total
 
+    # On an accelerator, an operator and a named range each repeat the time of their kernels.
+    is_kernel = (each.device_type != torch.autograd.DeviceType.CPU and not each.is_user_annotation for each in events)
+    events = events if device == "cpu" else list(compress(events, is_kernel))
     total = sum(map(own, events)) or 1
     lines = [f"{'operator':48}{'ms a step':>10}{'share':>7}{'calls':>7}{'GFLOP' * spec.flops:>8}"]
     for event in sorted(events, key=own, reverse=True)[: spec.top]:
         name = f"{event.key} {event.input_shapes or ''}"[:47]
         flops = f"{(event.flops or 0) / spec.active / 1e9:8.2f}" * spec.flops
         lines.append(
+            ""
+            ""
+            ""
+            ""
             ""
             ""
             ""

@@ -44,7 +44,11 @@ class Report:
             yield
 
     def say(self, text: str) -> None:
-        self._console.print(printable(text))
+        if not self._progress.disable:
+            self._console.print(printable(text))
+        elif not self._console.quiet:
+            # With no live display to keep in step with, this takes a tenth of the time.
+            print(printable(text), flush=True)
 
     def busy(self, text: str) -> None:
         self._progress.update(self._task, description=text)
@@ -56,7 +60,8 @@ class Report:
             text += f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
             self._seconds_a_step = 0.9 * (self._seconds_a_step or seconds) + 0.1 * seconds
             text += f"  {timedelta(seconds=round(self._seconds_a_step * (self.steps - step)))} left"
-        self._progress.update(self._task, completed=step, description=text)
+        if not self._progress.disable:
+            self._progress.update(self._task, completed=step, description=text)
         if first or step % self.every == 0 or step == self.steps:
             self.say(text)
 

@@ -68,7 +68,7 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Sta
         try:
             manifest = read_manifest(history.at(number))
             _require_same_run(job, manifest)
-            state = state or step.init(job.spec.seed, step.parameters.blank())
+            state = state or step.start(job.spec.seed, step.parameters.blank())
             base = _base_now(job, manifest)
             state = load_into(
                 history.at(number), state, frozen_tensors(history.at(number), manifest, base.source if base else None)
@@ -98,7 +98,7 @@ def fresh_state(job: Job, step: Step) -> State:
     params = step.parameters.seeded(step.parameters.blank(), job.spec.seed, but=weights)
     if weights:
         fill({path: x for path, x in tree.flatten(params).items() if path in weights}, weights)
-    return step.init(job.spec.seed, params)
+    return step.start(job.spec.seed, params)
 
 
 def _base_now(job: Job, manifest: Manifest) -> Base | None:

@@ -1,6 +1,7 @@
 """The spec that takes a finished run's checkpoint as its model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ftrain.checkpoint.history import require_checkpoint
 from ftrain.checkpoint.manifest import read_manifest
@@ -9,8 +10,10 @@ from ftrain.trainer.spec import Spec
 from ftrain.trainer.spec_file import spec_from
 
 
-def spec_for_evaluation(run: str, overrides: Sequence[str], base: str | None, code: str | None) -> tuple[Spec, int]:
-    """And the checkpoint's step. The run's layout is dropped, as this may be another machine."""
+def spec_for_evaluation(
+    run: str, overrides: Sequence[str], base: str | None, code: str | None
+) -> tuple[Spec, dict[str, Any]]:
+    """And what `evaluate_run` needs to know of the run. The run's layout is dropped, as this may be another machine."""
     checkpoint = require_checkpoint(run)
     manifest = read_manifest(checkpoint)
     if "spec" not in manifest.run:
@@ -32,4 +35,9 @@ def spec_for_evaluation(run: str, overrides: Sequence[str], base: str | None, co
     spec = spec_from(table, [*([f"model.name={code}"] if code else []), *overrides])
     if spec.data.valid is None:
         raise UserError(f"{run} has no validation data. Give some: data.valid=FILE.")
-    return spec, manifest.step
+    is_own_share = isinstance(spec.data.valid, float) and spec.data.valid == saved["data"].get("valid")
+    is_own_share &= spec.model_dump()["data"]["train"] == saved["data"]["train"] and spec.data.tokenizer is None
+    return spec, {
+        "step_number": manifest.step,
+        "trained_on": manifest.run["identity"]["data.train"] if is_own_share else None,
+    }

@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any
 
 from upath import UPath
@@ -14,6 +16,9 @@ from ftrain.core.extras import optional
 from ftrain.trainer.spec import Spec
 
 Track = Callable[[dict[str, Any]], None]
+
+# Lines go out a few together, which costs far less than each alone.
+_HOLD_SECONDS = 1.0
 
 TENSORBOARD, WANDB_ID = "tensorboard", "wandb_id.txt"
 
@@ -29,7 +34,24 @@ def tracking(spec: Spec, out: UPath, step: int) -> Iterator[list[Track]]:
     """`step` is where the run starts."""
     with ExitStack() as stack:
         wanted = [(spec.log.tensorboard, _tensorboard), (spec.log.wandb, _wandb)]
-        yield [stack.enter_context(tracker(spec, out, step)) for is_on, tracker in wanted if is_on]
+        tracks = [stack.enter_context(tracker(spec, out, step)) for is_on, tracker in wanted if is_on]
+        held: list[dict[str, Any]] = []
+        sent = time.monotonic()
+
+        def send() -> None:
+            nonlocal sent
+            for track, line in product(tracks, held):
+                track(line)
+            held.clear()
+            sent = time.monotonic()
+
+        def hold(line: dict[str, Any]) -> None:
+            held.append(line)
+            if time.monotonic() - sent > _HOLD_SECONDS:
+                send()
+
+        stack.callback(send)
+        yield [hold] if tracks else []
 
 
 @contextmanager

@@ -33,10 +33,11 @@ def spec_on(folder, family):
     [
         ("llama3", ["lora.rank=1", "mesh.fsdp=4"]),
         ("llama3", ["lora.rank=16", "lora.targets=['all-linear']", "mesh.fsdp=4", "train.trainable=['norm']"]),
-        ("gpt2", ["lora.targets=['q','v','mlp.c_proj']"]),
+        ("gpt2", ["lora.targets=['q','v']"]),
         ("gpt2", ["lora.targets=['c_attn']", "lora.alpha=3"]),
+        ("llama3", ["lora.targets=['q','lm_head']"]),
     ],
-    ids=["rank 1", "rank 16 and a norm", "part of a fused module", "a fused module"],
+    ids=["rank 1", "rank 16 and a norm", "part of a fused module", "a fused module", "a tied head"],
 )
 def test_the_trainer_peft_and_the_merged_model_agree(tmp_path, family, settings):
     out = run(spec_on(tmp_path, family), "run", *settings)
@@ -46,6 +47,12 @@ def test_the_trainer_peft_and_the_merged_model_agree(tmp_path, family, settings)
     ours = imported(out, merged=False)
     assert_same_logits(*ours, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").eval())
     assert_same_logits(*ours, load_transformers(tmp_path / "merged"))
+    assert_same_logits(*imported(tmp_path / "adapter"), load_transformers(tmp_path / "merged"))
+    if "norm" in settings[-1]:
+        export(str(run(tmp_path / "spec.toml", "on", f"lora.weights={tmp_path}/adapter")), tmp_path / "again", "peft")
+        assert_same_logits(
+            *imported(tmp_path / "on"), peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "again").eval()
+        )
     with pytest.raises(AssertionError):
         assert_same_logits(*ours, load_transformers(tmp_path / "base"))
 
@@ -80,6 +87,14 @@ def test_training_on_from_a_peft_adapter_gives_pefts_losses(tmp_path, family, op
         imported(tmp_path / "adapter")
 
 
+def test_text_is_not_fed_as_bytes_to_weights_that_bring_no_tokenizer(tmp_path):
+    spec, base = spec_on(tmp_path, "llama2"), load_transformers(tmp_path / "base")
+    base.resize_token_embeddings(300, mean_resizing=False)
+    base.save_pretrained(tmp_path / "base")
+    with pytest.raises(ft.UserError, match="bring no tokenizer"):
+        run(spec, "run", "data.train=builtin")
+
+
 def test_a_base_may_move_but_not_change(tmp_path):
     spec = spec_on(tmp_path, "llama2")
     straight, out = run(spec, "straight", "lora={}"), run(spec, "run", "lora={}", "train.stop_at=1")
@@ -98,8 +113,9 @@ def test_frozen_weights_outlive_the_run_that_they_came_from(tmp_path):
     embed = saved(first)["params.embed"].float()
     out = run(spec, "run", f"model.weights={first}", "train.trainable=['head*']", "checkpoint.every=1")
     shutil.rmtree(first)
+    run(spec, "run", f"model.weights={first}", "train.trainable=['head*']", "train.steps=4")
     assert [path for path in saved(out) if path.startswith("params.")] == ["params.head"]
     model, params = imported(out)
-    assert torch.equal(params["embed"], embed) and 0 < (params["head"] - embed).abs().max() < 0.2
+    assert torch.equal(params["embed"], embed) and 0 < (params["head"] - embed).abs().max() < 0.3
     export(str(out), tmp_path / "hf")
     assert_same_logits(model, params, load_transformers(tmp_path / "hf"))

@@ -43,10 +43,14 @@ def test_without_a_template_a_chat_has_headings_and_a_question_is_its_start(tmp_
             "b <|eos|>c <|eos|>",
         ),
         ("{% for m in messages %}{% generation %}{{ m.content[-9:] }}{% endgeneration %}<|pad|>{% endfor %}", None),
+        (
+            "{% for m in messages %}{{ m.content.replace('</think>', '\\n</think>\\n') }}{{ eos_token }}{% endfor %}",
+            "<think>x\n</think>\nb<|eos|>c<|eos|>",
+        ),
         ("{{ raise_exception('No chats here') }}", None),
         ("{{ messages.__class__.__mro__ }}", None),
     ],
-    ids=["no end token", "drops reasoning", "cuts", "refuses", "leaves the sandbox"],
+    ids=["no end token", "drops reasoning", "cuts", "respaces", "refuses", "leaves the sandbox"],
 )
 def test_odd_templates_are_followed_or_refused(tmp_path, template, learned):
     file = write_records(tmp_path / "a.jsonl", [chat("a", "<think>x</think>b", "a", "c")])

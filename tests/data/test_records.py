@@ -65,7 +65,7 @@ def test_arrow_holds_records_text_or_tokens(tmp_path, form):
     file = tmp_path / "data"
     write_arrow(file, form, pa.Table.from_pylist(RECORDS))
     assert spelled(file) == EXPECTED
-    write_arrow(file, form, pa.table({"id": [1, 2, 3], "text": ["a", "", "bc"]}))
+    write_arrow(file, form, pa.table({"tokens": [1, 2, 3], "text": ["a", "", "bc"]}))
     assert tokens(file) == [97, 257, 98, 99]
     ids = {"input_ids": [[0, 5, 70000], [8, 9, 0]], "attention_mask": [[0, 1, 1], [1, 1, 0]]}
     write_arrow(file, form, pa.table(ids))
@@ -94,10 +94,12 @@ def test_a_saved_dataset_gives_its_own_files_of_the_right_split_with_their_class
 def test_columns_can_be_named_and_a_label_declined(tmp_path):
     file = write_records(tmp_path / "a.jsonl", [{"Q": "a", "A": "b", "text": "c", "label": 1.0}])
     assert spelled(file, chosen={"prompt": "q", "completion": "a"})[0][1] == "b<|eos|>"
+    other = write_records(tmp_path / "b.jsonl", [{"question": "a", "context": "c", "answer": "b", "tokens": 3}])
+    assert "### Input:\nc" in spelled(other)[0][0]
     assert (labelled(file), tokens(file, classify=False)) == ([("c", "1")], [99])
 
 
-@pytest.mark.parametrize("header", ["", "Review\tLiked\n", "My reviews\n\ntext\tlabel\n"])
+@pytest.mark.parametrize("header", ["", "Review\tLiked\n", "text\tintent\n", "My reviews\n\ntext\tlabel\n"])
 def test_two_columns_need_no_header_and_a_quote_in_a_tsv_may_be_text(tmp_path, header):
     rows = [('"Best in town', "yes"), ("No, no", "no"), ('The 12" one', "YES"), ("Fine", "yes"), ("Cold", "no")]
     (tmp_path / "a.txt").write_text(header + "".join(f"{text}\t{label}\n" for text, label in rows))
@@ -143,15 +145,16 @@ GOOD = json.dumps(RECORDS[0]) + "\n\n"
         ("a.jsonl", GOOD + '{"messages": [{"role": "robot", "content": "a"}]}', "line 3: message 1 has the role"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "line 1: .*equally long"),
         ("a.jsonl", '{"input_ids": [1, -2]}', "line 1: .*-2"),
+        ("a.jsonl", GOOD + '{"text": "\udce9"}', "line 3, is not UTF-8"),
         ("a.json", "[\n" + GOOD, "never closed"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: the row cannot be read"),
         ("a.csv", "text,label\na,1\nb,\n", "line 3: the record has no label"),
         ("a.csv", "foo;bar\n1;2\n", "its columns are 'foo', 'bar'"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_record_is_named_with_its_file_line_and_cause(tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_text(content, errors="surrogateescape")
     with pytest.raises(ft.UserError, match=f"{name}.*{message}"):
         opened(tmp_path / name)

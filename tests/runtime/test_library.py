@@ -53,6 +53,30 @@ def test_a_transformers_model_trains_from_the_first_ranks_weights(name, mesh):
     assert_same_arrays(on_ranks(2, library.trained_transformers_model, name, mesh)[1], expected)
 
 
+def test_a_donating_step_leaves_the_weights_that_it_started_from():
+    case = Case(mesh={"fsdp": 2}, options={"donate": True})
+    assert_same_arrays(
+        on_ranks(2, library.source_after_training_its_copy, case)[0], library.arrays(case.model().init()), 0
+    )
+
+
+def test_a_module_in_bf16_keeps_its_targets_and_its_norms_whole():
+    module = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.Linear(4, 1, bias=False))
+    torch.nn.init.zeros_(module[1].weight)
+    model = ft.from_module(module, lambda module, batch: ((module(batch[0]) - batch[1]).abs().sum(), 1))
+    init, step = ft.compile(model, ft.optim.adamw(1.0), precision="bf16", compile=False, device="cpu")
+    state = step(init(), (torch.arange(4.0)[None], torch.tensor([[1234.5]])))
+    assert state.metrics["loss"] == 1234.5 and state.params["0"]["weight"].tolist() == [1] * 4
+
+
+def test_a_mistake_in_an_optimizer_is_told_in_its_terms():
+    init, _ = ft.compile(Case().model(), ft.optim.Transform("mine", lambda _: {"count": 0}, print), compile=False)
+    with pytest.raises(ft.UserError, match=r"opt\.count is 0.*tensor"):
+        init()
+    with pytest.raises(ft.UserError, match="no inner matrix"):
+        ft.optim.muon(ft.Model.from_loss({"w": ft.Param(out=2, embed=2)}, print), 0.1)
+
+
 def test_running_statistics_are_refused():
     with pytest.raises(ft.UserError, match=r"1 \(BatchNorm1d\).*eval"):
         ft.from_module(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)), print)

@@ -75,6 +75,13 @@ def step_in_halves_and_whole(case):
     return [arrays([each.params, each.metrics]) for each in (halves, whole)], arrays(seen)
 
 
+def source_after_training_its_copy(case):
+    init, step = case.compile()
+    source = init()
+    step(init(params=source.params), case.batch(0))
+    return arrays(source.params)
+
+
 def next_token_loss(module, batch):
     logits = module(input_ids=batch["tokens"], attention_mask=batch["mask"], use_cache=False).logits
     total = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum")

@@ -9,7 +9,7 @@ import ftrain as ft
 from ftrain.runtime.generation import Sampling
 from ftrain.trainer.generation import continue_text
 from tests.support.runs import assert_same_run, checkpoints, invoke, lines, run
-from tests.support.sources import chat_tokenizer, write_records
+from tests.support.sources import TEMPLATE, chat_tokenizer, write_records
 
 ANSWERS = {"1+1": "two", "2+2": "four", "5+5": "ten", "6+6": "twelve", "0+1": "one", "4+4": "eight", "3+3": "six"}
 SPEC = """
@@ -45,6 +45,22 @@ def test_eval_repeats_the_runs_validation_and_counts_the_targets(overfitted):
     found = json.loads(invoke("eval", overfitted, "--json"))
     assert found["loss"] == pytest.approx(lines(overfitted, "valid_loss")[-1]["valid_loss"], abs=1e-6)
     assert (found["step"], found["targets"]) == (120, sum(len(answer) + 1 for answer in ANSWERS.values()))
+
+
+def test_a_new_template_is_the_runs_own_and_ends_the_exports_replies(tmp_path):
+    run(spec := write_sums(tmp_path), "run", "train.steps=1")
+    chat_tokenizer(tmp_path / "tokenizer", template := TEMPLATE.replace("{{ eos_token }}", "<|pad|>"))
+    invoke("export", run(spec, "run", "train.steps=1", "checkpoint.resume=never"), tmp_path / "hf")
+    assert json.loads((tmp_path / "hf/tokenizer_config.json").read_text())["chat_template"] == template
+    assert json.loads((tmp_path / "hf/config.json").read_text())["eos_token_id"] == [258, 257]
+
+
+def test_eval_refuses_a_share_of_data_that_has_changed(tmp_path):
+    out = run(write_sums(tmp_path), "run", "train.steps=1", "data.valid=0.3")
+    assert "perplexity" in invoke("eval", out)
+    write_sums(tmp_path, count=6)
+    with pytest.raises(ft.UserError, match="has changed since"):
+        invoke("eval", out)
 
 
 def test_prepare_marks_what_carries_loss_and_counts_the_overlong(tmp_path):

@@ -54,13 +54,15 @@ def test_a_planted_fault_is_found_at_its_layer(spec, fault, message):
 def test_two_runs_files_compare_by_hash_sketch_or_value(spec, tensors):
     runs = {"one": nullcontext, "again": nullcontext, "faulty": faults.gradient_counted_twice}
     for name, fault in runs.items():
-        verdict(spec, "model.layers=1", fault, save=spec.parent / name, tensors=tensors, steps=1)
+        verdict(spec, "model.layers=1 model.name=gpt2", fault, save=spec.parent / name, tensors=tensors, steps=1)
     one, again, faulty = (spec.parent / name for name in runs)
     assert (one / "tensors.safetensors").exists() == tensors
     assert "to the bit" in invoke("verify", again, "--against", one, "--tolerance", 0)
     assert re.search(
         "Verified: all .* within",
-        invoke("verify", spec, "model.layers=1", "train.microbatch=3", "--steps", 1, "--against", one),
+        invoke(
+            "verify", spec, "model.layers=1", "model.name=gpt2", "train.microbatch=3", "--steps", 1, "--against", one
+        ),
     )
     with pytest.raises(RunError, match=r"gradient of blocks\.0\.attn\.v"):
         invoke("verify", faulty, "--against", one)

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ftrain.compiler.costs.graphs import GraphCost, graph_cost
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.treewise import Unit, Where
-from ftrain.compiler.update import compile_init, compile_update
+from ftrain.compiler.update import compile_update, optimizer_slots
 from ftrain.core import tree
 from ftrain.optim import Transform
 
@@ -45,7 +45,7 @@ def update_cost(
     sample = replace(plan, device="cpu", mesh=replace(plan.mesh, pp=1), tensors=tensors)
     mesh = device_mesh()
     where = Where(sample.mesh, sample.mesh.coordinates(0), "cpu", lambda _: mesh, plan.tuning.exchange)
-    opt = compile_init(sample, optimizer, where).outputs["opt"]
+    opt = optimizer_slots(sample, optimizer)
     state = dict.fromkeys((*units, ()), 0)
     for slot in tree.leaves(opt):
         state[slot.unit] += prod(where.box(slot).sizes) * slot.dtype.itemsize

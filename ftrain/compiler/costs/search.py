@@ -58,18 +58,22 @@ def search(
         most = microbatch or max(1, min(plan.split(rows)[1], _ENOUGH_TOKENS * mesh.tp * mesh.cp // length))
         halved = [most >> shift for shift in range(1 if microbatch else most.bit_length())]
         sizes = list(dict.fromkeys(max(n for n in range(1, each + 1) if share % n == 0) for each in halved))
+
+        def fitting(size: int, remat: str) -> Candidate | None:
+            try:
+                found = estimator(make_plan(choice := Choice(mesh, zero1, size, remat)))
+            except UserError:
+                # A model may use an operator that cannot be split this way.
+                if mesh.tp == mesh.cp == 1:
+                    raise
+                return None
+            fits = found.memory_gib <= hardware.usable_gib
+            return Candidate(choice, found, found.timing(hardware).seconds) if fits else None
+
         for remat in remats:
-            fitting = None
-            # From the smallest up, so that a mesh that cannot fit costs one trace; the largest is tried second.
-            for size in dict.fromkeys([sizes[-1], *sizes]):
-                choice = Choice(mesh, zero1, size, remat)
-                found = estimator(make_plan(choice))
-                if found.memory_gib <= hardware.usable_gib:
-                    fitting = Candidate(choice, found, found.timing(hardware).seconds)
-                if (size == sizes[-1]) != (fitting is not None and fitting.choice is choice):
-                    break
-            if fitting:
-                return fitting
+            # The smallest first, so that a mesh that cannot fit costs one trace.
+            if smallest := fitting(sizes[-1], remat):
+                return next(filter(None, (fitting(size, remat) for size in sizes[:-1])), smallest)
         return None
 
     for splits_rows in (False, True):

@@ -51,7 +51,11 @@ def _open(raw: IO[bytes], columns: Columns) -> tuple[Any, Iterable[Any]]:
 
 
 def _used(schema: Any, columns: Columns) -> list[str]:
-    match = columns.match(schema.names)
+    import pyarrow as pa
+
+    # Beside a text, a flat column of tokens is their count.
+    others = [each.name for each in schema if each.name.lower() != "tokens" or not pa.types.is_integer(each.type)]
+    match = columns.match(others) or columns.match(schema.names)
     return list(match[1].values()) if match else schema.names
 
 

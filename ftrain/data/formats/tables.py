@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
-from ftrain.data.columns import Columns
+from ftrain.data.columns import ROLES, Columns
 from ftrain.data.formats.record import MAX_RECORD, Record, line_fault
 
 _SEPARATORS, _SAMPLE, _TITLES = "\t,;|", 200, 10
@@ -61,6 +61,7 @@ def _text_and_label(rows: list[Row], separator: str) -> Table | None:
     words = [name for name in counts[label] if not name.lstrip("-").isdigit()]
     is_header = first in lone and first in words and [first] in (lone, words) and len(pairs) > 4
     is_header &= all(len(cell.split()) < 4 for cell in pairs[0][1])
+    is_header |= any(cell.strip().lower() in (*ROLES["text"], *ROLES["label"]) for cell in pairs[0][1])
     names = ["text", "label"] if label else ["label", "text"]
     return Table(separator, names, line if is_header else 0, len(pairs) / len(rows))
 

@@ -1,22 +1,23 @@
 """Decoding in one process, with a key-value cache. The model's own pieces run; only the primitives differ."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
-from ftrain.compiler.graph import Graph, trace
+from ftrain.compiler.graph import Graph, Source, Trace, trace, value
 from ftrain.compiler.kernels.registry import operator
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model, Piece
+from ftrain.core.torch_internals import onednn_linear
 from ftrain.core.tree import Tree
 from ftrain.runtime.generation.sampling import Logits
-from ftrain.runtime.host import fastest_products
+from ftrain.runtime.host import fastest_products, onednn_is_faster_and_exact
 from ftrain.runtime.runner import Backend, Runner
 
 NO_LANGUAGE_MODEL = "Only a model with causal attention that ends in ft.nn.cross_entropy can generate text."
@@ -56,6 +57,7 @@ class _Decoding(TorchFunctionMode):
             nn.positions: self._positions,
             nn.attention: self._attention,
             nn.cross_entropy: self._head,
+            nn.linear: self._linear,
         }
         return own.get(func, func)(*args, **(kwargs or {}))
 
@@ -75,9 +77,30 @@ class _Decoding(TorchFunctionMode):
             self.caches[-1][:, :, : x.shape[1]] = x.transpose(1, 2)
         return nn.attention(q, k, v, **options)
 
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, inputs: int = 1) -> Tensor:
+        """For one row, torch's own way to oneDNN reads the weight at two thirds of the speed, and MKL at a third."""
+        if self.at is None or not weight.is_cpu or weight.dtype != torch.float32 or not onednn_is_faster_and_exact():
+            return nn.linear(x, weight, bias, inputs=inputs)
+        matrix = weight.flatten(-inputs).flatten(0, -2)
+        y = onednn_linear(x.flatten(-inputs), matrix, None if bias is None else bias.flatten())
+        return y.unflatten(-1, weight.shape[:-inputs]) if weight.ndim - inputs > 1 else y
+
     def _head(self, x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        self.logits = nn.linear(x[:, -1], head)[0].float()
+        self.logits = self._linear(x[:, -1], head)[0].float()
         return self.logits.new_zeros(()), self.logits.new_ones(())
+
+
+class _Parts(NamedTuple):
+    """A piece's work for one token, by how often it has to be done."""
+
+    views: Graph
+    """Of the weights alone: once."""
+    tables: Graph
+    """Of the token and its position alone, such as rotary's cosines: once for all equal pieces."""
+    rest: Graph
+
+
+_PieceStep = tuple[_Parts, dict[str, Sequence[Tensor]]]
 
 
 class CachedDecoder:
@@ -85,7 +108,7 @@ class CachedDecoder:
         self.pieces = [(piece, piece.select(params)) for piece in model.pieces]
         self.device = tree.leaves(params)[0].device
         self._run = Runner(backend)
-        self._graphs: dict[Hashable, Graph] = {}
+        self._graphs: dict[Hashable, _Parts] = {}
 
     @torch.no_grad()
     def __call__(self, prompt: Sequence[int], length: int) -> Logits:
@@ -93,14 +116,16 @@ class CachedDecoder:
         for at in range(len(prompt), min(length, limit or length)):
             now = [torch.tensor([[(yield logits)]], device=self.device), torch.tensor(at)]
             x: Sequence[Tensor] = ()
-            with fastest_products():
-                for run in steps:
-                    x = run(now, x)
+            tables: dict[Graph, Sequence[Tensor]] = {}
+            for parts, held in steps:
+                if parts.tables not in tables:
+                    tables[parts.tables] = self._run(parts.tables, {"now": now})
+                x = self._run(parts.rest, {**held, "now": now, "tables": tables[parts.tables], "x": x})
             (logits,) = x
         yield logits
 
     @fastest_products()
-    def _read(self, prompt: Sequence[int], room: int) -> tuple[Tensor, int | None, list[Callable[..., Any]]]:
+    def _read(self, prompt: Sequence[int], room: int) -> tuple[Tensor, int | None, list[_PieceStep]]:
         """The prompt's logits, the model's positions, and each piece's work for one more token."""
         tokens, x, limit, steps = torch.tensor([prompt], device=self.device), None, None, []
         one: Tree = None
@@ -114,9 +139,9 @@ class CachedDecoder:
             raise UserError(NO_LANGUAGE_MODEL)
         return mode.logits, limit, steps
 
-    def _step(self, piece: Piece, params: Tree, x: Tree, caches: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    def _step(self, piece: Piece, params: Tree, x: Tree, caches: list[Tensor]) -> _PieceStep:
         now = [torch.zeros((1, 1), dtype=torch.int64, device=self.device), torch.tensor(0)]
-        held = {"weights": tree.leaves(params), "caches": caches}
+        held: dict[str, Any] = {"weights": tree.leaves(params), "caches": caches}
         groups = {**held, "now": now, "x": tree.leaves(x)}
         examples = [(each.shape, each.dtype, each.device) for each in tree.leaves(groups)]
 
@@ -129,12 +154,29 @@ class CachedDecoder:
             return tree.leaves(y if mode.logits is None else mode.logits)
 
         if (kind := (piece.fn, *examples)) not in self._graphs:
-            traced = trace(f"The piece {piece.name}", one_token, examples, self.device.type, keep_mutation=True)
-            sources = dict(zip(traced.inputs, _sources(groups), strict=True))
-            self._graphs[kind] = traced.extract(traced.outputs, sources.get)
-        graph = self._graphs[kind]
-        return lambda now, x: self._run(graph, {**held, "now": now, "x": x})
+            traced = trace(
+                f"The piece {piece.name}", one_token, examples, self.device.type, keep_mutation=True, merge=True
+            )
+            sources = ((name, index) for name, tensors in groups.items() for index in range(len(tensors)))
+            self._graphs[kind] = _split(traced, dict(zip(traced.inputs, sources, strict=True)))
+        parts = self._graphs[kind]
+        return parts, {**held, "views": parts.views.module(*(held[name][index] for name, index in parts.views.reads))}
 
 
-def _sources(groups: dict[str, list[Tensor]]) -> Iterator[tuple[str, int]]:
-    return ((name, index) for name, tensors in groups.items() for index in range(len(tensors)))
+def _split(traced: Trace, sources: dict[fx.Node, Source]) -> _Parts:
+    origins: dict[fx.Node, set[str]] = {}
+    for node in traced.nodes:
+        origins[node] = (
+            {sources[node][0]} if node in sources else set().union(*map(origins.__getitem__, node.all_input_nodes))
+        )
+    found: dict[str, dict[fx.Node, int]] = {"views": {}, "tables": {}}
+
+    def source(node: fx.Node) -> Source | None:
+        if node in sources or not isinstance(value(node), Tensor):
+            return sources.get(node)
+        name = "tables" if origins[node] <= {"now"} else "views" if origins[node] == {"weights"} else None
+        return (name, found[name].setdefault(node, len(found[name]))) if name else None
+
+    rest = traced.extract(traced.outputs, source)
+    views, tables = (traced.extract(list(nodes), sources.get) for nodes in found.values())
+    return _Parts(views, tables, rest)

@@ -28,7 +28,7 @@ _SKETCH, _SIGNS = 16, 16 * 4099
 class Finding:
     step: int
     kind: str
-    """ "weight", "activation", "loss", "gradient" or "update"."""
+    """ "weight", "input", "activation", "loss", "gradient" or "update"."""
     layer: str
     tensor: str
     shape: list[int]
@@ -61,10 +61,14 @@ def finding(step: int, kind: str, layer: str, tensor: str, values: Tensor, round
 @dataclass
 class Comparison:
     tolerance: float
+    update_tolerance: float
+    drifts: bool = False
+    """Whether each side takes its own updates, so that all after the first is as far apart as that may be."""
     compared: int = 0
     worst: dict[str, float] = field(default_factory=dict)
     """The largest relative distance of each kind."""
     fault: str | None = None
+    _negligible: set[str] = field(default_factory=set)
 
     def add(self, found: Iterable[Finding], expected: Iterable[Finding]) -> None:
         """In the order in which the step makes them, so that the first fault is the cause of the rest."""
@@ -80,20 +84,30 @@ class Comparison:
         if expected is None or expected.shape != found.shape or expected.statistics["non_finite"]:
             return f"First difference at {found}, which in the other run is absent, of another shape, or not finite."
         self.compared += 1
-        if found.hash == expected.hash:
+        if found.kind == "gradient" and expected.statistics["norm"] < expected.rounding:
+            # Adam makes a full step of a gradient that is only rounding.
+            self._negligible.add(found.tensor)
+        if found.hash == expected.hash or (
+            self.drifts and self.tolerance and found.kind == "update" and found.tensor in self._negligible
+        ):
             return None
+        allowed = (
+            self.update_tolerance if found.kind == "update" or (self.drifts and found.step > 1) else self.tolerance
+        )
         if found.values is not None and expected.values is not None:
             distance = float((found.values - expected.values).norm())
         else:
             distance = math.dist(found.sketch, expected.sketch)
-        size = expected.statistics["norm"] + (
-            max(found.rounding, expected.rounding) / self.tolerance if self.tolerance else 0
-        )
+        size = expected.statistics["norm"] + (max(found.rounding, expected.rounding) / allowed if allowed else 0)
         relative = distance / size if size else math.inf
         self.worst[found.kind] = max(self.worst.get(found.kind, 0.0), relative)
-        if self.tolerance and relative <= self.tolerance:
+        if allowed and relative <= allowed:
             return None
-        return f"First difference at {found}: off by {relative:.2g} of its norm, where {self.tolerance:g} is allowed."
+        return f"First difference at {found}: off by {relative:.2g} of its norm, where {allowed:.2g} is allowed."
+
+
+def between_runs(tolerance: float) -> Comparison:
+    return Comparison(tolerance, max(tolerance, tolerance**0.5), drifts=True)
 
 
 def save_findings(folder: Path, findings: Sequence[Finding], with_values: bool) -> None:

@@ -16,7 +16,7 @@ from ftrain.trainer.job import Job
 from ftrain.trainer.report import Report
 from ftrain.trainer.resume import fresh_state
 from ftrain.trainer.signals import StopRequest
-from ftrain.trainer.verifying.findings import Comparison, Finding, finding, load_findings, save_findings
+from ftrain.trainer.verifying.findings import Comparison, Finding, between_runs, finding, load_findings, save_findings
 from ftrain.trainer.verifying.probing import on_rank_zero, probe_layout, probe_reference
 
 TOLERANCES = {"fp32": 2e-4, "fp16": 0.02, "bf16": 0.1, "bf16-pure": 0.1, "fp8": 0.4}
@@ -39,9 +39,11 @@ def verify(job: Job, stop: StopRequest, **options: object) -> None:
     chosen, plan = Options(**options), job.plan  # type: ignore[arg-type]
     if chosen.save and chosen.save.exists() and not (chosen.save.is_dir() and not any(chosen.save.iterdir())):
         raise UserError(f"{chosen.save} already exists, and --save replaces nothing. Give a new or empty folder.")
-    saved = job.from_rank_zero(lambda: chosen.against and bool(load_findings(chosen.against)))
+    others = load_findings(chosen.against) if chosen.against else None
     microbatches, rows = plan.split(job.batch)
-    if job.batch * job.spec.data.seq_len > _MOST_TOKENS:
+    if others and (batch := next((each.shape[0] for each in others if each.kind == "input"), None)):
+        job = replace(job, batch=batch)
+    elif job.batch * job.spec.data.seq_len > _MOST_TOKENS:
         fewer = plan.mesh.data_ranks * rows * min(microbatches, 2 * plan.mesh.pp)
         job = replace(job, batch=fewer, plan=replace(plan, microbatch=rows))
     step = job.make_step()
@@ -51,8 +53,12 @@ def verify(job: Job, stop: StopRequest, **options: object) -> None:
         f"{chosen.against or 'one eager fp32 process'}: {chosen.steps} steps of {job.batch:,} x "
         f"{job.spec.data.seq_len:,} tokens."
     )
-    comparison = Comparison(TOLERANCES[plan.precision.name] if chosen.tolerance is None else chosen.tolerance)
-    others, kept = load_findings(chosen.against) if saved and chosen.against and not step.world.rank else None, []
+    tolerance = TOLERANCES[plan.precision.name] if chosen.tolerance is None else chosen.tolerance
+    # Muon iterates in bf16 on an accelerator, and the reference is on the CPU.
+    iterates_narrowly = job.spec.optimizer.name == "muon" and plan.device != "cpu"
+    comparison = Comparison(tolerance, max(tolerance, TOLERANCES["bf16"] * iterates_narrowly))
+    comparison = comparison if others is None else between_runs(tolerance)
+    kept: list[Finding] = []
     for found, expected in _steps(job, step, chosen.steps, comparison.tolerance):
         comparison.add(found, expected() if others is None else others)
         kept += [each if chosen.tensors else replace(each, values=None) for each in found] if chosen.save else []
@@ -62,7 +68,7 @@ def verify(job: Job, stop: StopRequest, **options: object) -> None:
 
 
 def compare_saved(first: Path, second: Path, tolerance: float | None) -> None:
-    comparison = Comparison(TOLERANCES["fp32"] if tolerance is None else tolerance)
+    comparison = between_runs(TOLERANCES["fp32"] if tolerance is None else tolerance)
     comparison.add(load_findings(first), load_findings(second))
     conclude(comparison, Report(0, 1, quiet=False).say)
 
@@ -71,7 +77,7 @@ def conclude(comparison: Comparison, say: Callable[[str], None]) -> None:
     if comparison.fault:
         raise RunError(comparison.fault)
     worst = ", ".join(f"{kind} {distance:.1g}" for kind, distance in comparison.worst.items())
-    closeness = f"within {comparison.tolerance:g} of their norms (at most: {worst})" if worst else "to the bit"
+    closeness = f"within their tolerance (of their norms, at most: {worst})" if worst else "to the bit"
     say(f"Verified: all {comparison.compared:,} tensors agree {closeness}.")
 
 
@@ -133,6 +139,8 @@ def _steps(
             return found + per_weight(number, "update", tree.map(lambda p, u: (p + u) - p, own, updates))
 
         if probe:
+            inputs = [finding(number, "input", "batch", name, x) for name, x in batch.items()]
+            yield inputs, inputs.copy
             moved = per_weight(number, "update", tree.map(torch.sub, trained(after), params))
             yield [*probe.findings(plan, number, tolerance), *moved], reference
         params = after
