@@ -71,7 +71,7 @@ def _stages(found: dict[str, Any]) -> Iterator[str]:
 def _collectives(found: dict[str, Any]) -> Iterator[str | Table]:
     """Of one stage, so that the table stays short however many there are."""
     pp = found["fullest_pp"]
-    totals = defaultdict(list)
+    totals: dict[tuple[str, str, str], list[dict[str, Any]]] = defaultdict(list)
     for each in found["collectives"]:
         totals[each["op"], each["axis"], each["cause"]] += [each] * (each["pp"] == pp)
     shown = table("collective", "axis", "count", "bytes", "cause", whole=("collective", "count", "bytes"))

@@ -223,7 +223,8 @@ class _Tracer:
         wanted = [index for index, each in enumerate(described) if each.differentiable]
         found: Sequence[Tensor | None] = [None] * len(wanted)
         if roots and wanted:
-            found = torch.autograd.grad(roots, [leaves[i] for i in wanted], dy or [scale], allow_unused=True)
+            with users_code(f"The gradient of the piece {self.piece.name}"):
+                found = torch.autograd.grad(roots, [leaves[i] for i in wanted], dy or [scale], allow_unused=True)
         gradients = [
             _local_gradient(tp, gradient, described[i], scale.device, is_weight=i >= len(local_x))
             for i, gradient in zip(wanted, found, strict=True)

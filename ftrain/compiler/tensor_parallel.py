@@ -7,12 +7,17 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.experimental import register_sharding
 
 from ftrain.compiler.graph import because
 from ftrain.compiler.mesh import leaves_a_rank_empty
 from ftrain.core.box import Box
 
 WHOLE, SUMMAND = Replicate(), Partial()
+
+if torch.__version__ < "2.13":
+    # The gradient of cumsum needs it.
+    register_sharding(torch.ops.aten.flip.default)(lambda x, dims: [([WHOLE], [WHOLE, None])])
 
 
 def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:

@@ -69,7 +69,9 @@ class Job:
         # transformers finds a text's last token by the padding.
         pad = tokenizer.eos if tokenizer.pad is None and config.is_classifier else tokenizer.pad
         ids = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos, "pad_token_id": pad}
-        hints = {name: id for name, id in ids.items() if self.tokenizer_name and id is not None and id < config.vocab}
+        hints: dict[str, Any] = {
+            name: id for name, id in ids.items() if self.tokenizer_name and id is not None and id < config.vocab
+        }
         hints |= {
             name: x for name, x in (origin.pretrained.hints if origin.pretrained else {}).items() if x is not None
         }

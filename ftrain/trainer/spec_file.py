@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Sequence
+from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
 from typing import Any, get_args
@@ -158,9 +159,9 @@ def _explained(error: ValidationError, table: Table) -> UserError:
             if any(isinstance(each, int) for each in problem["loc"]):
                 return unknown("key of a source", str(problem["loc"][-1]), WeightedSource.model_fields)
             elsewhere = [each for each in known if each.split(".")[-1] == str(problem["loc"][-1]).lower()]
-            if elsewhere and key.lower() not in known:
-                return UserError(f"Unknown key {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?")
             beside = [each for each in known if each.rpartition(".")[0] == key.rpartition(".")[0]]
+            if elsewhere and key.lower() not in known and not get_close_matches(key, beside, cutoff=0.92):
+                return UserError(f"Unknown key {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?")
             return unknown("key", key, beside or known)
 
     def key_of(problem: Any) -> str:

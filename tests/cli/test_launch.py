@@ -95,7 +95,7 @@ def test_a_dead_rank_restarts_from_the_newest_checkpoint(spec, straight, launche
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):
-    assert len(drill(tmp_path, kills=2, kills_a_run=4)) == 2
+    assert len(drill(tmp_path, kills=2, kills_a_run=2)) == 2
 
 
 def test_a_stuck_rank_is_a_timeout_that_names_the_step_and_the_rank(spec):

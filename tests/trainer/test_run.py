@@ -70,7 +70,7 @@ def test_a_run_starts_from_another_runs_weights(spec, straight):
 
 
 def test_many_skipped_steps_stop_the_run_with_its_last_good_weights(spec):
-    with pytest.raises(RunError, match="3 steps in a row, first in the forward pass of "):
+    with pytest.raises(RunError, match="3 steps in a row, first in the backward pass of head"):
         run(spec, "run", "optimizer.lr=1e30", "optimizer.clip=0", "train.max_skips=3")
     out = spec.parent / "run"
     assert [line["skipped"] for line in lines(out)] == [0, 1, 2, 3] and checkpoints(out) == ["step-00000004"]
