@@ -8,7 +8,7 @@ from statistics import mean
 import ftrain as ft
 from ftrain.trainer.evaluation import validate
 
-RATES = {"tiny": (1.5e-3, 3e-3, 6e-3), "tiny_muon": (2.5e-3, 5e-3, 1e-2)}
+RATES = {"tiny": (1.5e-3, 3e-3, 6e-3), "tiny_muon": (5e-3, 1e-2, 2e-2)}
 
 
 @cache
