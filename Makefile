@@ -22,9 +22,11 @@ test-torch-%: .venv-torch-%/.installed
 	.venv-torch-$*/bin/pytest $(WORKERS) $(ARGS)
 
 .PRECIOUS: .venv-torch-%/.installed
-.venv-torch-%/.installed: pyproject.toml
+.venv-torch-%/.installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --upgrade '$(if $(filter newest,$*),torch,torch==$*.*)' --editable '.[dev]'
+	grep -vE '^(torch|setuptools)==' requirements.lock > $(@D)/others.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/others.txt --upgrade \
+		'$(if $(filter newest,$*),torch,torch==$*.*)' --editable '.[dev]'
 	touch $@
 
 lint: $(VENV)/.installed-dev

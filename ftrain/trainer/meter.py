@@ -61,6 +61,8 @@ class Meter:
         self._since, self._gauged = _Moment(plan.device), 0.0
         self._spans: list[tuple[_Moment, _Moment]] = []
         self._gauges: Line = {}
+        # Where the host runs ahead, its own time says little of a step's.
+        self._last_seconds = 0.0
         self._pending: deque[_Pending] = deque()
 
     def add(self, metrics: Mapping[str, Tensor], facts: Line, tokens: int) -> None:
@@ -84,6 +86,7 @@ class Meter:
         while len(self._pending) > (0 if drain else self.lag):
             step = self._pending.popleft()
             seconds, ranks = sum(end.since(start) for start, end in step.spans), self.plan.mesh.size
+            self._last_seconds = seconds * self.lag
             metrics = dict(zip(step.names, step.values.tolist(), strict=True))
             yield {
                 "step": step.facts["step"],
@@ -103,7 +106,7 @@ class Meter:
         if self.plan.mesh.size == 1 and time.perf_counter() - self._gauged < AGREE_SECONDS:
             return stop, 0
         gauges, self._gauged = _gauges(self.plan.device), time.perf_counter()
-        notes = torch.tensor([stop, step_seconds, *gauges.values()], dtype=torch.float64)
+        notes = torch.tensor([stop, max(step_seconds, self._last_seconds), *gauges.values()], dtype=torch.float64)
         if self.plan.mesh.size > 1:
             dist.all_reduce(notes, dist.ReduceOp.MAX)
         stopping, slowest, *most = notes.tolist()
