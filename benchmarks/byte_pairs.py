@@ -10,12 +10,12 @@ from ftrain.trainer.spec_file import load_spec
 
 
 def pairs(rows):
-    tokens = rows.read(range(rows.count))
-    before, after = tokens[:, :-1].flatten(), tokens[:, 1:].flatten()
+    (batch,) = rows.once(rows.count)
+    before, after = batch["tokens"].flatten(), batch["targets"].flatten()
     return torch.bincount((before * 259 + after)[after >= 0], minlength=259 * 259).view(259, 259).double()
 
 
 if __name__ == "__main__":
     job = make_job(load_spec(Path(sys.argv[1]), sys.argv[2:]))
-    seen, asked = pairs(job.train_rows) + 0.01, pairs(job.valid_rows)
+    seen, asked = pairs(job.data.train) + 0.01, pairs(job.data.valid)
     print(f"{-(asked * (seen / seen.sum(1, keepdim=True)).log()).sum() / asked.sum():.4f}")

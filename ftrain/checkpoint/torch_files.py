@@ -20,9 +20,13 @@ def open_tensors(file: Path) -> dict[str, Callable[[], Tensor]]:
                 return {name: partial(_from_safetensors, file, name) for name in list(opened.keys())}
         return {name: partial(_from_torch, file, name) for name in _load(file)}
     except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{file} holds more than plain tensors, and ftrain runs no pickled code. Convert it to safetensors."
-        ) from error
+        is_old = "zipfile format" in str(error)
+        cause = (
+            "has the format before torch 1.6, which this torch reads only by running it"
+            if is_old
+            else "holds more than plain tensors"
+        )
+        raise UserError(f"{file} {cause}, and ftrain runs no pickled code. Convert it to safetensors.") from error
     except (SafetensorError, RuntimeError, EOFError, OSError) as error:
         raise UserError(f"{file} is not a whole file of weights ({error}). Fetch it again.") from error
 

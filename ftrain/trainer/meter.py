@@ -58,6 +58,7 @@ class Meter:
         """`flops` is a step's, over all ranks."""
         self.plan, self.flops, self.lag = plan, flops, lag_for(plan.device)
         self.peak = 1e12 * peak_tflops if peak_tflops else _peak(plan)
+        self._peak_is_measured = plan.device == "cpu" and not peak_tflops
         self._since, self._gauged = _Moment(plan.device), 0.0
         self._spans: list[tuple[_Moment, _Moment]] = []
         self._gauges: Line = {}
@@ -87,6 +88,9 @@ class Meter:
             step = self._pending.popleft()
             seconds, ranks = sum(end.since(start) for start, end in step.spans), self.plan.mesh.size
             self._last_seconds = seconds * self.lag
+            if self._peak_is_measured:
+                # The measurement may have come at a busy moment.
+                self.peak = max(self.peak or 0, self.flops / seconds / ranks)
             metrics = dict(zip(step.names, step.values.tolist(), strict=True))
             yield {
                 "step": step.facts["step"],

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 
 import pytest
 import torch
@@ -45,7 +46,13 @@ def test_a_torch_file_with_a_transformers_4_config_loads(tmp_path, zipped):
     scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
     edit_config(tmp_path, rope_parameters=..., rope_theta=500.0, rope_scaling=scaling)
     torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
-    assert_same_logits(*imported(tmp_path), theirs)
+    try:
+        torch.load(tmp_path / "pytorch_model.bin", weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(ft.UserError, match=r"before torch 1\.6"):
+            imported(tmp_path)
+    else:
+        assert_same_logits(*imported(tmp_path), theirs)
 
 
 def test_pickled_code_is_not_run(tmp_path):
