@@ -52,7 +52,7 @@ def test_an_installed_ftrain_writes_its_spec_and_trains(tmp_path, way):
 def test_init_brings_what_a_spec_names_and_replaces_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     invoke("init", "mixture")
-    assert "data.train: 20 examples" in invoke("prepare", "mixture.toml", "data.valid=builtin")
+    assert "data.train: 19 examples" in invoke("prepare", "mixture.toml")
     (tmp_path / "tiny.toml").write_text("mine")
     with pytest.raises(ft.UserError, match="already here"):
         invoke("init", "tiny")

@@ -49,7 +49,7 @@ class Examples:
     def split(self, share: float) -> tuple["Examples", "Examples"]:
         """The rest, and `share` of them from all over, since a file may be sorted."""
         held = np.zeros(len(self), bool)
-        held[np.argsort(scattered(len(self)))[: round(len(self) * share)]] = True
+        held[np.argsort(scattered(len(self)))[: max(round(len(self) * share), len(self) > 1)]] = True
         return replace(self, spans=self.spans[~held]), replace(self, spans=self.spans[held], skipped=0)
 
 

@@ -1,5 +1,7 @@
 """The shipped fine-tuning specs on real models and data, beside transformers and PEFT."""
 
+from dataclasses import replace
+
 import peft
 import pytest
 import torch
@@ -67,6 +69,7 @@ def test_bert_learns_yelps_sentiment_and_transformers_predicts_the_same(tmp_path
     )
     texts, labels = zip(*(row.split("\t") for row in rows[800:]), strict=True)
     model, params = imported(out)
+    model = replace(model.config, dropout=0.0).build()
     with torch.no_grad():
         predicted = theirs(**tokenizer(list(texts), padding=True, return_tensors="pt")).logits.argmax(1).tolist()
         assert predicted == [
