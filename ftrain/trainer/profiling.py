@@ -110,6 +110,7 @@ def _costliest(events: Any, spec: ProfileSpec, device: str) -> str:
             ""
             ""
             ""
+            ""
             f"{name:48}{own(event) / spec.active / 1e3:10.2f}{own(event) / total:7.0%}{event.count // spec.active:7}{flops}"
         )
     return "\n".join(line.rstrip() for line in lines)

@@ -14,13 +14,21 @@ from tests.support.parity import Case
 from tests.support.ranks import on_ranks
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama3", "mistral", "qwen3"])
-def test_greedy_generation_equals_transformers(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, None) for name in ("gpt2", "llama3", "mistral", "qwen3")),
+        pytest.param("llama3", "inductor", marks=pytest.mark.thorough),
+    ],
+)
+def test_greedy_generation_equals_transformers(tmp_path, name, backend):
     theirs = random_transformers_model(name)
     theirs.save_pretrained(tmp_path)
     prompt = [5, 9, 33]
     expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False, eos_token_id=None)
-    assert list(Sampling(30).continuation(CachedDecoder(*imported(tmp_path)), prompt)) == expected[0, 3:].tolist()
+    assert (
+        list(Sampling(30).continuation(CachedDecoder(*imported(tmp_path), backend), prompt)) == expected[0, 3:].tolist()
+    )
 
 
 @pytest.mark.parametrize("mesh", [{"tp": 2, "cp": 2}, {"fsdp": 2, "pp": 2}])

@@ -42,6 +42,14 @@ attention_cached_ = operator(
 )
 
 
+def _one_row_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return onednn_linear(x, weight, bias)
+
+
+# Behind an operator of our own, since Inductor would take the weight for a constant.
+one_row_linear = operator(_one_row_linear, lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
+
+
 class _Decoding(TorchFunctionMode):
     """With no position, reads a whole prompt and makes the caches; with one, reads a token and uses them."""
 
@@ -82,7 +90,7 @@ class _Decoding(TorchFunctionMode):
         if self.at is None or not weight.is_cpu or weight.dtype != torch.float32 or not onednn_is_faster_and_exact():
             return nn.linear(x, weight, bias, inputs=inputs)
         matrix = weight.flatten(-inputs).flatten(0, -2)
-        y = onednn_linear(x.flatten(-inputs), matrix, None if bias is None else bias.flatten())
+        y = one_row_linear(x.flatten(-inputs), matrix, None if bias is None else bias.flatten())
         return y.unflatten(-1, weight.shape[:-inputs]) if weight.ndim - inputs > 1 else y
 
     def _head(self, x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
