@@ -90,27 +90,6 @@ def _costliest(events: Any, spec: ProfileSpec, device: str) -> str:
     for event in sorted(events, key=own, reverse=True)[: spec.top]:
         name = f"{event.key} {event.input_shapes or ''}"[:47]
         flops = f"{(event.flops or 0) / spec.active / 1e9:8.2f}" * spec.flops
-        lines.append(
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            ""
-            f"{name:48}{own(event) / spec.active / 1e3:10.2f}{own(event) / total:7.0%}{event.count // spec.active:7}{flops}"
-        )
+        milliseconds, calls = own(event) / spec.active / 1e3, event.count // spec.active
+        lines.append(f"{name:48}{milliseconds:10.2f}{own(event) / total:7.0%}{calls:7}{flops}")
     return "\n".join(line.rstrip() for line in lines)
