@@ -122,10 +122,6 @@ def prefix(c: Transformer) -> str:
     return "transformer." if isinstance(c, Gpt2) else "model."
 
 
-def full_name(c: Transformer, name: str) -> str:
-    return name if name.startswith((HEAD, "score.", "classifier.")) else prefix(c) + name
-
-
 def foreign_tensors(c: Transformer) -> dict[str, Foreign]:
     """By Hugging Face's names, without their `prefix`."""
     params, is_gpt2 = tree.flatten(c.build().params), isinstance(c, Gpt2)
@@ -146,6 +142,11 @@ def foreign_tensors(c: Transformer) -> dict[str, Foreign]:
         for name, paths in names()
         if paths[0] in params
     }
+
+
+def by_full_name(c: Transformer) -> dict[str, Foreign]:
+    heads = (HEAD, "score.", "classifier.")
+    return {name if name.startswith(heads) else prefix(c) + name: each for name, each in foreign_tensors(c).items()}
 
 
 def from_foreign(c: Transformer, found: Mapping[str, Callable[[], Tensor]], source: str) -> dict[str, Stored]:

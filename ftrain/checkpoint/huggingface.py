@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ftrain.checkpoint.hf_config import from_hf, to_hf
-from ftrain.checkpoint.hf_names import HEAD, foreign_tensors, from_foreign, full_name, prefix
+from ftrain.checkpoint.hf_names import HEAD, by_full_name, foreign_tensors, from_foreign, prefix
 from ftrain.checkpoint.pretrained import Pretrained
 from ftrain.checkpoint.reading import Stored
 from ftrain.checkpoint.tensor_files import header, raw
@@ -98,7 +98,7 @@ def write_huggingface(
 ) -> None:
     """Holds one tensor at a time."""
     settings = to_hf(config, hints.get("max_position_embeddings", 2048))  # type: ignore[arg-type]
-    foreign = {full_name(config, name): each for name, each in foreign_tensors(config).items()}
+    foreign = by_full_name(config)
     sizes = {name: prod(each.shape) * dtype.itemsize for name, each in foreign.items()}
     groups: list[list[str]] = [[]]
     for name in foreign:

@@ -51,9 +51,8 @@ def with_adapter(base: Pretrained, source: str) -> Pretrained:
     base = base.merged()
     if not isinstance(base.config, Transformer):
         raise UserError(f"{source} is a PEFT adapter, which fits no model of your own.")
-    config = peft.config_under(source, base.config)
+    config, adapter = peft.read_adapter(source, base.config)
     tokenizer = source if tokenizer_file(source) else base.tokenizer
-    adapter = peft.read_adapter(source, config)
     return replace(base, config=config, tensors=lambda: base.tensors_for(config), tokenizer=tokenizer, adapter=adapter)
 
 

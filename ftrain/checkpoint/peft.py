@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ftrain.checkpoint.hf_names import Foreign, foreign_tensors, full_name
+from ftrain.checkpoint.hf_names import Foreign, by_full_name
 from ftrain.checkpoint.pretrained import Adapter, Pretrained
 from ftrain.checkpoint.reading import Stored
 from ftrain.checkpoint.torch_files import open_tensors
@@ -49,26 +49,28 @@ def our_targets(config: Transformer, names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(targets))
 
 
-def config_under(source: str, base: Transformer) -> Transformer:
+def _config_under(source: str, found: Mapping[str, Callable[[], Tensor]], base: Transformer) -> Transformer:
     """An adapter may untie the head, or bring one for classes."""
-    if any(name.startswith("lm_head.") for name in _tensors(source)):
+    if any(name.startswith("lm_head.") for name in found):
         base = replace(base, tie=False)
     heads = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
-    count = next((len(fetch()) for name, fetch in _tensors(source).items() if name in heads), None)
+    count = next((len(fetch()) for name, fetch in found.items() if name in heads), None)
     if count is None or count == len(base.classes or ()):
         return base
     names = read_json(file) if (file := model_file(source, _CLASSES)) else {}
     return replace(base, classes=tuple(names.get(str(number), f"LABEL_{number}") for number in range(count)))
 
 
-def read_adapter(source: str, config: Transformer) -> Adapter:
-    found, modules = _tensors(source), _modules(config)
+def read_adapter(source: str, base: Transformer) -> tuple[Transformer, Adapter]:
+    """With the model that it makes of `base`."""
+    found = _tensors(source)
+    modules = _modules(config := _config_under(source, found, base))
     settings = read_json(model_file(source, CONFIG) or Path(source, CONFIG))
     for name, harmless in _HARMLESS.items():
         if settings.get(name) and settings[name] not in harmless:
             raise UserError(f"The adapter {source} has {name} = {settings[name]}, which ftrain does not implement.")
     adapted = sorted({match[1] for name in found if (match := _FACTOR.fullmatch(name))})
-    foreign = {full_name(config, name): each for name, each in foreign_tensors(config).items()}
+    foreign = by_full_name(config)
     expected = {f"{module}.lora_{side}.weight" for module in adapted if module in modules for side in "AB"}
     for name in sorted(expected ^ (found.keys() - foreign.keys())):
         raise UserError(f"The adapter {source} and its base model disagree about {name}. Use the base it was made on.")
@@ -93,55 +95,54 @@ def read_adapter(source: str, config: Transformer) -> Adapter:
             a, b = factors[target]
             tensors[a] = Stored.of(params[a].shape, partial(factor, f"{module}.lora_A.weight", a, 1, 0))
             tensors[b] = Stored.of(params[b].shape, partial(factor, f"{module}.lora_B.weight", b, len(members), index))
-    return Adapter(source, lora, lambda: tensors)
+    return config, Adapter(source, lora, lambda: tensors)
 
 
 def write_adapter(folder: Path, config: Transformer, weights: Pretrained, dtype: torch.dtype) -> None:
     if (adapter := weights.adapter) is None:
         raise UserError("This run has no LoRA adapter to export. Leave out --format, for the whole model.")
     lora, own, modules = adapter.lora, adapter.tensors(), _modules(config)
-    factors, tensors, ranks = lora.factors(config.build().params), {}, {}
+    factors, tensors = lora.factors(config.build().params), {}
     for path in factors.keys() - {path for each in modules.values() for path in each.params}:
         raise UserError(f"LoRA on {path} has no equal in PEFT. Leave out --format, for the merged model.")
     if config.tie and not config.is_classifier and "embed" in own:
         raise UserError("PEFT cannot hold a trained, tied embedding. Leave out --format, for the merged model.")
-    for module, foreign in modules.items():
-        if not (members := [path for path in foreign.params if path in factors]):
-            continue
-        # A fused module whose parts have an A each gets them stacked, and a B of blocks.
-        stacked = list(dict.fromkeys(factors[path].a for path in members))
-        b = torch.zeros(len(foreign.params), foreign.flat[0], len(stacked), lora.rank)
+    adapted = {
+        module: members for module, each in modules.items() if (members := [p for p in each.params if p in factors])
+    }
+    # A fused module whose parts have an A each gets them stacked, and a B of blocks.
+    # Zeros bring the other modules to the same rank.
+    blocks = max(len({factors[path].a for path in members}) for members in adapted.values())
+    for module, members in adapted.items():
+        foreign, stacked = modules[module], list(dict.fromkeys(factors[path].a for path in members))
+        a = torch.zeros(blocks, lora.rank, foreign.flat[1])
+        b = torch.zeros(len(foreign.params), foreign.flat[0], blocks, lora.rank)
         for path in members:
-            b[list(foreign.params).index(path), :, stacked.index(factors[path].a)] = (
-                own[factors[path].b].whole().flatten(0, -2)
-            )
-        tensors[f"{module}.lora_A.weight"] = torch.cat([own[path].whole().flatten(1) for path in stacked])
+            part, block = list(foreign.params).index(path), stacked.index(factors[path].a)
+            a[block] = own[factors[path].a].whole().flatten(1)
+            b[part, :, block] = own[factors[path].b].whole().flatten(0, -2)
+        tensors[f"{module}.lora_A.weight"] = a.flatten(0, 1)
         tensors[f"{module}.lora_B.weight"] = b.flatten(0, 1).flatten(1)
-        ranks[module] = len(stacked) * lora.rank
-    named = {full_name(config, name): each for name, each in foreign_tensors(config).items()}
+    named = by_full_name(config)
     saved = sorted({name.rpartition(".")[0] for name, each in named.items() if own.keys() & each.params.keys()})
-    for module in set(saved) & ranks.keys():
+    for module in set(saved) & adapted.keys():
         raise UserError(f"PEFT cannot hold both an adapter and trained weights for {module}. Export the merged model.")
     everything = {**(weights.tensors() or {}), **own} if saved else {}
     tensors |= {name: each.join(everything, dtype) for name, each in named.items() if name.rpartition(".")[0] in saved}
     save_file(
         {_ROOT + name: x.to(dtype).contiguous() for name, x in tensors.items()}, folder / _WEIGHTS[0], {"format": "pt"}
     )
-    least = min(ranks.values())
-    wider = {re.escape(module): rank for module, rank in ranks.items() if rank != least}
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if config.is_classifier else "CAUSAL_LM",
         "base_model_name_or_path": weights.source,
-        "r": least,
-        "lora_alpha": lora.alpha * least / lora.rank,
+        "r": blocks * lora.rank,
+        "lora_alpha": blocks * lora.alpha,
         "lora_dropout": lora.dropout,
         "bias": "none",
-        "target_modules": _endings(list(ranks), modules),
+        "target_modules": _endings(list(adapted), modules),
         # PEFT wraps RoBERTa's whole head, and cannot also wrap its parts.
         "modules_to_save": sorted({re.sub(r"^classifier\..*", "classifier", name) for name in saved}) or None,
-        "rank_pattern": wider,
-        "alpha_pattern": {module: rank * lora.scale for module, rank in wider.items()},
         "fan_in_fan_out": isinstance(config, Gpt2),
     }
     (folder / CONFIG).write_text(json.dumps(settings, indent=2))
@@ -158,8 +159,8 @@ def _tensors(source: str) -> dict[str, Callable[[], Tensor]]:
 def _modules(config: Transformer) -> dict[str, Foreign]:
     """The linear ones, by their full names."""
     return {
-        full_name(config, name).removesuffix(".weight"): each
-        for name, each in foreign_tensors(config).items()
+        name.removesuffix(".weight"): each
+        for name, each in by_full_name(config).items()
         if len(each.shape) == 2 and next(iter(each.params)) not in ("embed", "positions", "types")
     }
 

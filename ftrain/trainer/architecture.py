@@ -69,11 +69,17 @@ class Architecture:
         return (self.origin.pretrained and self.origin.pretrained.tensors_for(self.config)) or {}
 
     @cached_property
+    def adapter_weights(self) -> Tensors:
+        """A starting adapter's factors, and whatever it has in place of the base's tensors."""
+        pretrained = self.origin.pretrained
+        if not (pretrained and pretrained.adapter):
+            return {}
+        return replace(pretrained, tensors=pretrained.adapter.tensors).tensors_for(self.config) or {}
+
+    @cached_property
     def weights(self) -> Tensors:
         """The starting weights by path. A new head and new adapters are not among them, and start from the seed."""
-        pretrained, tensors = self.origin.pretrained, self.base_weights
-        if pretrained and (adapter := pretrained.adapter):
-            tensors = {**tensors, **(replace(pretrained, tensors=adapter.tensors).tensors_for(self.config) or {})}
+        tensors = {**self.base_weights, **self.adapter_weights}
         if tensors:
             params = tree.flatten(self.model.params)
             needed = (path for path in params if path in tensors or not tree.matches(path, ["head*", f"{ROOT}.*"]))

@@ -98,7 +98,7 @@ def base_of(job: Job) -> Base | None:
     if not (frozen := [path for path, tensor in job.plan.tensors.items() if not tensor.trainable]):
         return None
     source, own = pretrained.source if pretrained else None, architecture.base_weights
-    taken = [path for path in frozen if source and path in own and architecture.weights[path] is own[path]]
+    taken = [path for path in frozen if source and path in own and path not in architecture.adapter_weights]
     kept = sorted({*frozen} - {*taken})
     return job.from_rank_zero(lambda: Base(source, taken, checksum_of(own, taken), secrets.token_hex(4), kept))
 

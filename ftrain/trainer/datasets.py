@@ -1,7 +1,7 @@
 """The spec's [data] as rows for training and validation, checked against the model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ftrain.core.errors import UserError
@@ -25,6 +25,7 @@ Opened = list[tuple[Source, Stream | Examples | None]]
 @dataclass(frozen=True)
 class Datasets:
     origin: Origin
+    _contents: dict[str, Opened] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def classes(self) -> tuple[str, ...] | None:
@@ -133,7 +134,7 @@ class Datasets:
         return self._sources["train"][0].form == "classes" if stated is None else stated
 
     def _opened(self, split: str) -> Opened:
-        if split not in (known := vars(self).setdefault("opened", {})):
+        if split not in (known := self._contents):
             class_at = 0 if self.origin.config.is_encoder else -1
             known[split] = [(source, source.open(self.origin.tokenizer, class_at)) for source in self._sources[split]]
         return known[split]

@@ -46,6 +46,7 @@ def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int, t
     found = {"step": step_number, "targets": int(means.pop("count")), **means}
     if "accuracy" not in found:
         found["perplexity"] = math.exp(min(found["loss"], 700))
+    # As metrics.jsonl names them, too.
     named = {f"valid_{name}": means[name] for name in means}
     if as_json and step.world.rank == 0:
         print(json.dumps({name: x if math.isfinite(x) else None for name, x in (found | named).items()}), flush=True)

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from ftrain.compiler.costs.estimate import Estimate, Estimator, estimate
+from ftrain.compiler.costs.estimate import Estimate, Estimator
 from ftrain.compiler.costs.hardware import LOCAL, Hardware, hardware_named
-from ftrain.compiler.costs.ledger import piece_costs
-from ftrain.compiler.costs.optimizer import update_cost
 from ftrain.compiler.mesh import Mesh
 from ftrain.compiler.pieces import Value
 from ftrain.core import tree
@@ -24,14 +22,13 @@ def check_fit(job: Job, step: Step) -> Estimate:
     plan, site = job.plan, step.passes.site
     shape = job.batch, job.spec.data.seq_len
     batch = tree.map(lambda x: Value(shape, shape, x.dtype), job.data.train.batch(range(0), 0, False))
-    pieces = step.passes.trace(batch, train=True)
-    costs = piece_costs(pieces, site.cp.name if site.cp else "", site.compiled)
-    found = estimate(plan, pieces, costs, update_cost(plan, job.optimizer), plan.split(job.batch)[0])
+    estimator = Estimator(batch, site.compiled, site)
+    found = estimator(plan, job.optimizer, pieces=step.passes.trace(batch, train=True))
     hardware = hardware_named(LOCAL, int(os.environ.get("LOCAL_WORLD_SIZE", plan.mesh.size)), plan.device)
 
     def check() -> None:
         if job.spec.train.check_memory and _needed(job, found) > _limit(hardware):
-            raise UserError(_refusal(job, found, hardware, Estimator(job.optimizer, batch, site.compiled, site)))
+            raise UserError(_refusal(job, found, hardware, estimator))
 
     job.from_rank_zero(check)
     return found
@@ -75,8 +72,8 @@ def _mends(job: Job, hardware: Hardware, estimator: Estimator) -> Iterator[str]:
 
     def needs(changed: Spec, on: Mesh) -> float:
         architecture = Architecture(job.architecture.origin.changed_to(changed), job.architecture.classes)
-        estimator.optimizer = replace(job, spec=changed, plan=(plan := architecture.plan(on, device))).optimizer
-        return _needed(job, estimator(plan))
+        plan = architecture.plan(on, device)
+        return _needed(job, estimator(plan, replace(job, spec=changed, plan=plan).optimizer))
 
     steps: list[tuple[str, object]] = [("microbatch", 1), ("remat", "full"), ("precision", "bf16-pure")]
     changes: list[str] = []

@@ -29,7 +29,7 @@ def inspect(
     require_matches("--tensors", globs[-1:], plan.tensors)
     tiles = {"tiles": list(_tiles(plan, tile))} if tile else {}
     with pretend_ranks(mesh.size // mesh.pp):
-        estimate = outline.estimator(plan, trace_update=True)
+        estimate = outline.estimator(plan, outline.optimizer, trace_update=True)
     timing = estimate.timing(figures)
     return {
         "mesh": vars(mesh),

@@ -14,6 +14,7 @@ from ftrain.compiler.mesh import Mesh
 from ftrain.compiler.pieces import Value
 from ftrain.compiler.plan import REMATS, Plan
 from ftrain.core.errors import UserError
+from ftrain.optim import Transform
 from ftrain.runtime.world import device_type
 from ftrain.trainer.architecture import Architecture
 from ftrain.trainer.datasets import Datasets
@@ -41,13 +42,16 @@ class Outline:
         return Architecture(self._origin, classes)
 
     @cached_property
+    def optimizer(self) -> Transform:
+        return make_optimizer(self.spec.optimizer, self.spec.train.steps or 1, self.architecture.model)
+
+    @cached_property
     def estimator(self) -> Estimator:
         spec = self.spec
         shape = batch_rows(spec), spec.data.seq_len
         names = ["tokens", "targets", *["documents"] * bool(self._forms - {"stream"})]
-        optimizer = make_optimizer(spec.optimizer, spec.train.steps or 1, self.architecture.model)
         fused = spec.train.compile in (True, "inductor")
-        return Estimator(optimizer, dict.fromkeys(names, Value(shape, shape, torch.int64)), fused)
+        return Estimator(dict.fromkeys(names, Value(shape, shape, torch.int64)), fused)
 
     def search(self, devices: int, keep_stated: bool = False) -> list[Candidate]:
         """With `keep_stated`, a microbatch or a remat that the spec sets stays as it is."""
@@ -61,13 +65,19 @@ class Outline:
         make_plan(Choice(Mesh()))
         with pretend_ranks(devices):
             found = search(
-                make_plan, self.estimator, devices, hardware, train.microbatch if keep_stated else None, remats
+                make_plan,
+                self.optimizer,
+                self.estimator,
+                devices,
+                hardware,
+                train.microbatch if keep_stated else None,
+                remats,
             )
         if not found:
             raise UserError(
-                f"No layout of {devices} x {hardware.name} ({hardware.memory_gib:.3g} GiB each) both fits "
-                "and divides the "
-                f"batch of {batch_rows(self.spec)} rows. Use more devices, train.precision=bf16-pure or [lora], or "
+                f"No layout of {devices} x {hardware.name} ({hardware.memory_gib:.3g} GiB each) both fits and "
+                f"divides the batch of {batch_rows(self.spec)} rows. Use more devices, "
+                "train.precision=bf16-pure or [lora], or "
                 "change train.batch."
             )
         return found

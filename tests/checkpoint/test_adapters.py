@@ -33,11 +33,11 @@ def spec_on(folder, family):
     [
         ("llama3", ["lora.rank=1", "mesh.fsdp=4"]),
         ("llama3", ["lora.rank=16", "lora.targets=['all-linear']", "mesh.fsdp=4", "train.trainable=['norm']"]),
-        ("gpt2", ["lora.targets=['q','v']"]),
+        ("gpt2", ["lora.targets=['q','v','mlp.c_proj']"]),
         ("gpt2", ["lora.targets=['c_attn']", "lora.alpha=3"]),
         ("llama3", ["lora.targets=['q','lm_head']"]),
     ],
-    ids=["rank 1", "rank 16 and a norm", "part of a fused module", "a fused module", "a tied head"],
+    ids=["rank 1", "rank 16 and a norm", "part of a fused module, and another", "a fused module", "a tied head"],
 )
 def test_the_trainer_peft_and_the_merged_model_agree(tmp_path, family, settings):
     out = run(spec_on(tmp_path, family), "run", *settings)

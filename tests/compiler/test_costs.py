@@ -52,7 +52,8 @@ def test_the_models_flops_are_torchs_count_with_causal_attention_halved(tmp_path
             0
         ].backward()
     products, attention = counter.get_flop_counts()["Global"][torch.ops.aten.mm], 4 * 12 * 8 * 160 * 160 * 128 / 2
-    assert outline.estimator(outline.architecture.plan(ft.Mesh(), "cpu")).flops == pytest.approx(products + attention)
+    plan = outline.architecture.plan(ft.Mesh(), "cpu")
+    assert outline.estimator(plan, outline.optimizer).flops == pytest.approx(products + attention)
 
 
 def test_the_bubble_of_even_stages_is_the_textbooks(tmp_path):

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ftrain.compiler.costs.hardware import Hardware
 from ftrain.compiler.costs.ledger import Bookkeeper, Ledger, PieceCost, piece_costs
-from ftrain.compiler.costs.optimizer import UpdateCost, update_cost
+from ftrain.compiler.costs.optimizer import update_cost
 from ftrain.compiler.costs.timing import Timing, step_timing
 from ftrain.compiler.kernels.collectives import Group
 from ftrain.compiler.lowering import Site
@@ -51,40 +51,37 @@ class Estimate:
         return step_timing(self.plan, self.costs, self.ledgers, self.microbatches, hardware)
 
 
-def estimate(
-    plan: Plan, pieces: Sequence[PieceGraphs], costs: Sequence[PieceCost], update: UpdateCost, microbatches: int
-) -> Estimate:
-    keeper = Bookkeeper(plan, pieces, costs, update, microbatches)
-    return Estimate(plan, microbatches, costs, [keeper.ledger(index) for index in range(plan.mesh.pp)])
-
-
 class Estimator:
     """For many layouts of one model. Those with the same tp, cp, microbatch and remat share one trace."""
 
-    def __init__(self, optimizer: Transform, batch: Tree[Value], fused: bool, site: Site | None = None) -> None:
+    def __init__(self, batch: Tree[Value], fused: bool, site: Site | None = None) -> None:
         """`site` is a running rank's, for plans with its tp and cp; without one, it needs `pretend_ranks`."""
-        self.optimizer, self.batch, self.fused, self.site = optimizer, batch, fused, site
-        self._traced: dict[Hashable, tuple[list[PieceGraphs], list[PieceCost]]] = {}
+        self.batch, self.fused, self.site = batch, fused, site
+        self._traced: dict[Hashable, tuple[Sequence[PieceGraphs], list[PieceCost]]] = {}
         self._mesh = cache(_device_mesh)
 
-    def __call__(self, plan: Plan, trace_update: bool = False) -> Estimate:
+    def __call__(
+        self, plan: Plan, optimizer: Transform, trace_update: bool = False, pieces: Sequence[PieceGraphs] = ()
+    ) -> Estimate:
+        """`pieces` are the plan's own, if they are already traced."""
         plan = plan if self.site else replace(plan, device="cpu")
         microbatches, rows = plan.split(tree.leaves(self.batch)[0].shape[0])
         trained = tuple(tensor.trainable for tensor in plan.tensors.values())
-        if (
-            kind := (plan.mesh.tp, plan.mesh.cp, rows, microbatches > 1, plan.remat, plan.precision, trained)
-        ) not in self._traced:
+        kind = plan.mesh.tp, plan.mesh.cp, rows, microbatches > 1, plan.remat, plan.precision, trained
+        if kind not in self._traced:
             cp = Group("cp", plan.mesh.cp, plan.tuning.exchange) if plan.mesh.cp > 1 else None
             site = self.site or Site(self._mesh((("tp", plan.mesh.tp),)), cp, compiled=self.fused)
-            pieces = trace_pieces(plan, site, microbatch_like(plan, self.batch, rows), microbatches, train=True)
+            pieces = pieces or trace_pieces(plan, site, microbatch_like(plan, self.batch, rows), microbatches, True)
             self._traced[kind] = pieces, piece_costs(pieces, site.cp.name if site.cp else "", self.fused)
         pieces, costs = self._traced[kind]
-        if not trace_update:
-            return estimate(plan, pieces, costs, update_cost(plan, self.optimizer), microbatches)
-        terms = {name: each.shape for name, each in tree.flatten(pieces[-1].outputs).items()}
-        stage = tuple((axis, plan.mesh[axis]) for axis in NESTING if axis != "pp")
-        update = update_cost(plan, self.optimizer, terms, lambda: self._mesh(stage), self.fused)
-        return estimate(plan, pieces, costs, update, microbatches)
+        if trace_update:
+            terms = {name: each.shape for name, each in tree.flatten(pieces[-1].outputs).items()}
+            stage = tuple((axis, plan.mesh[axis]) for axis in NESTING if axis != "pp")
+            update = update_cost(plan, optimizer, terms, lambda: self._mesh(stage), self.fused)
+        else:
+            update = update_cost(plan, optimizer)
+        keeper = Bookkeeper(plan, pieces, costs, update, microbatches)
+        return Estimate(plan, microbatches, costs, [keeper.ledger(index) for index in range(plan.mesh.pp)])
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from ftrain.compiler.mesh import Mesh
 from ftrain.compiler.plan import REMATS, Plan
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.optim import Transform
 
 # Past this many tokens for a tp rank, a larger microbatch makes no product faster.
 _ENOUGH_TOKENS = 8192
@@ -37,6 +38,7 @@ class Candidate:
 
 def search(
     make_plan: Callable[[Choice], Plan],
+    optimizer: Transform,
     estimator: Estimator,
     devices: int,
     hardware: Hardware,
@@ -53,7 +55,7 @@ def search(
             plan.spans(length, 0)
         except UserError:
             return None
-        if _state_gib(plan, estimator) > hardware.usable_gib:
+        if _state_gib(plan, optimizer) > hardware.usable_gib:
             return None
         most = microbatch or max(1, min(plan.split(rows)[1], _ENOUGH_TOKENS * mesh.tp * mesh.cp // length))
         halved = [most >> shift for shift in range(1 if microbatch else most.bit_length())]
@@ -61,7 +63,7 @@ def search(
 
         def fitting(size: int, remat: str) -> Candidate | None:
             try:
-                found = estimator(make_plan(choice := Choice(mesh, zero1, size, remat)))
+                found = estimator(make_plan(choice := Choice(mesh, zero1, size, remat)), optimizer)
             except UserError:
                 # A model may use an operator that cannot be split this way.
                 if mesh.tp == mesh.cp == 1:
@@ -99,9 +101,9 @@ def _layouts(devices: int, hardware: Hardware) -> Iterator[tuple[Mesh, bool]]:
                 yield Mesh(pp=pp, dp=data // fsdp, fsdp=fsdp, cp=cp, tp=tp), zero1
 
 
-def _state_gib(plan: Plan, estimator: Estimator) -> float:
+def _state_gib(plan: Plan, optimizer: Transform) -> float:
     """A stage's weights, gradients and moments on average: a bound that needs no trace of the model."""
     transfers, trained = Transfers(plan), [path for path, tensor in plan.tensors.items() if tensor.trainable]
     values = transfers.numel(plan.tensors, "storage") + transfers.numel(trained, "optimizer")
-    moments = sum(update_cost(plan, estimator.optimizer).state.values())
+    moments = sum(update_cost(plan, optimizer).state.values())
     return (values * plan.precision.storage.itemsize + moments) / plan.mesh.pp / 2**30
