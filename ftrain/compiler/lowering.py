@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
@@ -18,12 +19,20 @@ from ftrain.compiler.kernels.attention import attend_in_blocks
 from ftrain.compiler.kernels.collectives import Group
 from ftrain.compiler.kernels.fp8 import Fp8Linear
 from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
+from ftrain.compiler.kernels.sparse_attention import attend_sparsely, suits_flex
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.rules import STORAGE
 from ftrain.compiler.tensor_parallel import WHOLE, TensorParallel
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import IGNORED
-from ftrain.nn.attention import attend
+from ftrain.nn.attention import attend, needs_mask
+
+_FASTEST_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 @dataclass(frozen=True)
@@ -118,8 +127,12 @@ class Lowering(TorchFunctionMode):
             spans = self.plan.spans(q.shape[1] * self.plan.mesh.cp, self.site.cp_index)
             numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, WHOLE))
             k, v = self._whole_row(k), self._whole_row(v)
-            in_blocks = self.plan.tuning.own_attention and q.dtype == torch.float32
-            return (attend_in_blocks if in_blocks else attend)(q, k, v, spans, causal, window, numbers)
+            tuning, rest = self.plan.tuning, (causal, window, numbers)
+            if tuning.own_attention and q.dtype == torch.float32:
+                return attend_in_blocks(q, k, v, spans, *rest)
+            is_sparse = tuning.sparse_attention and self.site.compiled and needs_mask(spans, k.shape[1], *rest)
+            with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
+                return (attend_sparsely if is_sparse and suits_flex(q, k, v) else attend)(q, k, v, spans, *rest)
 
         return self.tp.attention(kernel, q, k, v)
 

@@ -17,11 +17,19 @@ class Tuning:
     """Build collectives from all-to-all, which gloo runs two to three times as fast as its own."""
     own_attention: bool = False
     """Attend with batched products in fp32, instead of torch's fused kernel."""
+    sparse_attention: bool = False
+    """Where a mask is needed and the step is compiled, attend with FlexAttention."""
 
 
 def tuning_for(device: str) -> Tuning:
     if device != "cpu":
-        return Tuning(bucket_bytes=32 << 20, resident_bytes=4 << 30, head_logits=1 << 29, head_tile=1 << 29)
+        return Tuning(
+            bucket_bytes=32 << 20,
+            resident_bytes=4 << 30,
+            head_logits=1 << 29,
+            head_tile=1 << 29,
+            sparse_attention=device == "cuda",
+        )
     return Tuning(
         bucket_bytes=4 << 20,
         resident_bytes=1 << 30,

@@ -1,6 +1,7 @@
 """Every private torch name that ftrain uses. A new torch release can break this file alone."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -17,11 +18,18 @@ __all__ = ["VALUE_DEPENDENT", "FakeTensorMode", "collectives", "pytree"]
 
 VALUE_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 
+_PLAIN_DISPATCH = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
 collectives: Any = torch.ops._c10d_functional
 
 
 def mutates(operator: Any) -> bool:
     return hasattr(operator, "_schema") and operator._schema.is_mutable
+
+
+def as_if_called_directly() -> AbstractContextManager:
+    """A graph's first run reaches our operators with most of the dispatcher off, which autograd and Dynamo need."""
+    return torch._C._ForceDispatchKeyGuard(*_PLAIN_DISPATCH)
 
 
 def softmax_backward(gradient: Tensor, softmax: Tensor) -> Tensor:

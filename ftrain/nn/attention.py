@@ -56,9 +56,7 @@ def attend(
 ) -> Tensor:
     """`attention` for the queries at the positions in `spans`, against the keys of the whole row."""
     length = k.shape[1]
-    if window is not None and window >= length:
-        window = None
-    if window is None and documents is None and (not causal or list(spans) == [range(length)]):
+    if not needs_mask(spans, length, causal, window, documents):
         return _fused(q, k, v, None, causal)
 
     blocks = list(query_blocks(spans, QUERY_BLOCK, length, causal, window))
@@ -67,6 +65,10 @@ def attend(
         keys, values = (x[:, seen.start : seen.stop] for x in (k, v))
         outputs.append(_fused(queries, keys, values, visible(block, seen, causal, window, documents, q.device), False))
     return torch.cat(outputs, dim=1)
+
+
+def needs_mask(spans: Sequence[range], length: int, causal: bool, window: int | None, documents: Tensor | None) -> bool:
+    return (window or length) < length or documents is not None or (causal and list(spans) != [range(length)])
 
 
 def query_blocks(
@@ -80,6 +82,11 @@ def query_blocks(
         )
 
 
+def sees(query: Tensor, key: Tensor, length: int, causal: bool, window: int | None) -> Tensor:
+    """By their positions alone, in a row of at most `length`."""
+    return (query - key >= (0 if causal else -length)) & (query - key < (window or length))
+
+
 def visible(
     block: range,
     seen: range,
@@ -90,8 +97,7 @@ def visible(
 ) -> Tensor:
     """[batch or 1, 1, queries, keys]: whether each query sees each key."""
     queries, keys = (torch.arange(each.start, each.stop, device=device) for each in (block, seen))
-    behind = queries[:, None] - keys
-    mask = ((behind >= (0 if causal else -seen.stop)) & (behind < (window or block.stop)))[None, None]
+    mask = sees(queries[:, None], keys, max(block.stop, seen.stop), causal, window)[None, None]
     if documents is None:
         return mask
     own, other = (documents[:, None, each.start : each.stop] for each in (block, seen))

@@ -1,11 +1,15 @@
 import random
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import flex_attention
 
+from ftrain.compiler.kernels import sparse_attention
 from ftrain.compiler.kernels.attention import attend_in_blocks
 from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
+from ftrain.compiler.kernels.sparse_attention import attend_sparsely
 from ftrain.nn.attention import attend
 from ftrain.runtime.host import fastest_products
 
@@ -32,9 +36,18 @@ def test_the_tiled_head_equals_cross_entropy_in_float64(seed):
         torch.testing.assert_close(ours, theirs.float(), rtol=0, atol=1e-4 * max(1, float(theirs.detach().abs().max())))
 
 
-@pytest.mark.parametrize("kernel", [attend, attend_in_blocks])
-@pytest.mark.parametrize("seed", range(16))
-def test_attention_equals_its_definition(kernel, seed):
+@pytest.fixture
+def flex_on_a_cpu(monkeypatch):
+    """Uncompiled, FlexAttention is plain operators, and only a check keeps its gradient from a CPU."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(sparse_attention, "_compiled_flex", lambda: sparse_attention._flex)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "seed"), [*product([attend, attend_in_blocks], range(16)), *product([attend_sparsely], [1, 2])]
+)
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_attention_equals_its_definition(kernel, seed, flex_on_a_cpu):
     r = random.Random(seed)
     torch.manual_seed(seed)
     length, causal, window = r.choice([4, 100, 200, 1200]), r.random() < 0.8, r.choice([None, None, 3, 600])

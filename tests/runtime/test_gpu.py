@@ -18,6 +18,11 @@ def test_fp32_on_a_gpu_equals_a_cpu(family, documents):
     assert_parity(Case(family, SIZES | {"dropout": 0.1}, options=options, documents=documents), tolerance=2e-4)
 
 
+def test_packed_rows_through_flex_attention_equal_a_cpu():
+    case = Case(settings=SIZES, options={"device": "cuda", "compile": True}, documents=True, length=256)
+    assert_parity(case, tolerance=2e-4)
+
+
 @pytest.mark.parametrize(
     ("precision", "tolerance"), [("bf16", 0.03), ("bf16-pure", 0.03), ("fp16", 0.005), ("fp8", 0.2)]
 )

@@ -108,6 +108,11 @@ def _add_work(
         attention = (4 if node.target is attention_forward else 10) * prod(q) * _keys_seen(k[2], *node.args[-2:])
         cost.redone_flops += attention / 5 * (node.target is attention_backward)
         workspace += attention_workspace(q, k[2]) * (1 + (node.target is attention_backward))
+    elif name.startswith("sparse_attention"):
+        q, k = shapes["backward" in name :][:2]
+        # Its backward pass repeats the forward one, and then makes the scores again.
+        attention = (14 if "backward" in name else 4) * prod(q) * _keys_seen(k[1], *node.args[-2:])
+        cost.redone_flops += attention * 6 / 14 * ("backward" in name)
     elif "scaled_dot_product" in name and "attention" in name:
         q, k = shapes["backward" in name :][:2]
         attention = (10 if "backward" in name else 4) * prod(q) * _keys_seen(k[2], any(a is True for a in node.args), 0)

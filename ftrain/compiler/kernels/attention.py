@@ -4,9 +4,9 @@ torch's fused CPU kernel multiplies one head at a time and skips little of what 
 twice as fast. The backward pass makes each block's scores again.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange
@@ -105,16 +105,38 @@ attention_forward = operator(_attention_forward, lambda q, k, v, *_: q.new_empty
 attention_backward = operator(_attention_backward, lambda dy, *rest: tuple(x.new_empty(x.shape) for x in rest[:3]))
 
 
+class AttentionKernel(NamedTuple):
+    """Two operators that keep nothing but q, k and v between them."""
+
+    forward: Callable[..., Tensor]
+    backward: Callable[..., tuple[Tensor, ...]]
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spans: Sequence[range],
+        causal: bool,
+        window: int | None,
+        documents: Tensor | None,
+    ) -> Tensor:
+        edges = [edge for span in spans for edge in (span.start, span.stop)]
+        return _Attention.apply(
+            self, q.contiguous(), k.contiguous(), v.contiguous(), documents, edges, causal, window or 0
+        )
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    def forward(ctx: Any, kernel: AttentionKernel, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.rest = rest
-        return attention_forward(q, k, v, *rest)
+        ctx.kernel, ctx.rest = kernel, rest
+        return kernel.forward(q, k, v, *rest)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return *attention_backward(dy.contiguous(), *ctx.saved_tensors, *ctx.rest), *[None] * len(ctx.rest)
+        return None, *ctx.kernel.backward(dy.contiguous(), *ctx.saved_tensors, *ctx.rest), *[None] * len(ctx.rest)
 
 
 def _written_out(
@@ -140,6 +162,5 @@ def attend_in_blocks(
     if k.shape[2] <= _SHORT:
         y = _written_out(q, k, v, spans, causal, window, documents)
     else:
-        edges = [edge for span in spans for edge in (span.start, span.stop)]
-        y = _Attention.apply(q.contiguous(), k, v, documents, edges, causal, window or 0)
+        y = AttentionKernel(attention_forward, attention_backward)(q, k, v, spans, causal, window, documents)
     return rearrange(y, "batch heads seq group dim -> batch seq (heads group) dim")

@@ -1,0 +1,83 @@
+"""Attention for accelerators where a mask is needed: FlexAttention, which skips the blocks that no query sees.
+
+torch.compile cannot take a traced FlexAttention, so it is compiled by itself, behind two operators. Its gradient
+is public only through autograd, so the backward one repeats the forward pass.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ftrain.compiler.kernels.attention import AttentionKernel
+from ftrain.compiler.kernels.registry import operator
+from ftrain.core.torch_internals import as_if_called_directly
+from ftrain.nn.attention import sees
+
+_BLOCK, _HEAD_SIZES = 128, (16, 32, 64, 128, 256)
+
+
+def _flex(
+    q: Tensor, k: Tensor, v: Tensor, places: Tensor, documents: Tensor | None, causal: bool, window: int
+) -> Tensor:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    length = k.shape[1]
+
+    def mask(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        near = sees(places[query], key, length, causal, window)
+        return near if documents is None else near & (documents[row, places[query]] == documents[row, key])
+
+    blocks = create_block_mask(mask, None if documents is None else len(q), None, q.shape[1], length, q.device)
+    by_head = (x.transpose(1, 2) for x in (q, k, v))
+    y = flex_attention(*by_head, block_mask=blocks, enable_gqa=q.shape[2] != k.shape[2])
+    return y.transpose(1, 2).contiguous()  # type: ignore[union-attr]
+
+
+@cache
+def _compiled_flex() -> Callable[..., Tensor]:
+    return torch.compile(_flex, dynamic=False)
+
+
+def _sparse_attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
+) -> Tensor:
+    places = torch.cat([torch.arange(*edges[at : at + 2], device=q.device) for at in range(0, len(edges), 2)])
+    with as_if_called_directly():
+        return _compiled_flex()(q, k, v, places, documents, causal, window)
+
+
+def _sparse_attention_backward(
+    dy: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Tensor | None,
+    edges: list[int],
+    causal: bool,
+    window: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    with as_if_called_directly(), torch.enable_grad():
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        y = _sparse_attention_forward(q, k, v, documents, edges, causal, window)
+        dq, dk, dv = torch.autograd.grad(y, (q, k, v), dy)
+    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+
+
+sparse_attention_forward = operator(_sparse_attention_forward, lambda q, *_: q.new_empty(q.shape))
+sparse_attention_backward = operator(
+    _sparse_attention_backward, lambda dy, *rest: tuple(x.new_empty(x.shape) for x in rest[:3])
+)
+
+
+def suits_flex(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return q.shape[1] % _BLOCK == k.shape[1] % _BLOCK == 0 and q.shape[3] == v.shape[3] in _HEAD_SIZES
+
+
+def attend_sparsely(
+    q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None, documents: Tensor | None
+) -> Tensor:
+    """The same function as `ftrain.nn.attention.attend`."""
+    kernel = AttentionKernel(sparse_attention_forward, sparse_attention_backward)
+    return kernel(q, k, v, spans, causal, window, documents)
