@@ -20,6 +20,10 @@ class Cell:
     family: str = "llama"
     kv_heads: int | None = None
     tie: bool = False
+    products: int = 3
+    """For each weight: 1 with no gradient, and 2 if it is frozen."""
+    targets: float = 1.0
+    """The share of the tokens that carry a loss."""
 
     @property
     def heads(self) -> int:

@@ -1,14 +1,13 @@
 """Greedy generation beside transformers', in turns: the same tokens, and tokens a second with the prompt's time."""
 
 import argparse
-import time
-from collections import defaultdict
-from statistics import median
+from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftrain as ft
+from benchmarks.turns import median_seconds
 from ftrain.checkpoint.importing import open_weights
 from ftrain.runtime.generation import CachedDecoder, Sampling
 from ftrain.runtime.host import fastest_products
@@ -27,13 +26,13 @@ def compare(name, words, count, rounds):
         "ftrain": lambda: list(Sampling(count).continuation(eager, prompt)),
         "ftrain --compile": lambda: list(Sampling(count).continuation(compiled, prompt)),
     }
-    seconds, expected = defaultdict(list), contenders["transformers"]()
-    for _ in range(1 + rounds):
-        for contender, generate in contenders.items():
-            started = time.perf_counter()
-            assert generate() == expected, contender
-            seconds[contender].append(time.perf_counter() - started)
-    speeds = " | ".join(f"{contender} {count / median(each[1:]):.1f}" for contender, each in seconds.items())
+    expected = contenders["transformers"]()
+
+    def checked(name):
+        assert contenders[name]() == expected, name
+
+    seconds = median_seconds({name: partial(checked, name) for name in contenders}, rounds)
+    speeds = " | ".join(f"{contender} {count / each:.1f}" for contender, each in seconds.items())
     print(f"| {name}, {len(prompt)} + {count} tokens | {speeds} |", flush=True)
 
 

@@ -63,9 +63,8 @@ def first_batch(scratch):
     return time.perf_counter() - started
 
 
-def main(options, scratch):
-    text, tokenizer = Path(options.text).read_text(), str(model_file(options.tokenizer, "tokenizer.json"))
-    file, seconds = write_corpus(scratch / "a.jsonl", text, options.megabytes), defaultdict(list)
+def compare(file, tokenizer, options):
+    seconds = defaultdict(list)
     for _ in range(options.rounds):
         seconds["ftrain"].append(isolated(ours, file, tokenizer)[0][0])
         seconds["the tokenizer alone"] += isolated(tokenizer_alone, file, tokenizer)
@@ -81,8 +80,14 @@ def main(options, scratch):
             seconds[f"datasets, {processes} processes"].append(
                 float(subprocess.check_output(command, stderr=subprocess.DEVNULL))
             )
-    for name, each in seconds.items():
-        print(f"{options.megabytes} MB of JSON Lines, {name}: {median(each):.2f} s", flush=True)
+    return {name: median(each) for name, each in seconds.items()}
+
+
+def main(options, scratch):
+    text, tokenizer = Path(options.text).read_text(), str(model_file(options.tokenizer, "tokenizer.json"))
+    for size in options.megabytes:
+        for name, seconds in compare(write_corpus(scratch / "a.jsonl", text, size), tokenizer, options).items():
+            print(f"{size} MB of JSON Lines, {name}: {seconds:.2f} s", flush=True)
     for size in options.growth:
         took, peak = isolated(ours, write_corpus(scratch / "a.txt", text, size), tokenizer)[0]
         print(f"{size} MB of text: {took:.1f} s, {peak:.0f} MiB", flush=True)
@@ -94,7 +99,7 @@ if __name__ == "__main__":
     parser.add_argument("text", help="a text file, which is repeated")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--peers-python", default=sys.executable)
-    parser.add_argument("--megabytes", type=int, default=30)
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[1, 30])
     parser.add_argument("--growth", type=int, nargs="*", default=[100, 1000])
     parser.add_argument("--rounds", type=int, default=3)
     with tempfile.TemporaryDirectory() as folder:

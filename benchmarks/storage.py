@@ -1,4 +1,4 @@
-"""Saving and loading 2 GiB beside torch's async_save and plain file access; the memory of export and import."""
+"""Saving, loading and export, small and large, beside torch, transformers and plain file access; and their memory."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import tempfile
 import time
 import warnings
 from collections import defaultdict
+from itertools import count
 from pathlib import Path
 from statistics import median
 
@@ -15,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 
 import ftrain as ft
 from benchmarks.isolated import isolated, resident_growth
+from benchmarks.turns import median_seconds
 from ftrain.checkpoint.exporting import export
 from ftrain.checkpoint.importing import open_weights
 from ftrain.checkpoint.loading import load_into, state_tensors
@@ -44,8 +46,8 @@ def plain_read(tensors, folder):
             file.readinto(x.numpy().data)
 
 
-def speed(scratch, rounds):
-    state = ft.State({str(n): torch.rand(2048, 2048) for n in range(128)}, {}, 1, {}, 0)
+def speed(scratch, side, rounds):
+    state = ft.State({str(n): torch.rand(side, side) for n in range(128)}, {}, 1, {}, 0)
     tensors, saver, seconds = state_tensors(state), Saver(), defaultdict(list)
     plain, ours, theirs = (scratch / name for name in ("plain", "ours", "theirs"))
 
@@ -69,18 +71,40 @@ def speed(scratch, rounds):
         shutil.rmtree(ours)
         with warnings.catch_warnings(action="ignore"):
             timed("async_save's pause", dcp.async_save, tensors, checkpoint_id=theirs, no_dist=True).result()
+            uncache(theirs)
+            timed("torch's load, uncached", dcp.load, tensors, checkpoint_id=theirs, no_dist=True)
+            shutil.rmtree(theirs)
+            timed("torch's save", dcp.save, tensors, checkpoint_id=theirs, no_dist=True)
         shutil.rmtree(theirs)
     for name, each in seconds.items():
-        print(f"{name}: median {median(each):.2f} s of {', '.join(f'{x:.2f}' for x in each)}")
+        print(f"{side**2 / 2048:.0f} MiB, {name}: median {median(each):.3f} s, {min(each):.3f} to {max(each):.3f}")
 
 
-def model():
-    return ft.models.llama(layers=16, width=1024, heads=16, vocab=32000)
+def model(layers=16, width=1024):
+    return ft.models.llama(layers=layers, width=width, heads=16, vocab=32000)
 
 
-def write_run(folder):
-    init, _ = ft.compile(model(), ft.optim.sgd(0.1), compile=False)
-    Saver().save(init(), locate(folder), {"model": describe(model().config), "tokenizer": None, "hints": {}})
+def write_run(folder, *sizes):
+    init, _ = ft.compile(model(*sizes), ft.optim.sgd(0.1), compile=False)
+    Saver().save(init(), locate(folder), {"model": describe(model(*sizes).config), "tokenizer": None, "hints": {}})
+
+
+def export_speed(scratch, sizes, rounds):
+    """The peers read weights and write them again, as a conversion does."""
+    from transformers import AutoModelForCausalLM
+
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        run, source, targets = Path(folder, "run"), Path(folder, "hf"), (Path(folder, str(n)) for n in count())
+        write_run(run, *sizes)
+        export(str(run), source)
+        contenders = {
+            "export": lambda: export(str(run), next(targets)),
+            "transformers": lambda: AutoModelForCausalLM.from_pretrained(source).save_pretrained(next(targets)),
+            "a plain copy": lambda: shutil.copytree(source, next(targets)),
+        }
+        size = (source / "model.safetensors").stat().st_size / 2**20
+        for name, seconds in median_seconds(contenders, rounds).items():
+            print(f"{size:.0f} MiB, {name}: {seconds:.3f} s")
 
 
 def exporting(scratch):
@@ -109,5 +133,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        speed(Path(folder), options.rounds)
+        for side, sizes in ((256, (4, 128)), (2048, ())):
+            speed(Path(folder), side, options.rounds)
+            export_speed(Path(folder), sizes, min(options.rounds, 3))
         memory(Path(folder))

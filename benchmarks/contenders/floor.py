@@ -17,18 +17,17 @@ def build(cell, variant, device):
     tiles = -(-cell.vocab // _HEAD_TILE) if device == "cpu" else 1
     kv = cell.width * (cell.kv_heads or cell.heads) // cell.heads
     repeats = [
-        (cell.width, 2 * cell.layers),
-        (kv, 2 * cell.layers),
-        (cell.length // 2, 2 * cell.layers),
-        (cell.ffn, (2 if cell.family == "gpt2" else 3) * cell.layers),
-        (8 * -(-cell.vocab // (8 * tiles)), tiles),
+        (rows, cell.width, 2 * cell.layers),
+        (rows, kv, 2 * cell.layers),
+        (rows, cell.length // 2, 2 * cell.layers),
+        (rows, cell.ffn, (2 if cell.family == "gpt2" else 3) * cell.layers),
+        (round(rows * cell.targets), 8 * -(-cell.vocab // (8 * tiles)), tiles),
     ]
     work = []
-    for size, count in repeats:
-        for m, k, n in ((rows, cell.width, size), (rows, size, cell.width), (size, rows, cell.width)):
-            work += [
-                (torch.randn(m, k, dtype=dtype, device=device), torch.randn(k, n, dtype=dtype, device=device))
-            ] * count
+    for tokens, size, count in repeats:
+        shapes = (tokens, cell.width, size), (tokens, size, cell.width), (size, tokens, cell.width)
+        for m, k, n in shapes[: cell.products]:
+            work += [[torch.randn(shape, dtype=dtype, device=device) for shape in ((m, k), (k, n))]] * count
 
     @fastest_products()
     def multiply(tokens, targets):

@@ -57,17 +57,21 @@ def _llama(cell):
     return whole, whole.model.layers
 
 
-def build(cell, variant, device):
+def model_and_loss(cell, variant, device, mesh=None):
     torch.manual_seed(0)
     with torch.device(device):
         whole, blocks = (_gpt2 if cell.family == "gpt2" else _llama)(cell)
-    mesh = init_device_mesh(device, (cell.ranks,)) if cell.ranks > 1 else None
     if "tp" in cell.mesh:
         (_split_gpt2 if cell.family == "gpt2" else _split_tensors)(whole, mesh)
     if variant == "compiled":
         for block in blocks:
             block.compile()
-    loss = torch.compile(head_loss) if variant == "compiled" else head_loss
+    return whole, blocks, torch.compile(head_loss) if variant == "compiled" else head_loss
+
+
+def build(cell, variant, device):
+    mesh = init_device_mesh(device, (cell.ranks,)) if cell.ranks > 1 else None
+    whole, blocks, loss = model_and_loss(cell, variant, device, mesh)
     if "pp" in cell.mesh:
         return _pipelined(cell, whole, loss)
     model = Trained(whole, loss)

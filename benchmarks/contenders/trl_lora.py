@@ -1,6 +1,7 @@
 """TRL with PEFT on the job of benchmarks/fine_tuning.py. It prints each step's real tokens and seconds."""
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -12,11 +13,12 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
 FAST = {"gradient_checkpointing": False, "padding_free": True}
 SETTINGS = {
     "defaults": {},
     "padding-free": FAST,
-    "packed": FAST | {"packing": True, "max_length": 512, "per_device_train_batch_size": 1},
+    "packed": FAST | {"packing": True, "max_length": 512 // RANKS, "per_device_train_batch_size": 1},
 }
 
 
@@ -41,7 +43,8 @@ def main(model, file, variant, steps, products):
     records = json.loads(text) if file.endswith(".json") else map(json.loads, text.splitlines())
     with tempfile.TemporaryDirectory() as out:
         options = {"max_steps": int(steps) + 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-        config = SFTConfig(out, use_cpu=True, bf16=False, **options, **SETTINGS[variant])
+        options |= {"per_device_train_batch_size": 8 // RANKS, "ddp_find_unused_parameters": False}
+        config = SFTConfig(out, use_cpu=True, bf16=False, **options | SETTINGS[variant])
         lora = LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
         trainer = Timed(
             model, config, train_dataset=Dataset.from_list(list(map(conversation, records))), peft_config=lora
@@ -49,7 +52,12 @@ def main(model, file, variant, steps, products):
         assert trainer.model.dtype == torch.float32
         trainer.marks = marks = []
         trainer.train()
-    print(json.dumps([(tokens, end - start) for (start, tokens), (end, _) in pairwise(marks)]))
+    counts = torch.tensor([tokens for _, tokens in marks])
+    if RANKS > 1:
+        torch.distributed.all_reduce(counts)
+    if trainer.is_world_process_zero():
+        seconds = [end - start for (start, _), (end, _) in pairwise(marks)]
+        print(json.dumps(list(zip(counts.tolist(), seconds, strict=False))))
 
 
 if __name__ == "__main__":
