@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from multiprocessing import forkserver, resource_tracker
+from multiprocessing import connection, forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from pkgutil import resolve_name
@@ -121,17 +121,27 @@ def _launch(spec: Spec, task: Task, ranks: int, stop: StopRequest) -> None:
         # Off the main thread the agent leaves signals alone, and so does not kill ranks that are saving.
         thread = threading.Thread(target=agent)
         thread.start()
-        started: set[BaseProcess] = set()
-        while thread.is_alive():
-            started.update(running := multiprocessing.active_children())
-            for rank in running if stop else ():
-                with suppress(ProcessLookupError):
-                    os.kill(rank.pid or 0, signal.SIGUSR1)
-            thread.join(0.1)
+        started = _pass_on_stop(stop, thread, Path(scratch))
         if failures and isinstance(failures[0], ChildFailedError):
             raise _first_failure(Path(scratch), {rank.pid: rank.exitcode for rank in started})
         if failures:
             raise failures[0]
+
+
+def _pass_on_stop(stop: StopRequest, agent: threading.Thread, scratch: Path) -> set[BaseProcess]:
+    """Until the agent ends. Returns every rank that it started."""
+    started: set[BaseProcess] = set()
+    known: set[str] = set()
+    while agent.is_alive():
+        # Listing children collects exit codes, and of two threads that do so at once, one reads a failure.
+        if (pids := {file.read_text() for file in scratch.glob("pid.*")}) != known:
+            started, known = started | set(multiprocessing.active_children()), pids
+        for rank in started if stop else ():
+            with suppress(ProcessLookupError):
+                if not connection.wait([rank.sentinel], 0):
+                    os.kill(rank.pid or 0, signal.SIGUSR1)
+        agent.join(0.1)
+    return started
 
 
 def _first_failure(scratch: Path, exit_codes: Mapping[int | None, int | None]) -> Exception:
