@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -23,8 +24,15 @@ CANNOT = {"pp": ("titan:eager", "titan:compiled"), "tp": ("stock:compiled",), "g
 SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
+def same_cores(rank, threads):
+    """Likewise, how ftrain's ranks share the cores."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if cores := sorted(os.sched_getaffinity(0))[rank * threads :][:threads]:
+        os.sched_setaffinity(0, cores)
+
+
 class Contender:
-    def __init__(self, name, cell, python, device, scratch, environment):
+    def __init__(self, name, cell, python, device, scratch, with_host_settings):
         self.name, self.seconds, self.peak, self.products = name, [], 0, "ieee"
         module, _, variant = name.partition(":")
         ranks = 1 if module == "floor" else cell.ranks
@@ -32,11 +40,14 @@ class Contender:
         arguments = [module, variant, device, f"file://{scratch}/{name}", json.dumps(asdict(cell))]
         threads = max(1, len(os.sched_getaffinity(0)) // ranks)
         shared = {"WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+        environment = SAME_ALLOCATOR if with_host_settings else {}
+        shared["LOCAL_WORLD_SIZE"] = str(ranks)
         with self.log.open("w") as log:
             self.ranks = [
                 subprocess.Popen(
                     [python, "-m", "benchmarks.worker", *arguments],
-                    env=os.environ | environment | shared | {"RANK": str(rank)},
+                    env=os.environ | environment | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                    preexec_fn=partial(same_cores, rank, threads) if with_host_settings and ranks > 1 else None,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -84,8 +95,7 @@ def measure(cell, names, options):
             for name in names:
                 is_peer = name in PEERS
                 python = options.peers_python if is_peer else sys.executable
-                environment = SAME_ALLOCATOR if is_peer and not options.plain else {}
-                contenders.append(Contender(name, cell, python, options.device, scratch, environment))
+                contenders.append(Contender(name, cell, python, options.device, scratch, is_peer and not options.plain))
                 contenders[-1].start(1)
                 # They may compile side by side, but a GPU has no room for all their activations at once.
                 if options.device != "cpu":
@@ -114,7 +124,9 @@ def parse():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=0.3, help="of each contender in each round")
-    parser.add_argument("--plain", action="store_true", help="leave the peers their default allocator and products")
+    parser.add_argument(
+        "--plain", action="store_true", help="leave the peers their default allocator, products and scheduling"
+    )
     return parser.parse_args()
 
 

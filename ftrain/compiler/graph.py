@@ -6,13 +6,14 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
+from ftrain.compiler.kernels.collectives import by_swaps
 from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import FakeTensorMode, collectives, mutates
 
@@ -105,6 +106,9 @@ class Trace:
             if node not in late:
                 copy(node)
         graph.output([copy(node) for node in outputs])
+        # Inductor keeps only torch's own collectives in order, and ranks' graphs may differ in their shapes.
+        for earlier, later in pairwise(graph.find_nodes(op="call_function", target=by_swaps)):
+            later.update_kwarg("after", earlier)
         return Graph(graph, self.module, tuple(sources.values()))
 
 
@@ -181,7 +185,7 @@ def _simplify(graph: fx.Graph, merge: bool) -> None:
     for node in list(graph.nodes):
         if node.op != "call_function":
             continue
-        idle_wait = node.target is collectives.wait_tensor.default and not is_collective(node.all_input_nodes[0])
+        idle_wait = node.target is collectives.wait_tensor.default and not _is_started(node.all_input_nodes[0])
         if idle_wait or node.target in (aten.detach.default, aten.alias.default):
             same = node.all_input_nodes[0]
         elif merge and "empty" not in str(node.target):
@@ -221,5 +225,20 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_collective(node: fx.Node) -> bool:
+    return node.target is by_swaps or _is_started(node)
+
+
+def arrives_by(node: fx.Node) -> fx.Node | None:
+    """The collective whose finished result `node` is."""
+    if node.target is collectives.wait_tensor.default:
+        return node.all_input_nodes[0]
+    return node if node.target is by_swaps else None
+
+
+def group_of(collective: fx.Node) -> str:
+    return str(collective.args[-1])
+
+
+def _is_started(node: fx.Node) -> bool:
     functional = getattr(node.target, "namespace", "") == collectives.name
     return functional and node.target is not collectives.wait_tensor.default

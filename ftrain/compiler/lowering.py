@@ -54,7 +54,7 @@ class IdRange:
 
 
 def decompositions(plan: Plan) -> dict[Any, Callable[..., Any]]:
-    return collectives.by_exchange() if plan.tuning.exchange else {}
+    return collectives.swapping() if plan.tuning.swaps else {}
 
 
 class _GatherRows(torch.autograd.Function):
@@ -150,7 +150,7 @@ class Lowering(TorchFunctionMode):
                 tuning.head_tile // rows,
                 len(part) if self.plan.device == "cpu" else len(part) // 128 * 128 or 128,
             )
-            options = HeadOptions(rows, tile, tuning.exchange, ranks, fused)
+            options = HeadOptions(rows, tile, tuning.swaps, ranks, fused)
             group = self.site.tp.get_group().group_name if self.site.tp else ""
             x = x.flatten(0, -2).to(part.dtype)
             losses = HeadLosses.apply(x, part, ids - first, valid, [int(each) for each in options], group)

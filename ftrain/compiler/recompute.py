@@ -4,8 +4,7 @@ from collections.abc import Container, Sequence
 
 from torch import Tensor, fx
 
-from ftrain.compiler.graph import is_collective, is_view, producer, value
-from ftrain.core.torch_internals import collectives
+from ftrain.compiler.graph import arrives_by, group_of, is_collective, is_view, producer, value
 
 _PRODUCTS = ("product", "attention", "convolution", "head_")
 
@@ -24,8 +23,8 @@ def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str
     own: set[fx.Node] = set()
     for node in forward:
         inputs = producer(node).all_input_nodes
-        if node.target is collectives.wait_tensor.default:
-            if cp_group not in inputs[0].args:
+        if collective := arrives_by(node):
+            if group_of(collective) != cp_group:
                 results.add(node)
         elif _is_product(producer(node)):
             results.add(node)

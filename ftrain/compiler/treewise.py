@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 from ftrain.compiler.graph import Graph, Source, Trace, ancestors, trace, value
-from ftrain.compiler.kernels.collectives import by_exchange
+from ftrain.compiler.kernels.collectives import swapping
 from ftrain.compiler.mesh import Layout, Mesh, split_dim
 from ftrain.compiler.shared_work import run_sharing
 from ftrain.compiler.tensor_parallel import as_dtensor
@@ -66,7 +66,7 @@ class Where:
     device: str
     device_mesh: Callable[[tuple[int, ...]], DeviceMesh | None]
     """The mesh of the ranks at these pp coordinates."""
-    exchange: bool
+    swaps: bool
 
     def box(self, slot: Slot) -> Box:
         return self.mesh.box(slot.shape, slot.layout, self.place)
@@ -229,7 +229,7 @@ class _Cutter:
                 local_work,
                 examples,
                 self.where.device,
-                by_exchange() if self.where.exchange else {},
+                swapping() if self.where.swaps else {},
                 keep_mutation=True,
             )
             position = {node: ("", index) for index, node in enumerate(traced.inputs)}

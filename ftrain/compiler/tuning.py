@@ -13,8 +13,8 @@ class Tuning:
     """How many logits exist at once."""
     head_tile: int
     """How many of them one product makes; on a CPU, what stays in cache."""
-    exchange: bool = False
-    """Build collectives from all-to-all, which gloo runs two to three times as fast as its own."""
+    swaps: bool = False
+    """Build collectives from sends and receives, which gloo runs several times as fast as its own."""
     own_attention: bool = False
     """Attend with batched products in fp32, instead of torch's fused kernel."""
     sparse_attention: bool = False
@@ -35,6 +35,6 @@ def tuning_for(device: str) -> Tuning:
         resident_bytes=1 << 30,
         head_logits=7 << 22,
         head_tile=1 << 19,
-        exchange=True,
+        swaps=True,
         own_attention=True,
     )

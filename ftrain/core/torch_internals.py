@@ -48,8 +48,8 @@ def scaled_product(a: Tensor, b: Tensor, scales: Sequence[Tensor], dtype: torch.
     return torch._scaled_mm(a, b, scales[0], scales[1], out_dtype=dtype)
 
 
-def group_size(name: Any) -> int:
-    return torch.distributed.distributed_c10d._resolve_process_group(name).size()
+def process_group(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
 def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> None:

@@ -1,13 +1,15 @@
-"""Settings of the process that matter when the device is the CPU: its allocator, and who multiplies."""
+"""Settings of the process that matter when the device is the CPU: its allocator, its threads, and who multiplies."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from ftrain.core.torch_internals import has_amx
@@ -28,6 +30,26 @@ def return_freed_memory() -> None:
     """Compiling leaves the heap full of holes that are too small for tensors, and would stay resident."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@cache
+def share_cores() -> None:
+    """Makes a small collective on a busy machine five times as quick.
+
+    gloo's network thread, when it wakes, takes the core from the thread whose lock it then spins on; under the
+    batch policy it waits its turn. Where the ranks' threads fill the cores exactly, each rank also keeps to its own.
+    """
+    if not hasattr(os, "SCHED_BATCH"):
+        return
+    cores, threads = sorted(os.sched_getaffinity(0)), torch.get_num_threads()
+    is_full = "LOCAL_RANK" in os.environ and int(os.environ.get("LOCAL_WORLD_SIZE", 0)) * threads == len(cores)
+    for thread in psutil.Process().threads():
+        # A thread may have ended, and a sandbox may forbid it.
+        with suppress(OSError):
+            if os.sched_getscheduler(thread.id) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
+            if is_full:
+                os.sched_setaffinity(thread.id, cores[int(os.environ["LOCAL_RANK"]) * threads :][:threads])
 
 
 @contextmanager

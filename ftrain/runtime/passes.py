@@ -1,6 +1,7 @@
 """A batch through the model, forward and perhaps backward. Each shape of batch is traced once."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -30,7 +31,8 @@ class Passes:
     @cached_property
     def site(self) -> Site:
         world = self.world
-        cp = world.group("cp") if self.plan.mesh.cp > 1 else None
+        # It is traced as torch's own collectives, which the graph then turns into swaps.
+        cp = replace(world.group("cp"), swaps=False) if self.plan.mesh.cp > 1 else None
         return Site(world.along("tp"), cp, world.place["cp"], compiled=self._run.backend == "inductor")
 
     def run(

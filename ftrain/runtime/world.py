@@ -20,6 +20,7 @@ from ftrain.compiler.treewise import Slot, Where, placements
 from ftrain.compiler.tuning import tuning_for
 from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import set_timeout
+from ftrain.runtime.host import share_cores
 
 TIMEOUT_SECONDS = 1800.0
 
@@ -60,6 +61,8 @@ def join(mesh: Mesh, kind: str, timeout: float = TIMEOUT_SECONDS) -> "World":
     if not dist.is_initialized():
         start_process_group("env://", kind, timeout)
         atexit.register(leave)
+    if kind == "cpu":
+        share_cores()
     return _shared_world(mesh, kind, timeout, dist.group.WORLD)
 
 
@@ -108,7 +111,7 @@ class World:
         self.rank = dist.get_rank() if mesh.size > 1 else 0
         self.place = mesh.coordinates(self.rank)
         self.ranks = torch.arange(mesh.size).view([mesh[axis] for axis in AXES])
-        self.where = Where(mesh, self.place, kind, self.device_mesh, tuning_for(kind).exchange)
+        self.where = Where(mesh, self.place, kind, self.device_mesh, tuning_for(kind).swaps)
         self._meshes: dict[tuple[tuple[int, ...], tuple[str, ...]], DeviceMesh] = {}
         self.form((stage,) for stage in range(mesh.pp))
 
@@ -140,7 +143,7 @@ class World:
         mesh = self.device_mesh(owners or (self.place["pp"],))
         assert mesh is not None and dist.group.WORLD is not None
         group = mesh.get_group(axis) if axis else dist.group.WORLD
-        return Group(group.group_name, group.size(), self.where.exchange)
+        return Group(group.group_name, group.size(), self.where.swaps)
 
     def rank_at(self, pp: int) -> int:
         return self.rank + (pp - self.place["pp"]) * (self.mesh.size // self.mesh.pp)

@@ -38,7 +38,7 @@ def test_a_collective_that_dtensor_inserts_is_listed_with_its_operator(tmp_path)
     )
     (tmp_path / "spec.toml").write_text("model.name = 'softly:model'" + SPEC[SPEC.index("\ndata") :])
     found = inspect(load_spec(tmp_path / "spec.toml", ["mesh.tp=2"]))
-    assert {"op": "all_to_all", "axis": "tp", "cause": "DTensor, unasked, for softmax"}.items() <= next(
+    assert {"op": "swap", "axis": "tp", "cause": "DTensor, unasked, for softmax"}.items() <= next(
         each for each in found["collectives"] if "softmax" in each["cause"]
     ).items()
 

@@ -35,7 +35,6 @@ LAYOUTS = [
     "mesh.fsdp=2 mesh.tp=2 mesh.pp=2",
 ]
 _OPS = {
-    "all_to_all": "all_to_all",
     "all_gather": "all_gather",
     "all_reduce": "all_reduce",
     "send": "send",
@@ -89,7 +88,8 @@ def predicted_and_measured(folder, layout, steps=0):
     found = inspect(load_spec(file, layout.split()))
     listed = [Counter() for _ in range(found["mesh"]["pp"])]
     for each in found["collectives"]:
-        listed[each["pp"]][each["op"], each["bytes"]] += each["count"]
+        for op in ("send", "receive") if each["op"] == "swap" else (each["op"],):
+            listed[each["pp"]][op, each["bytes"]] += each["count"]
     ranks = on_ranks(math.prod(found["mesh"].values()), measure, file, layout.split(), steps)
     issued = [counts for counts, _, place in ranks if sum(place.values()) == place["pp"]]
     return (listed, found["memory_gib"] * 2**30), (issued, max(peak for _, peak, _ in ranks))

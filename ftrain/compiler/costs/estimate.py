@@ -69,7 +69,7 @@ class Estimator:
         trained = tuple(tensor.trainable for tensor in plan.tensors.values())
         kind = plan.mesh.tp, plan.mesh.cp, rows, microbatches > 1, plan.remat, plan.precision, trained
         if kind not in self._traced:
-            cp = Group("cp", plan.mesh.cp, plan.tuning.exchange) if plan.mesh.cp > 1 else None
+            cp = Group("cp", plan.mesh.cp) if plan.mesh.cp > 1 else None
             site = self.site or Site(self._mesh((("tp", plan.mesh.tp),)), cp, compiled=self.fused)
             pieces = pieces or trace_pieces(plan, site, microbatch_like(plan, self.batch, rows), microbatches, True)
             self._traced[kind] = pieces, piece_costs(pieces, site.cp.name if site.cp else "", self.fused)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ftrain.compiler.graph import CAUSE, REDONE, Graph, is_collective, is_view, producer, value
+from ftrain.compiler.graph import CAUSE, REDONE, Graph, group_of, is_collective, is_view, producer, value
 from ftrain.compiler.kernels.attention import attention_backward, attention_forward, attention_workspace
-from ftrain.compiler.kernels.collectives import Group, Wire, gather_wire
+from ftrain.compiler.kernels.collectives import Group, Wire, by_swaps, gather_wire, swaps_wire
 from ftrain.compiler.kernels.head import HeadOptions, head_gradients, head_losses, head_pass_
 from ftrain.core.torch_internals import collectives, mutates
 
@@ -96,10 +96,10 @@ def _add_work(
     flops = attention = 0.0
     cost.calls += node not in virtual
     if is_collective(node):
-        axis = axes.get(str(node.args[-1]), "tp")
-        cost.collectives[
-            Collective(_NAMES.get(name, name.rstrip("_")), axis, _bytes(node.all_input_nodes[0]), cause)
-        ] += 1
+        x, op = value(node.all_input_nodes[0]), _NAMES.get(name, name.rstrip("_"))
+        wire = swaps_wire(x.numel(), *node.args[1:4]) if node.target is by_swaps else Wire(op, x.numel(), 0)  # type: ignore[arg-type]
+        axis = axes.get(group_of(node), "tp")
+        cost.collectives[Collective(wire.op, axis, wire.sent * x.itemsize, cause)] += wire.calls
     elif node.target in (head_losses, head_gradients, head_pass_):
         flops, workspace = _head(cost, node, workspace)
     elif node.target in (attention_forward, attention_backward):
@@ -139,8 +139,8 @@ def _head(cost: GraphCost, node: fx.Node, results: int) -> tuple[float, int]:
     options = HeadOptions(*node.args[4])  # type: ignore[misc]
     chunks = [len(each) for each in torch.empty(len(x), 0).chunk(-(-len(x) // options.rows))]
     for rows in chunks if options.ranks > 1 else ():
-        wire: Wire = gather_wire(2 * rows, Group("", options.ranks, options.exchange))
-        cost.collectives[Collective(wire.op, "tp", 4 * wire.sent, "cross_entropy's softmax")] += 1
+        wire = gather_wire(2 * rows, Group("", options.ranks, options.swaps))
+        cost.collectives[Collective(wire.op, "tp", 4 * wire.sent, "cross_entropy's softmax")] += wire.calls
     logits = len(x) * len(head)
     cost.traffic += 3 * logits * x.itemsize * (options.tile * options.rows > 1 << 22)
     products = 1 if node.target is head_losses else 2 + bool(node.args[-1])

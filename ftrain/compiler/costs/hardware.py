@@ -123,10 +123,10 @@ def _local_cpu(ranks: int) -> Hardware:
         tflops=tflops,
         fp32_tflops=tflops,
         memory_gbps=20 * min(cores, 6) / ranks,
-        link_gbps=0.9 * min(1, cores / ranks),
+        link_gbps=2.5 * min(1, cores / ranks),
         node=ranks,
         efficiency=1.0,
         reserved_gib=0.4,
-        latency=3e-4 * max(1, ranks / cores),
+        latency=8e-5 * max(1, ranks / cores),
         call=4e-6 * max(1, ranks / cores),
     )

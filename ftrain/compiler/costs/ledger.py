@@ -166,12 +166,8 @@ class Bookkeeper:
             self._settle()
 
     def _settle(self) -> None:
-        """The last reduction ends when the next begins. An exchange's result is summed out of its buffers."""
-        self._note(
-            gradients=self._settled
-            * self.plan.tuning.exchange
-            * (self._live.get(("reduce",), ("", 0))[1] > self._settled)
-        )
+        """The last reduction ends when the next begins."""
+        self._note()
         self._drop("reduce")
         self._now["gradients"] += self._settled
         self._settled = 0

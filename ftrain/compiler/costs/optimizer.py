@@ -44,7 +44,7 @@ def update_cost(
     }
     sample = replace(plan, device="cpu", mesh=replace(plan.mesh, pp=1), tensors=tensors)
     mesh = device_mesh()
-    where = Where(sample.mesh, sample.mesh.coordinates(0), "cpu", lambda _: mesh, plan.tuning.exchange)
+    where = Where(sample.mesh, sample.mesh.coordinates(0), "cpu", lambda _: mesh, plan.tuning.swaps)
     opt = optimizer_slots(sample, optimizer)
     state = dict.fromkeys((*units, ()), 0)
     for slot in tree.leaves(opt):

@@ -8,6 +8,7 @@ from math import prod
 from ftrain.compiler.costs.graphs import Collective, GraphCost
 from ftrain.compiler.costs.hardware import Hardware
 from ftrain.compiler.costs.ledger import Ledger, PieceCost, simulated
+from ftrain.compiler.kernels.collectives import SWAP
 from ftrain.compiler.mesh import AXES
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.schedule import Work, timeline
@@ -97,9 +98,7 @@ def _seconds(plan: Plan, collectives: Mapping[Collective, int] | Counter, hardwa
             if stride * ranks <= hardware.node
             else min(hardware.link_gbps, together * hardware.network_gbps)
         )
-        share = {"all_gather": ranks - 1, "all_reduce": 2 - 2 / ranks, "send": 0.5, "receive": 0.5}.get(
-            op, 1 - 1 / ranks
-        )
-        hops = 1 if axis == "pp" else (ranks - 1).bit_length()
+        shares = {"all_gather": ranks - 1, "all_reduce": 2 - 2 / ranks, "send": 0.5, "receive": 0.5, SWAP: 1}
+        share, hops = shares.get(op, 1 - 1 / ranks), 1 if axis == "pp" or op == SWAP else (ranks - 1).bit_length()
         total += count * (size * share / (1e9 * _LINK * rate) + hops * hardware.latency)
     return total

@@ -18,8 +18,8 @@ class Moves:
     """The most bytes that one of them holds while under way."""
 
     def add(self, wire: Wire, axis: str, itemsize: int, cause: str) -> None:
-        self.collectives.append(Collective(wire.op, axis, wire.sent * itemsize, cause))
-        self.buffers = max(self.buffers, (wire.sent + wire.received) * itemsize)
+        self.collectives += [Collective(wire.op, axis, wire.sent * itemsize, cause)] * wire.calls
+        self.buffers = max(self.buffers, wire.held * itemsize)
 
 
 class Transfers:
@@ -34,7 +34,7 @@ class Transfers:
         return sum(prod(self.shape(path, getattr(self.plan.tensors[path], layout))) for path in paths)
 
     def group(self, size: int) -> Group:
-        return Group("", size, self.plan.tuning.exchange)
+        return Group("", size, self.plan.tuning.swaps)
 
     def gather(self, paths: Sequence[str]) -> Moves:
         moves, shapes = Moves(), self._shapes(paths, "storage")

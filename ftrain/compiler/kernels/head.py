@@ -21,7 +21,7 @@ from ftrain.compiler.kernels.registry import operator
 class HeadOptions(NamedTuple):
     rows: int
     tile: int
-    exchange: bool
+    swaps: bool
     ranks: int
     fused: bool
     """Whether to compile the exponentials; a CPU gains nothing by it, since a tile is in cache."""
@@ -63,7 +63,7 @@ def _chunk(
     mine = ids == targets
     chosen = ((x.float() * head[ids].float()).sum(-1) * mine).to(x.dtype).float()
     if options.ranks > 1:
-        ranks = Group(group, options.ranks, options.exchange)
+        ranks = Group(group, options.ranks, options.swaps)
         everyone = start_gather(torch.stack([log_total, chosen]), ranks)()
         log_total, chosen = everyone[:, 0].logsumexp(0), everyone[:, 1].sum(0)
     if scales is None:
