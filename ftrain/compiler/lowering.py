@@ -19,6 +19,7 @@ from ftrain.compiler.kernels.attention import attend_in_blocks
 from ftrain.compiler.kernels.collectives import Group
 from ftrain.compiler.kernels.fp8 import Fp8Linear
 from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
+from ftrain.compiler.kernels.loops import FASTER_LOOPS
 from ftrain.compiler.kernels.sparse_attention import attend_sparsely, suits_flex
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.rules import STORAGE
@@ -53,8 +54,9 @@ class IdRange:
     may_be_ignored: bool
 
 
-def decompositions(plan: Plan) -> dict[Any, Callable[..., Any]]:
-    return collectives.swapping() if plan.tuning.swaps else {}
+def decompositions(plan: Plan, site: Site) -> dict[Any, Callable[..., Any]]:
+    swaps = collectives.swapping() if plan.tuning.swaps else {}
+    return swaps | (FASTER_LOOPS if plan.tuning.own_loops and site.compiled else {})
 
 
 class _GatherRows(torch.autograd.Function):
@@ -142,14 +144,14 @@ class Lowering(TorchFunctionMode):
         valid = ids != IGNORED
 
         def kernel(x: Tensor, part: Tensor, first: int, ranks: int) -> Tensor:
-            fitting = max(1, tuning.head_logits * ranks // len(head))
-            rows = min(1 << fitting.bit_length() - 1, len(ids), tuning.head_tile // min(len(head), 512))
+            if self.site.compiled and ranks == 1 and len(ids) * len(head) <= tuning.few_logits:
+                return nn.cross_entropy(x, part, ids)[0]
+            rows = min(
+                1 << max(1, tuning.head_logits * ranks // len(head)).bit_length() - 1, len(ids), tuning.head_rows
+            )
             fused = self.site.compiled and self.plan.device != "cpu"
             # Tiles of a round width keep the products aligned, whatever the size of the vocabulary.
-            tile = min(
-                tuning.head_tile // rows,
-                len(part) if self.plan.device == "cpu" else len(part) // 128 * 128 or 128,
-            )
+            tile = min(tuning.head_tile, len(part) if self.plan.device == "cpu" else len(part) // 128 * 128 or 128)
             options = HeadOptions(rows, tile, tuning.swaps, ranks, fused)
             group = self.site.tp.get_group().group_name if self.site.tp else ""
             x = x.flatten(0, -2).to(part.dtype)

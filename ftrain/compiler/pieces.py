@@ -136,7 +136,9 @@ class _Tracer:
                 return self._joint(*(list(islice(arguments, len(each))) for each in groups.values()))
 
         examples = [example for each in groups.values() for example in each]
-        traced = trace(f"The piece {self.piece.name}", joint, examples, self.plan.device, decompositions(self.plan))
+        traced = trace(
+            f"The piece {self.piece.name}", joint, examples, self.plan.device, decompositions(self.plan, self.site)
+        )
         sources = dict(zip(traced.inputs, names, strict=True))
         results = iter(traced.outputs)
         outputs = list(islice(results, len(tree.leaves(self.outputs))))

@@ -11,8 +11,13 @@ class Tuning:
     """Gathered weights stay for the whole step if all of a rank's fit in this."""
     head_logits: int
     """How many logits exist at once."""
-    head_tile: int
-    """How many of them one product makes; on a CPU, what stays in cache."""
+    head_rows: int = 1 << 30
+    head_tile: int = 1 << 30
+    """The most rows and tokens of the vocabulary in one product; on a CPU, what stays in cache."""
+    few_logits: int = 0
+    """Up to this many, a compiled plain loss is faster than the tiled one."""
+    own_loops: bool = False
+    """Rewrite the operators from which Inductor makes slow loops."""
     swaps: bool = False
     """Build collectives from sends and receives, which gloo runs several times as fast as its own."""
     own_attention: bool = False
@@ -27,14 +32,16 @@ def tuning_for(device: str) -> Tuning:
             bucket_bytes=32 << 20,
             resident_bytes=4 << 30,
             head_logits=1 << 29,
-            head_tile=1 << 29,
             sparse_attention=device == "cuda",
         )
     return Tuning(
         bucket_bytes=4 << 20,
         resident_bytes=1 << 30,
         head_logits=7 << 22,
-        head_tile=1 << 19,
+        head_rows=512,
+        head_tile=1024,
+        few_logits=1 << 20,
+        own_loops=True,
         swaps=True,
         own_attention=True,
     )

@@ -1,7 +1,7 @@
 """Every private torch name that ftrain uses. A new torch release can break this file alone."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -27,9 +27,16 @@ def mutates(operator: Any) -> bool:
     return hasattr(operator, "_schema") and operator._schema.is_mutable
 
 
-def as_if_called_directly() -> AbstractContextManager:
+@contextmanager
+def as_if_called_directly() -> Iterator[None]:
     """A graph's first run reaches our operators with most of the dispatcher off, which autograd and Dynamo need."""
-    return torch._C._ForceDispatchKeyGuard(*_PLAIN_DISPATCH)
+    with torch._C._ForceDispatchKeyGuard(*_PLAIN_DISPATCH):
+        yield
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def softmax_backward(gradient: Tensor, softmax: Tensor) -> Tensor:

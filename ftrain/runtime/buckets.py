@@ -1,14 +1,15 @@
 """Many tensors through one collective. Each function is a task: it yields while the transfer runs."""
 
-from collections.abc import Generator, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from ftrain.compiler.kernels.collectives import Group, start_gather, start_scatter, start_sum
 from ftrain.compiler.routes import room
-from ftrain.core.box import Box
+from ftrain.core.torch_internals import copy_each
 
 Result = TypeVar("Result")
 Task = Generator[None, None, Result]
@@ -26,67 +27,88 @@ def gather(
     shards: Mapping[str, Tensor], dims: Mapping[str, int], wholes: Mapping[str, Tensor], group: Group
 ) -> Task[None]:
     """Fills `wholes` from every rank's `shards`, which travel in the dtype of `wholes`."""
-    shapes = {path: _part_shape(wholes[path], dim, group) for path, dim in dims.items()}
-    packed = _buffer(wholes[next(iter(dims))], (), shapes.values())
-    for (path, dim), slot in zip(dims.items(), _views(packed, shapes.values()), strict=True):
-        slot.narrow(dim, 0, shards[path].shape[dim]).copy_(shards[path])
+    targets, parts = [wholes[path] for path in dims], [shards[path] for path in dims]
+    slots, size = _layout(tuple(x.shape for x in targets), tuple(dims.values()), group.size)
+    packed = targets[0].new_empty(size)
+    copy_each([slot.part(packed, x.shape) for slot, x in zip(slots, parts, strict=True)], parts)
     wait = start_gather(packed, group)
-    del packed, slot
+    del packed
     yield
-    for (path, dim), parts in zip(dims.items(), _views(wait(), shapes.values()), strict=True):
-        for part, whole in _pairs(parts, wholes[path], dim):
-            whole.copy_(part)
+    in_stack, in_wholes = _matching(slots, wait(), targets)
+    copy_each(in_wholes, in_stack)
 
 
 def scatter(wholes: dict[str, Tensor], dims: Mapping[str, int], group: Group, index: int) -> Task[None]:
     """Replaces each of `dims`' tensors in `wholes` with this rank's part of its sum over `group`."""
-    shapes = {path: _part_shape(wholes[path], dim, group) for path, dim in dims.items()}
-    mine = {path: Box.whole(wholes[path].shape).chunk(dim, group.size, index).sizes for path, dim in dims.items()}
-    packed = _buffer(wholes[next(iter(dims))], (group.size,), shapes.values())
-    for (path, dim), parts in zip(dims.items(), _views(packed, shapes.values()), strict=True):
-        for part, whole in _pairs(parts, wholes.pop(path), dim):
-            part.copy_(whole)
+    sources = [wholes.pop(path) for path in dims]
+    slots, size = _layout(tuple(x.shape for x in sources), tuple(dims.values()), group.size)
+    packed = sources[0].new_empty(group.size, size)
+    copy_each(*_matching(slots, packed, sources))
+    del sources
     wait = start_scatter(packed, group)
-    del packed, parts, part, whole
+    del packed
     yield
-    for path, padded in zip(dims, _views(wait(), shapes.values()), strict=True):
-        wholes[path] = padded[Box.whole(mine[path]).slices].contiguous()
+    summed = wait()
+    wholes.update(
+        (path, slot.part(summed, slot.shape_at(index)).contiguous()) for path, slot in zip(dims, slots, strict=True)
+    )
 
 
 def add_up(tensors: dict[str, Tensor], paths: list[str], group: Group) -> Task[None]:
     """Replaces the tensors at `paths` with their sums over `group`."""
-    shapes = [tensors[path].shape for path in paths]
-    packed = _buffer(tensors[paths[0]], (), shapes)
-    for path, slot in zip(paths, _views(packed, shapes), strict=True):
-        slot.copy_(tensors.pop(path))
+    sources = [tensors.pop(path) for path in paths]
+    slots, size = _layout(tuple(x.shape or (1,) for x in sources), (0,) * len(paths), 1)
+    shapes = [x.shape for x in sources]
+    packed = sources[0].new_empty(size)
+    copy_each([slot.part(packed, shape) for slot, shape in zip(slots, shapes, strict=True)], sources)
     wait = start_sum(packed, group)
-    del packed, slot
+    del packed, sources
     yield
-    tensors.update(zip(paths, _views(wait(), shapes), strict=True))
+    summed = wait()
+    tensors.update((path, slot.part(summed, shape)) for path, slot, shape in zip(paths, slots, shapes, strict=True))
 
 
-def _part_shape(whole: Tensor, dim: int, group: Group) -> torch.Size:
-    return torch.Size(Box.whole(whole.shape).chunk(dim, group.size, 0).sizes)
+class _Slot(NamedTuple):
+    """Where one tensor's part lies in a rank's buffer. The parts of later ranks may be short, or empty."""
+
+    whole: tuple[int, ...]
+    dim: int
+    length: int
+    strides: tuple[int, ...]
+    start: int
+
+    def shape_at(self, index: int) -> tuple[int, ...]:
+        own = max(0, min(self.length, self.whole[self.dim] - index * self.length))
+        return (*self.whole[: self.dim], own, *self.whole[self.dim + 1 :])
+
+    def part(self, buffer: Tensor, shape: Sequence[int]) -> Tensor:
+        return buffer.as_strided(shape, self.strides[: len(shape)], self.start)
+
+    def pairs(self, stack: Tensor, whole: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Matching views of all ranks' buffers and of `whole`: the full parts, then a short one."""
+        if not whole.numel():
+            return
+        (full, rest), row = divmod(self.whole[self.dim], self.length), stack.shape[1]
+        outer, run = prod(self.whole[: self.dim]), self.length * self.strides[self.dim]
+        even = whole.narrow(self.dim, 0, full * self.length) if rest else whole
+        yield stack.as_strided((outer, full, run), (run, row, 1), self.start), even.view(outer, full, run)
+        if rest:
+            short = whole.narrow(self.dim, full * self.length, rest)
+            yield stack.as_strided(short.shape, self.strides, full * row + self.start), short
 
 
-def _buffer(like: Tensor, leading: tuple[int, ...], shapes: Iterable[torch.Size]) -> Tensor:
-    return like.new_empty((*leading, sum(map(room, shapes))))
+@lru_cache(maxsize=1024)
+def _layout(shapes: Sequence[Sequence[int]], dims: Sequence[int], ranks: int) -> tuple[list[_Slot], int]:
+    """The slots, and the buffer's size."""
+    slots, start = [], 0
+    for shape, dim in zip(shapes, dims, strict=True):
+        part = (*shape[:dim], -(-shape[dim] // ranks), *shape[dim + 1 :])
+        strides = tuple(prod(part[after:]) for after in range(1, len(part) + 1))
+        slots.append(_Slot(tuple(shape), dim, part[dim], strides, start))
+        start += room(part)
+    return slots, start
 
 
-def _views(buffer: Tensor, shapes: Iterable[torch.Size]) -> Iterable[Tensor]:
-    start = 0
-    for shape in shapes:
-        yield buffer.narrow(-1, start, shape.numel()).view((*buffer.shape[:-1], *shape))
-        start += room(shape)
-
-
-def _pairs(parts: Tensor, whole: Tensor, dim: int) -> Iterable[tuple[Tensor, Tensor]]:
-    """Matching views of `parts`, which is stacked by rank, and of `whole`: the full parts, then a short one."""
-    size = parts.shape[dim + 1]
-    if size == 0:
-        return [(parts, parts)]
-    full, rest = divmod(whole.shape[dim], size)
-    pairs = [(parts[:full], whole.narrow(dim, 0, full * size).unflatten(dim, (full, size)).movedim(dim, 0))]
-    if rest:
-        pairs.append((parts[full].narrow(dim, 0, rest), whole.narrow(dim, full * size, rest)))
-    return pairs
+def _matching(slots: Sequence[_Slot], stack: Tensor, wholes: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    pairs = [pair for slot, whole in zip(slots, wholes, strict=True) for pair in slot.pairs(stack, whole)]
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]

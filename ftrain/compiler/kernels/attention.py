@@ -18,8 +18,8 @@ from ftrain.nn.attention import query_blocks, visible
 
 # The scores that exist at once: about what a last-level cache holds.
 _SCORES = 1 << 20
-# A row this short is one block, whose weights are cheaper to keep than to make again.
-_SHORT = 128
+# A row this short is two blocks at most, whose weights are cheaper to keep than to make again.
+_BLOCK, _SHORT = 128, 256
 
 
 @lru_cache(maxsize=16)
@@ -27,13 +27,9 @@ def _future(size: int) -> Tensor:
     return torch.full((size, size), -torch.inf).triu(1)[:, None]
 
 
-def _block(length: int) -> int:
-    return 64 if length <= 256 else 128
-
-
 def attention_workspace(q: Sequence[int], length: int) -> int:
     """The bytes of one block's scores."""
-    one_row = q[1] * min(q[2], _block(length)) * q[3] * length
+    one_row = q[1] * min(q[2], _BLOCK) * q[3] * length
     return 4 * one_row * max(1, min(q[0], _SCORES // one_row))
 
 
@@ -44,8 +40,8 @@ def _weights(
     batch, heads, _, group, _ = q.shape
     length, every = k.shape[2], slice(None)
     spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-    size, start = _block(length), 0
-    for block, seen in query_blocks(spans, size, length, causal, window):
+    start = 0
+    for block, seen in query_blocks(spans, _BLOCK, length, causal, window):
         queries, start = slice(start, start + len(block)), start + len(block)
         step = max(1, _SCORES // (heads * len(block) * group * len(seen)))
         for rows in (slice(first, first + step) for first in range(0, batch, step)):
@@ -142,9 +138,13 @@ class _Attention(torch.autograd.Function):
 def _written_out(
     q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None, documents: Tensor | None
 ) -> Tensor:
-    mask = torch.cat([visible(span, range(k.shape[2]), causal, window, documents, q.device) for span in spans], 2)
-    scores = (q.flatten(2, 3) @ k.mT).unflatten(2, q.shape[2:4]) + torch.where(mask, 0.0, -torch.inf).unsqueeze(-2)
-    return (scores.softmax(-1).flatten(2, 3) @ v).unflatten(2, q.shape[2:4])
+    blocks, parts = list(query_blocks(spans, _BLOCK, k.shape[2], causal, window)), []
+    for (block, seen), queries in zip(blocks, q.split([len(block) for block, _ in blocks], 2), strict=True):
+        keys, values = (x[:, :, seen.start : seen.stop].contiguous() for x in (k, v))
+        mask = torch.where(visible(block, seen, causal, window, documents, q.device), 0.0, -torch.inf)
+        scores = (queries.contiguous().flatten(2, 3) @ keys.mT).unflatten(2, queries.shape[2:4]) + mask.unsqueeze(-2)
+        parts.append((scores.softmax(-1).flatten(2, 3) @ values).unflatten(2, queries.shape[2:4]))
+    return torch.cat(parts, 2)
 
 
 def attend_in_blocks(
@@ -158,7 +158,7 @@ def attend_in_blocks(
 ) -> Tensor:
     """The same function as `ftrain.nn.attention.attend`."""
     q = rearrange(q * q.shape[-1] ** -0.5, "batch seq (heads group) dim -> batch heads seq group dim", heads=k.shape[2])
-    k, v = (rearrange(x, "batch seq heads dim -> batch heads seq dim").contiguous() for x in (k, v))
+    k, v = (rearrange(x, "batch seq heads dim -> batch heads seq dim") for x in (k, v))
     if k.shape[2] <= _SHORT:
         y = _written_out(q, k, v, spans, causal, window, documents)
     else:

@@ -16,6 +16,7 @@ from torch import Tensor
 from ftrain.compiler.kernels.adding import add_product_, add_rows_
 from ftrain.compiler.kernels.collectives import Group, start_gather
 from ftrain.compiler.kernels.registry import operator
+from ftrain.core.torch_internals import as_if_called_directly
 
 
 class HeadOptions(NamedTuple):
@@ -39,7 +40,7 @@ def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def _fused_exponentiate() -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    return torch.compile(_exponentiate, fullgraph=True, dynamic=True)
+    return as_if_called_directly()(torch.compile(_exponentiate, fullgraph=True, dynamic=True))
 
 
 def _chunk(
