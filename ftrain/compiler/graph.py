@@ -129,7 +129,7 @@ def trace(
         arguments = [torch.empty(tuple(each[0]), dtype=each[1], device=(*each, device)[2]) for each in examples]
 
     def record(function: Callable[..., Any]) -> fx.GraphModule:
-        with _without_collection():
+        with without_collection():
             return make_fx(lambda flat: list(function(*flat)), decompositions, "fake")(arguments)
 
     module = record(fn)
@@ -157,8 +157,8 @@ def because(cause: str) -> Iterator[None]:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """Tracing makes many objects that all live on, and each collection would walk them and all of torch's."""
+def without_collection() -> Iterator[None]:
+    """Tracing and compiling make many objects that live on, and each collection would walk them and all of torch's."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -24,15 +24,14 @@ def finish(task: Task[Result]) -> Result:
 
 
 def gather(
-    shards: Mapping[str, Tensor], dims: Mapping[str, int], wholes: Mapping[str, Tensor], group: Group
+    shards: Mapping[str, Tensor], dims: Mapping[str, int], wholes: Mapping[str, Tensor], group: Group, index: int
 ) -> Task[None]:
     """Fills `wholes` from every rank's `shards`, which travel in the dtype of `wholes`."""
     targets, parts = [wholes[path] for path in dims], [shards[path] for path in dims]
     slots, size = _layout(tuple(x.shape for x in targets), tuple(dims.values()), group.size)
-    packed = targets[0].new_empty(size)
-    copy_each([slot.part(packed, x.shape) for slot, x in zip(slots, parts, strict=True)], parts)
-    wait = start_gather(packed, group)
-    del packed
+    stack = targets[0].new_empty(group.size, size)
+    copy_each([slot.part(stack, x.shape, index * size) for slot, x in zip(slots, parts, strict=True)], parts)
+    wait = start_gather(stack[index], group, stack)
     yield
     in_stack, in_wholes = _matching(slots, wait(), targets)
     copy_each(in_wholes, in_stack)
@@ -81,8 +80,8 @@ class _Slot(NamedTuple):
         own = max(0, min(self.length, self.whole[self.dim] - index * self.length))
         return (*self.whole[: self.dim], own, *self.whole[self.dim + 1 :])
 
-    def part(self, buffer: Tensor, shape: Sequence[int]) -> Tensor:
-        return buffer.as_strided(shape, self.strides[: len(shape)], self.start)
+    def part(self, buffer: Tensor, shape: Sequence[int], offset: int = 0) -> Tensor:
+        return buffer.as_strided(shape, self.strides[: len(shape)], offset + self.start)
 
     def pairs(self, stack: Tensor, whole: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Matching views of all ranks' buffers and of `whole`: the full parts, then a short one."""

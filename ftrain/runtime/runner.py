@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftrain.compiler.graph import Graph
+from ftrain.compiler.graph import Graph, without_collection
 from ftrain.core.errors import unknown
 from ftrain.core.torch_internals import backend_named, has_cpp_compiler
 
@@ -82,7 +82,8 @@ class _Compiled:
             compiled, inputs, outputs = self._direct
             values = [*arguments, *compiled(*[arguments[index] for index in inputs])]
             return [values[index] for index in outputs]
-        results = self._guarded(*arguments)
+        with without_collection():
+            results = self._guarded(*arguments)
         if self._seen:
             compiled, given, made = self._seen.pop()
             index = {id(x): number for number, x in reversed(list(enumerate([*arguments, *made])))}

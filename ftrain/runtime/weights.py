@@ -44,7 +44,7 @@ class Weights:
                 shape = list(found[path].shape)
                 shape[dim] = tensors[path].shape[dim]
                 wholes[path] = torch.empty(shape, dtype=dtype, device=self.world.device)
-            yield from buckets.gather(found, dims, wholes, self.world.group(axis))
+            yield from buckets.gather(found, dims, wholes, self.world.group(axis), self.world.place[axis])
             found |= wholes
         self._ready |= {path: w if w.dtype == dtype else w.to(dtype) for path, w in found.items()}
 
@@ -69,7 +69,7 @@ def share_updates(plan: Plan, world: World, parts: Mapping[str, Tensor], stored:
     previous = None
     for paths in plan.buckets:
         if dims := routes.shared_updates(plan, [path for path in paths if path in parts]):
-            task = buckets.gather(parts, dims, stored, world.group("dp"))
+            task = buckets.gather(parts, dims, stored, world.group("dp"), world.place["dp"])
             next(task)
             if previous:
                 buckets.finish(previous)

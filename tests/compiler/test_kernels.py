@@ -1,14 +1,17 @@
 import random
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import flex_attention
 
 from ftrain.compiler.kernels import sparse_attention
 from ftrain.compiler.kernels.attention import attend_in_blocks
 from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
+from ftrain.compiler.kernels.loops import FASTER_LOOPS
 from ftrain.compiler.kernels.sparse_attention import attend_sparsely
 from ftrain.nn.attention import attend
 from ftrain.runtime.host import fastest_products
@@ -36,6 +39,40 @@ def test_the_tiled_head_equals_cross_entropy_in_float64(seed):
         torch.testing.assert_close(ours, theirs.float(), rtol=0, atol=1e-4 * max(1, float(theirs.detach().abs().max())))
 
 
+@pytest.mark.parametrize(("offset", "outlier"), [(0, 0), (-100, 0), (100, 0), (0, 200), (25, 25), (-25, 0)])
+def test_the_tiled_head_holds_logits_of_any_range(offset, outlier):
+    torch.manual_seed(0)
+    x, head, targets = torch.randn(9, 8), torch.randn(50, 8) / 4, torch.randint(49, (9,))
+    x[:, 0], head[:, 0], head[49, 0] = 1, offset, offset + outlier
+    inputs, options = (x.requires_grad_(), head.requires_grad_()), [int(n) for n in HeadOptions(4, 7, False, 1, False)]
+    found = with_gradients(lambda *xs: HeadLosses.apply(*xs, targets, targets >= 0, options, ""), inputs, torch.ones(9))
+    expected = with_gradients(
+        lambda x, w: F.cross_entropy(x.double() @ w.double().T, targets, reduction="none"), inputs, torch.ones(9)
+    )
+    torch.testing.assert_close(found[::2], [each.float() for each in expected[::2]], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found[1][:, 1:], expected[1][:, 1:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        partial(F.gelu, approximate="tanh"),
+        F.gelu,
+        lambda x: x.sum((0, 1)),
+        lambda x: x.sum(0, True),
+        lambda x: x.sum(1),
+    ],
+)
+def test_the_faster_loops_equal_torchs_own(fn):
+    x = 5 * torch.randn(64, 32, 70, generator=torch.Generator().manual_seed(0))
+    dy = torch.ones_like(fn(x))
+
+    def both(x, dy):
+        return with_gradients(fn, (x.detach().requires_grad_(),), dy)
+
+    torch.testing.assert_close(make_fx(both, FASTER_LOOPS)(x, dy)(x, dy), both(x, dy), rtol=1e-5, atol=2e-4)
+
+
 @pytest.fixture
 def flex_on_a_cpu(monkeypatch):
     """Uncompiled, FlexAttention is plain operators, and only a check keeps its gradient from a CPU."""
@@ -50,7 +87,7 @@ def flex_on_a_cpu(monkeypatch):
 def test_attention_equals_its_definition(kernel, seed, flex_on_a_cpu):
     r = random.Random(seed)
     torch.manual_seed(seed)
-    length, causal, window = r.choice([4, 100, 200, 1200]), r.random() < 0.8, r.choice([None, None, 3, 600])
+    length, causal, window = r.choice([4, 200, 300, 1200]), r.random() < 0.8, r.choice([None, None, 3, 600])
     documents = r.choice([None, (torch.rand(2, length) < 0.05).cumsum(1)])
     spans = r.choice([[range(length)], [range(length // 4, length // 2), range(length // 2, 3 * length // 4)]])
     at = torch.tensor([position for span in spans for position in span])

@@ -1,11 +1,16 @@
 """What tests run on pooled ranks, other than a plain training run."""
 
 import json
+import math
+import random
 
 import torch
 import torch.distributed as dist
 
 import ftrain as ft
+from ftrain.compiler.kernels.collectives import Group
+from ftrain.core.box import Box
+from ftrain.runtime import buckets
 from tests.support.outside import imported
 from tests.support.parity import whole_tensors
 
@@ -120,3 +125,24 @@ def skip_a_poisoned_step(mesh):
         [int(s.metrics[name]) for name in ("skipped", "skipped_in_a_row")] for s in (after, step(after, {"x": x}))
     ]
     return same, after.step, counts
+
+
+def through_buckets(swaps):
+    """What a gather, a scatter and a sum give, each beside what it should."""
+    index, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    group, r = Group(torch.distributed.group.WORLD.group_name, size, swaps), random.Random(0)
+    shapes = {str(n): [r.randint(1, 9) for _ in range(r.randint(1, 3))] for n in range(12)}
+    wholes = {path: torch.arange(1.0, 1 + math.prod(shape)).view(shape) for path, shape in shapes.items()}
+    dims = {path: r.randrange(len(shape)) for path, shape in shapes.items()}
+    shards = {path: x[Box.whole(x.shape).chunk(dims[path], size, index).slices] for path, x in wholes.items()}
+    gathered, scattered, summed = ({path: x * index for path, x in wholes.items()} for _ in range(3))
+    buckets.finish(buckets.gather(shards, dims, gathered, group, index))
+    buckets.finish(buckets.scatter(scattered, dims, group, index))
+    buckets.finish(buckets.add_up(summed, list(summed), group))
+    total = sum(range(size))
+    checks = (gathered, wholes, 1), (scattered, shards, total), (summed, wholes, total)
+    return [
+        (found[path].tolist(), (x * times).tolist())
+        for found, expected, times in checks
+        for path, x in expected.items()
+    ]

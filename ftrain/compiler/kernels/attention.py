@@ -35,8 +35,8 @@ def attention_workspace(q: Sequence[int], length: int) -> int:
 
 def _weights(
     q: Tensor, k: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
-) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], Tensor]]:
-    """For each block: where its queries are, where its keys are, and its softmax."""
+) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], Tensor, Tensor, Tensor]]:
+    """For each block: where its queries and its keys are, those themselves, and its softmax."""
     batch, heads, _, group, _ = q.shape
     length, every = k.shape[2], slice(None)
     spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
@@ -53,25 +53,26 @@ def _weights(
                 cut = slice(int(wanted[0]), int(wanted[-1]) + 1)
                 mask, keys = mask[..., cut], seen[cut]
             at_q, at_k = (rows, every, queries), (rows, every, slice(keys.start, keys.stop))
-            scores = _stacked(q[at_q]) @ _stacked(k[at_k]).mT
+            own_q, own_k = _stacked(q[at_q]), _stacked(k[at_k])
+            scores = own_q @ own_k.mT
             by_row = scores.view(-1, heads, len(block), group, len(keys))
             if mask is not None:
                 by_row.add_(torch.where(mask, 0.0, -torch.inf).unsqueeze(-2))
             elif causal:
                 by_row[..., -len(block) :].add_(_future(len(block)))
-            yield at_q, at_k, torch.softmax(scores, -1, out=scores)
+            yield at_q, at_k, own_q, own_k, torch.softmax(scores, -1, out=scores)
 
 
 def _stacked(x: Tensor) -> Tensor:
     """One matrix for each key-value head of each row; a group's queries share theirs."""
-    return x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1])
+    return x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1]).contiguous()
 
 
 def _attention_forward(
     q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
 ) -> Tensor:
     y = q.new_empty(*q.shape[:-1], v.shape[-1])
-    for at_q, at_k, weights in _weights(q, k, documents, edges, causal, window):
+    for at_q, at_k, _, _, weights in _weights(q, k, documents, edges, causal, window):
         part = y[at_q]
         part.copy_((weights @ _stacked(v[at_k])).view(part.shape))
     return y
@@ -88,11 +89,11 @@ def _attention_backward(
     window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-    for at_q, at_k, weights in _weights(q, k, documents, edges, causal, window):
+    for at_q, at_k, own_q, own_k, weights in _weights(q, k, documents, edges, causal, window):
         d_out, queries, keys, values = _stacked(dy[at_q]), dq[at_q], dk[at_k], dv[at_k]
         d_scores = softmax_backward(d_out @ _stacked(v[at_k]).mT, weights)
-        queries.copy_((d_scores @ _stacked(k[at_k])).view(queries.shape))
-        keys.add_((d_scores.mT @ _stacked(q[at_q])).view(keys.shape))
+        queries.copy_((d_scores @ own_k).view(queries.shape))
+        keys.add_((d_scores.mT @ own_q).view(keys.shape))
         values.add_((weights.mT @ d_out).view(values.shape))
     return dq, dk, dv
 
@@ -142,6 +143,8 @@ def _written_out(
     for (block, seen), queries in zip(blocks, q.split([len(block) for block, _ in blocks], 2), strict=True):
         keys, values = (x[:, :, seen.start : seen.stop].contiguous() for x in (k, v))
         mask = torch.where(visible(block, seen, causal, window, documents, q.device), 0.0, -torch.inf)
+        # This makes Inductor keep the mask, which it would otherwise work out again for each head.
+        mask = mask.as_strided(mask.shape, mask.stride())
         scores = (queries.contiguous().flatten(2, 3) @ keys.mT).unflatten(2, queries.shape[2:4]) + mask.unsqueeze(-2)
         parts.append((scores.softmax(-1).flatten(2, 3) @ values).unflatten(2, queries.shape[2:4]))
     return torch.cat(parts, 2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -37,7 +38,7 @@ class Wire(NamedTuple):
 
 
 def gather_wire(numel: int, group: Group) -> Wire:
-    held = numel * (1 + group.size)
+    held = numel * group.size
     return Wire(SWAP, numel, held, group.size - 1) if group.swaps else Wire("all_gather", numel, held)
 
 
@@ -50,19 +51,24 @@ def scatter_wire(numel: int, group: Group) -> Wire:
 
 def sum_wire(numel: int, group: Group) -> Wire:
     is_small = group.swaps and numel * (group.size - 1) <= _SMALL
-    return gather_wire(numel, group) if is_small else Wire("all_reduce", numel, numel)
+    return Wire(SWAP, numel, numel * (1 + group.size), group.size - 1) if is_small else Wire("all_reduce", numel, numel)
 
 
-def start_gather(x: Tensor, group: Group) -> Finish:
-    """Every rank's `x`, stacked."""
+def start_gather(x: Tensor, group: Group, stacked: Tensor | None = None) -> Finish:
+    """Every rank's `x`, stacked. If `stacked` is given, `x` may be this rank's row of it, which spares a copy."""
     x = x.contiguous()
     if not group.swaps:
-        pending = collectives.all_gather_into_tensor(x[None], group.size, group.name)
+        gather = (
+            collectives.all_gather_into_tensor
+            if stacked is None
+            else partial(collectives.all_gather_into_tensor_out, out=stacked)
+        )
+        pending = gather(x[None], group.size, group.name)
         return lambda: collectives.wait_tensor(pending)
-    stacked = x.new_empty(group.size, *x.shape)
-    own, wait = _start_swaps([x] * group.size, lambda peer, _: stacked[peer], group)
-    stacked[own] = x
-    return lambda: wait() or stacked
+    rows = x.new_empty(group.size, *x.shape) if stacked is None else stacked
+    own, wait = _start_swaps([x] * group.size, lambda peer, _: rows[peer], group)
+    rows[own].copy_(x)
+    return lambda: wait() or rows
 
 
 def start_scatter(parts: Tensor, group: Group) -> Finish:

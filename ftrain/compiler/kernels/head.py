@@ -1,11 +1,11 @@
 """The head, its softmax and both gradients in one pass, over a few rows at a time.
 
-Logits are made in tiles of the vocabulary and exponentiated at once, each tile against its own maximum.
-They are never normalized: that factor is one number per tile and row, and scales the narrow side of
-the two gradient products instead. Ranks that split the vocabulary are simply more tiles.
+Logits are made in tiles of the vocabulary and exponentiated at once, each tile against its own maximum
+where their range calls for that. They are never normalized: that factor is one number per tile and row,
+and scales the narrow side of the two gradient products instead. Ranks that split the vocabulary are more tiles.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from math import log
 from typing import Any, NamedTuple
@@ -28,6 +28,10 @@ class HeadOptions(NamedTuple):
     """Whether to compile the exponentials; a CPU gains nothing by it, since a tile is in cache."""
 
 
+# With a row's target within this of 0, and its sums below the limit, fp32 holds its exponentials as they are.
+_NEAR_ZERO, _SUM_LIMIT = 30.0, 2.0**80
+
+
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
     """In place; returns each row's maximum and sum. exp2 is up to four times as fast as exp on a CPU."""
     wide = logits.float()
@@ -43,6 +47,25 @@ def _fused_exponentiate() -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     return as_if_called_directly()(torch.compile(_exponentiate, fullgraph=True, dynamic=True))
 
 
+def _fill(
+    tiles: Sequence[Tensor], x: Tensor, parts: Sequence[Tensor], chosen: Tensor, fused: bool
+) -> tuple[Tensor, Tensor]:
+    """With the exponentials of the logits less a shift. Returns the shifts and the sums, [tile, row]."""
+    # Looking at values would stall an accelerator.
+    if x.is_cpu and x.dtype == torch.float32 and chosen.abs().max() < _NEAR_ZERO:
+        scaled = x / log(2)
+        sums = torch.stack(
+            [torch.mm(scaled, p.T, out=tile).exp2_().sum(1) for p, tile in zip(parts, tiles, strict=True)]
+        )
+        if sums.max() < _SUM_LIMIT:
+            return torch.zeros_like(sums), sums
+    exponentiate = _fused_exponentiate() if fused else _exponentiate
+    peaks, sums = zip(
+        *(exponentiate(torch.mm(x, p.T, out=tile)) for p, tile in zip(parts, tiles, strict=True)), strict=True
+    )
+    return torch.stack(peaks), torch.stack(sums)
+
+
 def _chunk(
     x: Tensor,
     head: Tensor,
@@ -55,14 +78,10 @@ def _chunk(
 ) -> tuple[Tensor, Tensor | None]:
     parts = head.split(options.tile)
     tiles = [each.view(len(x), -1) for each in space[: len(head) * len(x)].split(options.tile * len(x))]
-    exponentiate = _fused_exponentiate() if options.fused else _exponentiate
-    statistics = [exponentiate(torch.mm(x, part.T, out=tile)) for part, tile in zip(parts, tiles, strict=True)]
-    peaks, sums = (torch.stack(each) for each in zip(*statistics, strict=True))
-    log_total = (peaks + sums.log()).logsumexp(0)
-
     ids = targets.clamp(0, len(head) - 1)
-    mine = ids == targets
-    chosen = ((x.float() * head[ids].float()).sum(-1) * mine).to(x.dtype).float()
+    mine, chosen = ids == targets, (x.float() * head[ids].float()).sum(-1).to(x.dtype).float()
+    peaks, sums = _fill(tiles, x, parts, chosen, options.fused)
+    log_total, chosen = (peaks + sums.log()).logsumexp(0), chosen * mine
     if options.ranks > 1:
         ranks = Group(group, options.ranks, options.swaps)
         everyone = start_gather(torch.stack([log_total, chosen]), ranks)()
@@ -77,7 +96,7 @@ def _chunk(
     own_tile = ids // options.tile
     first, own_factor = own_tile * options.tile, factors[own_tile, rows]
     own = first * len(x) + rows * (len(head) - first).clamp(max=options.tile) + ids - first
-    inside = mine & (own_factor > 2.0**-8)
+    inside = mine & (log_total - chosen < 8 * log(2))
     space[own] = (space[own] - torch.where(inside, 1 / own_factor, 0)).to(space.dtype)
     outside = (-scales * (mine & ~inside))[:, None]
     dx = outside * head[ids]
