@@ -74,16 +74,6 @@ SUITES = {
         *on(Cell(768, 12, 50257, 4, 256, family="gpt2", tie=True), "", "dp", "fsdp", "tp"),
         *on(Cell(576, 30, 49152, 4, 256, kv_heads=3, tie=True), "", "fsdp"),
     ],
-    "core": [
-        Cell(width, layers, vocab, rows, length, mesh)
-        for width, layers, rows, length in ((64, 8, 8, 64), (256, 6, 8, 256), (768, 4, 4, 256))
-        for vocab in (256, 50257)
-        for mesh in ({}, {"fsdp": 2})
-    ],
-    "fresh": [drawn(seed) for seed in range(5)],
-    "parallel": [
-        Cell(256, 8, 32000, 16, 256, {"pp": 2}, microbatch=2),
-        Cell(256, 8, 32000, 16, 256, {"tp": 2}),
-    ],
+    "fresh": [drawn(seed) for seed in range(100, 105)],
     "gpu": [Cell(768, 12, 50257, 32, 1024, family="gpt2", tie=True), Cell(4096, 4, 32000, 2, 4096)],
 }

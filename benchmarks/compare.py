@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -15,6 +15,8 @@ from benchmarks.cells import SUITES
 from ftrain.runtime.host import onednn_is_faster_and_exact
 
 PEERS = ("stock:eager", "stock:compiled", "titan:eager", "titan:compiled")
+
+ALONE = "ours:one-rank"
 
 # torchtitan has no GPT-2, and its pipelining lives in its trainer, which needs CUDA. On torch 2.13, the
 # backward pass of a compiled transformers block fails under tensor parallelism.
@@ -35,6 +37,7 @@ class Contender:
     def __init__(self, name, cell, python, device, scratch, with_host_settings):
         self.name, self.seconds, self.peak, self.products = name, [], 0, "ieee"
         module, _, variant = name.partition(":")
+        cell = replace(cell, mesh={}) if name == ALONE else cell
         ranks = 1 if module == "floor" else cell.ranks
         self.log = Path(scratch, f"{name}.log")
         arguments = [module, variant, device, f"file://{scratch}/{name}", json.dumps(asdict(cell))]
@@ -77,7 +80,7 @@ class Contender:
         """Keeps the faster of the product settings, and returns its seconds a step."""
         timed = {}
         for self.products in choices:
-            timed[self.products] = min(self.time(2))
+            timed[self.products] = min(self.time(1 if timed else 2))
         self.products = min(timed, key=timed.get)
         return timed[self.products]
 
@@ -104,7 +107,9 @@ def measure(cell, names, options):
                 each.finish()
             # Where ftrain switches to oneDNN, a peer does too, unless its attention suffers more than it gains.
             switches = options.device == "cpu" and not options.plain and onednn_is_faster_and_exact()
-            each_step = [each.tune(["ieee", "bf16"][: 1 + (switches and each.name in PEERS)]) for each in contenders]
+            each_step = [
+                each.tune(["bf16", "ieee"] if switches and each.name in PEERS else ["ieee"]) for each in contenders
+            ]
             steps = [max(1, round(options.seconds / seconds)) for seconds in each_step]
             for _ in range(options.rounds):
                 for each, count in zip(contenders, steps, strict=True):
@@ -117,7 +122,7 @@ def measure(cell, names, options):
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=SUITES, nargs="?", default="core")
+    parser.add_argument("suite", choices=SUITES, nargs="?", default="matrix")
     parser.add_argument("--cells", type=int, nargs="+", help="only these, counted from 0")
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--peers-python", default=sys.executable, help="the Python of the peers' environment")
@@ -130,32 +135,42 @@ def parse():
     return parser.parse_args()
 
 
+def measure_in_turns(cell, names, options):
+    """Where all would not fit in memory, some take a second turn beside ftrain, and are scaled to the first."""
+    later = [name for name in names if cell.is_large and (name.endswith("eager") or name == ALONE)]
+    found = measure(cell, [name for name in names if name not in later], options)
+    if not later:
+        return found
+    second = measure(cell, ["ours", *later], options)
+    return {
+        name: (seconds * found["ours"][0] / second["ours"][0], peak) for name, (seconds, peak) in second.items()
+    } | found
+
+
 def main():
     options = parse()
     columns = ["ours", *options.peers, "floor"]
-    print(f"| width x layers, vocabulary; rows x tokens; layout | {' | '.join(columns)} | ratio | GiB, ours / peer |")
-    print("|---" * (len(columns) + 3) + "|")
+    ratio_names = ["to the peer", "peer's step / floor", "our step / floor", "to one rank", "GiB, ours / peer"]
+    print(f"| width x layers, vocabulary; rows x tokens; layout | {' | '.join([*columns, *ratio_names])} |")
+    print("|---" * (1 + len(columns) + len(ratio_names)) + "|")
     ratios = []
     for number, cell in enumerate(SUITES[options.suite]):
         if options.cells and number not in options.cells:
             continue
-        names = [
-            name for name in columns if not any(name in CANNOT.get(each, ()) for each in (*cell.mesh, cell.family))
+        unable = {name for each in (*cell.mesh, cell.family) for name in CANNOT.get(each, ())}
+        names = [name for name in columns if name not in unable] + [ALONE] * (cell.data_ranks > 1)
+        found = measure_in_turns(cell, names, options)
+        (ours, our_peak), floor = found["ours"], found["floor"][0]
+        peer, peer_peak = min((found[name] for name in PEERS if name in found), default=found["ours"])
+        ratios.append(peer / ours)
+        entries = [
+            *(f"{cell.rows * cell.length / found[name][0]:,.0f}" if name in found else "" for name in columns),
+            *(f"{ratio:.2f}" for ratio in (peer / ours, peer / floor, ours / floor)),
+            f"{found[ALONE][0] / ours:.2f}" if ALONE in found else "",
+            f"{our_peak / 2**30:.2f} / {peer_peak / 2**30:.2f}",
         ]
-        # Where all at once would not fit in memory, the eager peers and the floor take a second turn.
-        later = [name for name in names if cell.is_large and name.endswith(("eager", "floor"))]
-        found = measure(cell, [name for name in names if name not in later], options) | measure(cell, later, options)
-        ours, best = (
-            found["ours"],
-            min((found[name] for name in PEERS if name in found), default=found["ours"]),
-        )
-        ratios.append(best[0] / ours[0])
-        speeds = (f"{cell.rows * cell.length / found[name][0]:,.0f}" if name in found else "" for name in columns)
-        memory = f"{ours[1] / 2**30:.2f} / {best[1] / 2**30:.2f}"
-        print(f"| {cell} | {' | '.join(speeds)} | {ratios[-1]:.2f} | {memory} |", flush=True)
-    print(
-        f"\nTokens/s. Ratio to the fastest peer: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}."
-    )
+        print(f"| {cell} | {' | '.join(entries)} |", flush=True)
+    print(f"\nTokens/s. To the fastest peer: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
 
 
 if __name__ == "__main__":
