@@ -5,7 +5,6 @@ import gc
 import json
 import runpy
 import tempfile
-import time
 from collections import defaultdict
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -18,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ftrain as ft
+from benchmarks.turns import median_seconds, seconds_of
 from ftrain.runtime.host import fastest_products, return_freed_memory
 from ftrain.trainer import loop
 from ftrain.trainer.job import make_job
@@ -25,12 +25,6 @@ from ftrain.trainer.spec_file import load_spec
 from tests.support.runs import NoSignals
 
 TINY, STEPS = "specs/tiny.toml", 200
-
-
-def seconds_of(work, *arguments):
-    started = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - started
 
 
 def command(*settings):
@@ -109,10 +103,7 @@ def vision(**sizes):
         adamw.zero_grad()
 
     contenders = {"ftrain": ours, "stock": stock, "stock with our host settings": fastest_products()(stock)}
-    rounds = [[seconds_of(each) for each in contenders.values()] for _ in range(31)][1:]
-    found = (
-        f"{name} {median(each) * 1e3:.1f} ms" for name, each in zip(contenders, zip(*rounds, strict=True), strict=True)
-    )
+    found = (f"{name} {seconds * 1e3:.1f} ms" for name, seconds in median_seconds(contenders, 30).items())
     print(f"ViT {sizes}: {', '.join(found)}", flush=True)
 
 

@@ -1,10 +1,10 @@
 """Every layout that `plan` lists for two CPU ranks, timed in turns: how far its first choice is from the fastest."""
 
 import argparse
-import time
-from statistics import median
+from functools import partial
 
 from benchmarks.isolated import isolated
+from benchmarks.turns import median_seconds
 from ftrain.trainer.job import make_job
 from ftrain.trainer.planning import rank_layouts
 from ftrain.trainer.spec_file import spec_from
@@ -23,13 +23,13 @@ def spec_for(overrides):
 def time_in_turns(layouts, rounds):
     jobs = [make_job(spec_for(overrides)) for overrides in layouts]
     steps = [job.make_step() for job in jobs]
-    states, seconds = [step.init() for step in steps], [[] for _ in jobs]
-    for _ in range(1 + rounds):
-        for number, (job, step) in enumerate(zip(jobs, steps, strict=True)):
-            batch, started = job.train_batch(0), time.perf_counter()
-            states[number] = step(states[number], batch)
-            seconds[number].append(time.perf_counter() - started)
-    return [median(each[1:]) for each in seconds]
+    states = [step.init() for step in steps]
+
+    def advance(number, batch):
+        states[number] = steps[number](states[number], batch)
+
+    contenders = {number: partial(advance, number, job.train_batch(0)) for number, job in enumerate(jobs)}
+    return list(median_seconds(contenders, rounds).values())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""ftrain against itself: compile time by depth, activations by cp and remat, and loss by precision."""
+"""ftrain against itself: time to start, compile time by depth, activations by cp and remat, and loss by precision."""
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,9 @@ import torch
 from benchmarks.cells import Cell
 from benchmarks.contenders import ours
 from benchmarks.isolated import isolated
+from benchmarks.turns import median_seconds, seconds_of
+
+RUN_TINY = [sys.executable, "-m", "ftrain_cli", "run", Path(__file__).parents[1] / "specs" / "tiny.toml"]
 
 
 def stepper(cell):
@@ -23,19 +27,13 @@ def stepper(cell):
     return lambda: step(rows[:, :-1], rows[:, 1:])
 
 
-def seconds(work):
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
 def first_step(layers):
     started = time.perf_counter()
     step = stepper(Cell(64, layers, 259, 8, 64))
     step()
     cold = time.perf_counter() - started
     with torch.compiler.set_stance("fail_on_recompile"):
-        return cold - median(seconds(step) for _ in range(3))
+        return cold - median(seconds_of(step) for _ in range(3))
 
 
 def depth():
@@ -48,6 +46,22 @@ def depth():
     for layers, each in found.items():
         print(f"cold compile, {layers} layers: {' and '.join(f'{x:.1f}' for x in each)} s")
     print(f"ratio {mean(found[32]) / mean(found[4]):.2f}; no later step compiled")
+
+
+def start():
+    """From the command to the line of its first step."""
+    for mesh in ([], ["mesh.fsdp=2"]):
+        with tempfile.TemporaryDirectory() as scratch:
+            seconds, environment = [], os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/cache", "TMPDIR": scratch}
+            for number in range(3):
+                started, command = time.perf_counter(), [*RUN_TINY, f"out={scratch}/{number}", "train.stop_at=1", *mesh]
+                with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as run:
+                    seconds += [time.perf_counter() - started for line in run.stdout if "tokens/s" in line]
+            kernels = len(list(Path(scratch).rglob("*.so")))
+        print(
+            f"{' '.join(['tiny.toml', *mesh])}: {seconds[0]:.1f} s cold, {mean(seconds[1:]):.1f} s warm; "
+            f"{kernels} libraries compiled"
+        )
 
 
 def step_memory(step):
@@ -73,15 +87,14 @@ def context():
 
 def remat():
     steps = {name: stepper(Cell(256, 16, 32000, 16, 256, remat=name)) for name in ("none", "selective", "full")}
-    rounds = [{name: seconds(step) for name, step in steps.items()} for _ in range(6)][1:]
-    found = {name: (step_memory(step), median(each[name] for each in rounds)) for name, step in steps.items()}
+    found = {name: (step_memory(steps[name]), seconds) for name, seconds in median_seconds(steps, 5).items()}
     most, least = found["none"]
     for name, (size, took) in found.items():
         print(f"remat {name}: {size:.0f} MiB ({size / most:.2f}), {took:.2f} s ({took / least:.2f})")
 
 
 def precision():
-    spec, losses = Path(__file__).parents[1] / "specs" / "tiny.toml", {}
+    losses = {}
     small = [
         "model.layers=2",
         "model.width=64",
@@ -92,7 +105,7 @@ def precision():
     ]
     for name in ("fp32", "bf16", "bf16-pure", "fp16", "fp8"):
         with tempfile.TemporaryDirectory() as out:
-            command = [sys.executable, "-m", "ftrain_cli", "run", spec, f"out={out}", f"train.precision={name}", *small]
+            command = [*RUN_TINY, f"out={out}", f"train.precision={name}", *small]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             results = json.loads(Path(out, "results.json").read_text())
         losses[name] = results["final_loss"], results["final_valid_loss"]
@@ -103,7 +116,7 @@ def precision():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (depth, context, remat, precision)}
+    parts = {part.__name__: part for part in (start, depth, context, remat, precision)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     for chosen in parser.parse_args().parts:

@@ -4,12 +4,13 @@ import time
 from statistics import median
 
 
+def seconds_of(work, *arguments):
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
+
+
 def median_seconds(contenders, rounds):
     """By name. A first round, which may compile, does not count."""
-    seconds = {name: [] for name in contenders}
-    for _ in range(1 + rounds):
-        for name, work in contenders.items():
-            started = time.perf_counter()
-            work()
-            seconds[name].append(time.perf_counter() - started)
-    return {name: median(each[1:]) for name, each in seconds.items()}
+    turns = [{name: seconds_of(work) for name, work in contenders.items()} for _ in range(1 + rounds)]
+    return {name: median(turn[name] for turn in turns[1:]) for name in contenders}

@@ -31,16 +31,7 @@ _HF_NAMES = {
     "ffn_norm": "post_attention_layernorm",
 }
 _UNDERSTOOD = {
-    *(
-        "dim",
-        "n_layers",
-        "n_heads",
-        "n_kv_heads",
-        "vocab_size",
-        "multiple_of",
-        "ffn_dim_multiplier",
-        "norm_eps",
-    ),
+    *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier", "norm_eps"),
     *("rope_theta", "use_scaled_rope", "rope_scaling_factor", "max_seq_len", "max_batch_size"),
 }
 # params.json does not say that Llama 3.2's 1B and 3B, told here by (width, layers), stretch further.

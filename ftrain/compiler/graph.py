@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
-from ftrain.compiler.kernels.collectives import by_swaps
+from ftrain.compiler.kernels.swapping import by_swaps
 from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import FakeTensorMode, collectives, mutates
 

@@ -21,6 +21,7 @@ from ftrain.compiler.kernels.fp8 import Fp8Linear
 from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
 from ftrain.compiler.kernels.loops import FASTER_LOOPS
 from ftrain.compiler.kernels.sparse_attention import attend_sparsely, suits_flex
+from ftrain.compiler.kernels.swapping import swapping
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.rules import STORAGE
 from ftrain.compiler.tensor_parallel import WHOLE, TensorParallel
@@ -55,7 +56,7 @@ class IdRange:
 
 
 def decompositions(plan: Plan, site: Site) -> dict[Any, Callable[..., Any]]:
-    swaps = collectives.swapping() if plan.tuning.swaps else {}
+    swaps = swapping() if plan.tuning.swaps else {}
     return swaps | (FASTER_LOOPS if plan.tuning.own_loops and site.compiled else {})
 
 

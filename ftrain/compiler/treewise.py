@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 from ftrain.compiler.graph import Graph, Source, Trace, ancestors, trace, value
-from ftrain.compiler.kernels.collectives import swapping
+from ftrain.compiler.kernels.swapping import swapping
 from ftrain.compiler.mesh import Layout, Mesh, split_dim
 from ftrain.compiler.shared_work import run_sharing
 from ftrain.compiler.tensor_parallel import as_dtensor

@@ -38,7 +38,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_hub_dataset(source: str) -> bool:
-    """ "owner/name", then perhaps ":split" or ":config:split". What could be a mistyped path is not."""
+    """Written as owner/name, then perhaps :split or :config:split. What could be a mistyped path is not."""
     found = _HUB_DATASET.fullmatch(source)
     return bool(found and not Path(found[1]).exists() and not _FILE_ENDING.search(source))
 

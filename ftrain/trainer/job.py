@@ -24,7 +24,7 @@ from ftrain.trainer.datasets import Datasets
 from ftrain.trainer.optimizer import make_optimizer, own_settings
 from ftrain.trainer.origin import Origin
 from ftrain.trainer.outline import batch_rows, stated_mesh, with_mesh
-from ftrain.trainer.prompting import Prompting
+from ftrain.trainer.prompting import Prompting, stated_ends
 from ftrain.trainer.spec import MeshSpec, Spec
 
 Result = TypeVar("Result")
@@ -75,7 +75,7 @@ class Job:
         hints |= {
             name: x for name, x in (origin.pretrained.hints if origin.pretrained else {}).items() if x is not None
         }
-        if self.data.is_chat and (end := end_of_reply(tokenizer)) not in (ends := _listed(hints.get("eos_token_id"))):
+        if self.data.is_chat and (end := end_of_reply(tokenizer)) not in (ends := stated_ends(hints)):
             hints["eos_token_id"] = [end, *ends]
         longest = max(self.spec.data.seq_len, hints.get("max_position_embeddings", 0))
         return hints | {"max_position_embeddings": longest}
@@ -175,10 +175,6 @@ def make_job(spec: Spec, training: bool = True) -> Job:
                 f"The prompt {prompt!r:.60} of eval.prompts is longer than the model's positions. Shorten it."
             )
     return job
-
-
-def _listed(ids: int | list[int] | None) -> list[int]:
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
 def _require_tokenizer(origin: Origin, data: Datasets) -> None:

@@ -84,7 +84,11 @@ class Outline:
 
     @cached_property
     def _origin(self) -> Origin:
-        return Origin(self.spec)
+        """What "auto" means on other hardware must not depend on this machine's GPU."""
+        train, is_elsewhere = self.spec.train, self.hardware_name != LOCAL
+        if is_elsewhere and train.precision == "auto":
+            train = train.model_copy(update={"precision": "bf16"})
+        return Origin(self.spec.model_copy(update={"train": train}))
 
     @cached_property
     def _forms(self) -> set[str]:

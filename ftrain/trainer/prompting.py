@@ -13,6 +13,12 @@ from ftrain.data.tokenizers import Tokenizer
 _LEAD = 8
 
 
+def stated_ends(hints: Mapping[str, Any]) -> list[int]:
+    """A Hugging Face config names one end token, several, or none."""
+    ids = hints.get("eos_token_id")
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
 @dataclass(frozen=True)
 class Prompting:
     tokenizer: Tokenizer
@@ -32,8 +38,7 @@ class Prompting:
 
     @cached_property
     def stop(self) -> set[int]:
-        stated = self.hints.get("eos_token_id")
-        ends = {self.tokenizer.eos, *(stated if isinstance(stated, list) else [stated])}
+        ends = {self.tokenizer.eos, *stated_ends(self.hints)}
         return {id for id in ends | ({end_of_reply(self.tokenizer)} if self.chat else set()) if id is not None}
 
     def spell(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:

@@ -12,8 +12,9 @@ from torch import Tensor, fx
 
 from ftrain.compiler.graph import CAUSE, REDONE, Graph, group_of, is_collective, is_view, producer, value
 from ftrain.compiler.kernels.attention import attention_backward, attention_forward, attention_workspace
-from ftrain.compiler.kernels.collectives import Group, Wire, by_swaps, gather_wire, swaps_wire
+from ftrain.compiler.kernels.collectives import Group, Wire, gather_wire
 from ftrain.compiler.kernels.head import HeadOptions, head_gradients, head_losses, head_pass_
+from ftrain.compiler.kernels.swapping import by_swaps, swaps_wire
 from ftrain.core.torch_internals import collectives, mutates
 
 _NAMES = {
