@@ -63,6 +63,7 @@ def test_signals_to_the_launcher_a_rank_and_the_group_save_and_stop(spec, straig
     assert lines(out, "valid_loss") == lines(straight, "valid_loss")
 
 
+@pytest.mark.thorough
 def test_a_signal_while_compiling_stops_with_nothing_lost(spec, tmp_path):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     process = start("run", spec, f"out={tmp_path}/run", "train.compile=true", env=environment)
@@ -94,6 +95,7 @@ def test_a_dead_rank_restarts_from_the_newest_checkpoint(spec, straight, launche
     assert_same_run(out, straight)
 
 
+@pytest.mark.thorough
 def test_kills_at_random_moments_lose_nothing(tmp_path):
     assert len(drill(tmp_path, kills=2, kills_a_run=2)) == 2
 

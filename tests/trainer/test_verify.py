@@ -50,7 +50,7 @@ def test_a_planted_fault_is_found_at_its_layer(spec, fault, message):
     assert message in verdict(spec, "train.microbatch=4", fault, steps=1)
 
 
-@pytest.mark.parametrize("tensors", [False, True])
+@pytest.mark.parametrize("tensors", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_two_runs_files_compare_by_hash_sketch_or_value(spec, tensors):
     runs = {"one": nullcontext, "again": nullcontext, "faulty": faults.gradient_counted_twice}
     for name, fault in runs.items():

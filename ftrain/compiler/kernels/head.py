@@ -60,10 +60,10 @@ def _fill(
         if sums.max() < _SUM_LIMIT:
             return torch.zeros_like(sums), sums
     exponentiate = _fused_exponentiate() if fused else _exponentiate
-    peaks, sums = zip(
+    peaks, totals = zip(
         *(exponentiate(torch.mm(x, p.T, out=tile)) for p, tile in zip(parts, tiles, strict=True)), strict=True
     )
-    return torch.stack(peaks), torch.stack(sums)
+    return torch.stack(peaks), torch.stack(totals)
 
 
 def _chunk(

@@ -30,9 +30,8 @@ def _flex(
         return near if documents is None else near & (documents[row, places[query]] == documents[row, key])
 
     blocks = create_block_mask(mask, None if documents is None else len(q), None, q.shape[1], length, q.device)
-    by_head = (x.transpose(1, 2) for x in (q, k, v))
-    y = flex_attention(*by_head, block_mask=blocks, enable_gqa=q.shape[2] != k.shape[2])
-    return y.transpose(1, 2).contiguous()  # type: ignore[union-attr]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return flex_attention(q, k, v, block_mask=blocks, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2).contiguous()
 
 
 @cache
