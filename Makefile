@@ -3,8 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS := .venv-peers
 WORKERS ?= --numprocesses=2 --dist=loadfile
-# Byte-compiling all of torch would take longer than the install.
-INSTALL := -m pip install --quiet --no-compile --constraint requirements.lock
+INSTALL := -m pip install --quiet --constraint requirements.lock
 
 .PHONY: demo test test-torches lint bench bench-gpu lock
 
@@ -26,7 +25,7 @@ test-torch-%: .venv-torch-%/.installed
 .venv-torch-%/.installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv $(@D)
 	grep -vE '^(torch|setuptools)==' requirements.lock > $(@D)/others.txt
-	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/others.txt --upgrade \
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/others.txt --upgrade \
 		'$(if $(filter newest,$*),torch,torch==$*.*)' --editable '.[dev]'
 	touch $@
 
