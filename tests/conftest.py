@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -9,6 +10,8 @@ _cache = tempfile.TemporaryDirectory()
 os.environ.update(FTRAIN_CACHE=_cache.name, HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 # Two workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A full collection walks all of torch and transformers.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):

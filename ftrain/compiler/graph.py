@@ -3,7 +3,7 @@
 import gc
 import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, takewhile
@@ -19,8 +19,9 @@ from ftrain.core.torch_internals import FakeTensorMode, collectives, mutates
 
 aten = torch.ops.aten
 
-CAUSE, REDONE = "cause", "redone"
-"""Keys of a node's meta: why a collective is there, and that a backward graph repeats the node."""
+CAUSE, REDONE, USEFUL = "cause", "redone", "useful"
+"""Keys of a node's meta: why a collective is there, that a backward graph repeats the node, and the share of a
+product that no mask hides."""
 
 Source = tuple[str, Any]
 """Where an argument is found when a graph runs: a group of tensors, and an index or key into it."""
@@ -146,14 +147,18 @@ def trace(
     return Trace(module, [node for node in nodes if node.op == "placeholder"], _flat(nodes[-1].args))
 
 
+def because(cause: str) -> AbstractContextManager[None]:
+    return noting(CAUSE, cause)
+
+
 @contextmanager
-def because(cause: str) -> Iterator[None]:
-    """While tracing: gives the nodes made in the block this cause, unless they have one."""
+def noting(key: str, note: object) -> Iterator[None]:
+    """While tracing: gives the nodes made in the block this note, unless they have one."""
     mode: Any = get_proxy_mode()
     before = next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
     yield
     for node in takewhile(lambda node: node is not before, reversed(mode.tracer.graph.nodes)) if mode else ():
-        node.meta.setdefault(CAUSE, cause)
+        node.meta.setdefault(key, note)
 
 
 @contextmanager

@@ -63,6 +63,11 @@ def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> No
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
 
+def cpu_timeout(group: torch.distributed.ProcessGroup) -> timedelta:
+    """gloo applies `set_timeout` to its collectives alone; a wait for a send or a receive must be given it."""
+    return group._get_backend(torch.device("cpu")).options._timeout
+
+
 def start_fake_process_group(size: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

@@ -174,8 +174,7 @@ class Execution:
         self.gradients.unreduced.update(zip((paths[i] for i in graphs.fresh), results[count:], strict=True))
 
     def _take(self, edge: Edge) -> Sequence[Tensor]:
-        for work in self._receiving.pop(edge, ()):
-            work.wait()
+        self.world.wait(self._receiving.pop(edge, ()))
         return self._edges.pop(edge, ())
 
     def _send(self, edge: Edge, rank: int) -> None:
@@ -190,5 +189,4 @@ class Execution:
 
     def _wait_for_sends(self, leaving: int) -> None:
         while len(self._sending) > leaving:
-            for work in self._sending.popleft():
-                work.wait()
+            self.world.wait(self._sending.popleft())

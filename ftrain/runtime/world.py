@@ -145,6 +145,11 @@ class World:
         group = mesh.get_group(axis) if axis else dist.group.WORLD
         return Group(group.group_name, group.size(), self.where.swaps)
 
+    def wait(self, transfers: Iterable[Any]) -> None:
+        """gloo's sends and receives ignore their group's timeout. With NCCL, one given here would block the host."""
+        for each in transfers:
+            each.wait(*[self.timeout] * (self.device.type == "cpu"))
+
     def rank_at(self, pp: int) -> int:
         return self.rank + (pp - self.place["pp"]) * (self.mesh.size // self.mesh.pp)
 

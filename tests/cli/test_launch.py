@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 
+import psutil
 import pytest
 
 from benchmarks.drill import drill, is_saving
@@ -100,14 +101,17 @@ def test_kills_at_random_moments_lose_nothing(tmp_path):
     assert len(drill(tmp_path, kills=2, kills_a_run=2)) == 2
 
 
-def test_a_stuck_rank_is_a_timeout_that_names_the_step_and_the_rank(spec):
+@pytest.mark.parametrize("axis", ["dp", pytest.param("pp", marks=pytest.mark.thorough)])
+def test_a_stuck_rank_is_a_timeout_that_names_the_step_and_the_rank(spec, axis):
     out = spec.parent / "run"
-    process = start("run", spec, f"out={out}", "mesh.dp=2", "train.steps=9999", "train.timeout=12")
+    process = start("run", spec, f"out={out}", f"mesh.{axis}=2", "train.steps=9999", "train.timeout=12")
     wait_until(lambda: len(lines(out)) > 2, process)
     waiting, stuck = ranks_of(process)
     stuck.suspend()
-    wait_until(lambda: not waiting.is_running(), process)
-    stuck.resume()
+    try:
+        assert not psutil.wait_procs([waiting], 60)[1]
+    finally:
+        stuck.resume()
     assert f"Rank 0 waited 12 s for another in step {len(lines(out)) + 1}" in finish(process, status=1)
 
 

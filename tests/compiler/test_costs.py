@@ -43,15 +43,15 @@ def test_a_collective_that_dtensor_inserts_is_listed_with_its_operator(tmp_path)
     ).items()
 
 
-@pytest.mark.parametrize("remat", ["none", "full"])
-def test_the_models_flops_are_torchs_count_with_causal_attention_halved(tmp_path, remat):
-    outline = Outline(spec_with(tmp_path, f"train.remat={remat}"))
-    model, tokens = outline.architecture.model, torch.zeros(8, 160, dtype=torch.int64)
+@pytest.mark.parametrize(("remat", "length"), [("none", 64), ("full", 160), ("none", 300)])
+def test_the_models_flops_are_torchs_count_with_causal_attention_halved(tmp_path, remat, length):
+    outline = Outline(spec_with(tmp_path, f"train.remat={remat}", f"data.seq_len={length}"))
+    model, tokens = outline.architecture.model, torch.zeros(8, length, dtype=torch.int64)
     with FlopCounterMode(display=False) as counter:
         model.apply(ft.tree.map(torch.Tensor.requires_grad_, model.init()), {"tokens": tokens, "targets": tokens})[
             0
         ].backward()
-    products, attention = counter.get_flop_counts()["Global"][torch.ops.aten.mm], 4 * 12 * 8 * 160 * 160 * 128 / 2
+    products, attention = counter.get_flop_counts()["Global"][torch.ops.aten.mm], 4 * 12 * 8 * length**2 * 128 / 2
     plan = outline.architecture.plan(ft.Mesh(), "cpu")
     assert outline.estimator(plan, outline.optimizer).flops == pytest.approx(products + attention)
 

@@ -65,10 +65,13 @@ def test_decay_touches_just_the_matrices_and_embeddings(family):
     )
 
 
-def test_a_users_transform_sees_whole_tensors_on_any_mesh():
-    case = LayerwiseCase(mesh={"fsdp": 2, "tp": 2, "pp": 2}, settings={"tie": True})
+@pytest.mark.parametrize(
+    "mesh", [{"fsdp": 2, "pp": 2}, pytest.param({"fsdp": 2, "tp": 2, "pp": 2}, marks=pytest.mark.thorough)]
+)
+def test_a_users_transform_sees_whole_tensors_on_any_mesh(mesh):
+    case = LayerwiseCase(mesh=mesh, settings={"tie": True})
     expected = case.by_hand()
-    for _, weights in on_ranks(8, train, case):
+    for _, weights in on_ranks(ft.Mesh(**mesh).size, train, case):
         for path, weight in weights.items():
             np.testing.assert_allclose(weight, expected[path], atol=1e-4)
 

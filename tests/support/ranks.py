@@ -8,6 +8,7 @@ import tempfile
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from signal import SIGCONT, SIGSTOP
 
 import psutil
 import torch
@@ -21,6 +22,7 @@ def _serve(rank, size, store, jobs):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     gc.freeze()
+    gc.set_threshold(50_000)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=300), size, rank)
     while job := jobs.recv():
         fn, args, kwargs = job
@@ -43,12 +45,16 @@ class _Pool:
             self.processes.append(process)
         atexit.register(self.close)
 
+    def signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
+
     def close(self):
         for process in self.processes:
             process.kill()
 
 
-_pools, _MOST_THREADS = {}, 70
+_pools, _MOST_THREADS = {}, 120
 
 
 def on_ranks(size, fn, *args, **kwargs):
@@ -56,6 +62,7 @@ def on_ranks(size, fn, *args, **kwargs):
     if size == 1:
         return [fn(*args, **kwargs)]
     pool = _pools.pop(size, None) or _Pool(size)
+    pool.signal(SIGCONT)
     for pipe in pool.pipes:
         pipe.send((fn, args, kwargs))
     results = {}
@@ -73,5 +80,6 @@ def on_ranks(size, fn, *args, **kwargs):
     if psutil.Process(pool.processes[0].pid).num_threads() > _MOST_THREADS:
         pool.close()
     else:
+        pool.signal(SIGSTOP)
         _pools[size] = pool
     return [results[pipe] for pipe in pool.pipes]

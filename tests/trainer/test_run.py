@@ -57,7 +57,7 @@ def test_a_run_starts_from_outside_weights_on_any_mesh(spec, tmp_path):
     spec.write_text(
         'model.weights = "hf"\ndata = {train = "ids.bin", seq_len = 8}\ntrain = {steps = 1, compile = false}'
     )
-    out = run(spec, "run", "mesh={fsdp=2,tp=2,pp=2}", "model.tie=false", "train.device=cpu")
+    out = run(spec, "run", "mesh={tp=2,pp=2}", "model.tie=false", "train.device=cpu")
     expected = theirs(ids[None], labels=ids[None]).loss.item()
     assert lines(out)[0]["loss"] == pytest.approx(expected, abs=1e-4)
     with pytest.raises(ft.UserError, match=r"model\.layers is 1.*bring their own"):

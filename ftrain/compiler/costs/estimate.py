@@ -42,9 +42,9 @@ class Estimate:
 
     @property
     def flops(self) -> float:
-        """The whole step's, over all ranks, without what is recomputed."""
+        """The whole step's, over all ranks, without what is recomputed or masked."""
         graphs = (graph for cost in self.costs for graph in (cost.forward, cost.backward))
-        own = sum(graph.flops + graph.attention_flops - graph.redone_flops for graph in graphs)
+        own = sum(graph.flops + graph.attention_flops - graph.surplus_flops for graph in graphs)
         return own * self.microbatches * self.plan.mesh.size / self.plan.mesh.pp
 
     def timing(self, hardware: Hardware) -> Timing:

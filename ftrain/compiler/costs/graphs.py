@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ftrain.compiler.graph import CAUSE, REDONE, Graph, group_of, is_collective, is_view, producer, value
-from ftrain.compiler.kernels.attention import attention_backward, attention_forward, attention_workspace
+from ftrain.compiler.graph import CAUSE, REDONE, USEFUL, Graph, group_of, is_collective, is_view, producer, value
+from ftrain.compiler.kernels.attention import attention_backward, attention_forward, attention_workspace, keys_seen
 from ftrain.compiler.kernels.collectives import Group, Wire, gather_wire
 from ftrain.compiler.kernels.head import HeadOptions, head_gradients, head_losses, head_pass_
 from ftrain.compiler.kernels.swapping import by_swaps, swaps_wire
@@ -38,7 +38,7 @@ class Collective(NamedTuple):
 class GraphCost:
     flops: float = 0
     attention_flops: float = 0
-    redone_flops: float = 0
+    surplus_flops: float = 0
     """The part of those two that repeats the forward pass."""
     traffic: int = 0
     """Bytes that work other than products reads and writes."""
@@ -106,18 +106,18 @@ def _add_work(
     elif node.target in (attention_forward, attention_backward):
         q, k = shapes[node.target is attention_backward :][:2]
         # Its backward pass makes the scores again.
-        attention = (4 if node.target is attention_forward else 10) * prod(q) * _keys_seen(k[2], *node.args[-2:])
-        cost.redone_flops += attention / 5 * (node.target is attention_backward)
+        attention = (4 if node.target is attention_forward else 10) * prod(q) * keys_seen(k[2], *node.args[-2:])
+        cost.surplus_flops += attention / 5 * (node.target is attention_backward)
         workspace += attention_workspace(q, k[2]) * (1 + (node.target is attention_backward))
     elif name.startswith("sparse_attention"):
         q, k = shapes["backward" in name :][:2]
         # Its backward pass repeats the forward one, and then makes the scores again.
-        attention = (14 if "backward" in name else 4) * prod(q) * _keys_seen(k[1], *node.args[-2:])
-        cost.redone_flops += attention * 6 / 14 * ("backward" in name)
+        attention = (14 if "backward" in name else 4) * prod(q) * keys_seen(k[1], *node.args[-2:])
+        cost.surplus_flops += attention * 6 / 14 * ("backward" in name)
     elif "scaled_dot_product" in name and "attention" in name:
         q, k = shapes["backward" in name :][:2]
-        attention = (10 if "backward" in name else 4) * prod(q) * _keys_seen(k[2], any(a is True for a in node.args), 0)
-        cost.redone_flops += attention / 5 * ("backward" in name)
+        attention = (10 if "backward" in name else 4) * prod(q) * keys_seen(k[2], any(a is True for a in node.args), 0)
+        cost.surplus_flops += attention / 5 * ("backward" in name)
     elif name.endswith("mm") or name == "add_product_":
         a, b = shapes[name in ("addmm", "baddbmm", "add_product_") :][:2]
         flops = 2 * prod(a) * b[-1]
@@ -130,7 +130,7 @@ def _add_work(
         cost.traffic += sum(min(_bytes(each), _bytes(owner[each]) or _bytes(each)) for each in read)
         cost.traffic += _bytes(node) * (node not in virtual)
     cost.flops, cost.attention_flops = cost.flops + flops, cost.attention_flops + attention
-    cost.redone_flops += (flops + attention) * bool(node.meta.get(REDONE))
+    cost.surplus_flops += (flops + attention) * (1 if node.meta.get(REDONE) else 1 - node.meta.get(USEFUL, 1))
     return workspace
 
 
@@ -146,11 +146,6 @@ def _head(cost: GraphCost, node: fx.Node, results: int) -> tuple[float, int]:
     cost.traffic += 3 * logits * x.itemsize * (options.tile * options.rows > 1 << 22)
     products = 1 if node.target is head_losses else 2 + bool(node.args[-1])
     return 2.0 * products * logits * x.shape[1], results + chunks[0] * (len(head) + 4 * x.shape[1]) * x.itemsize
-
-
-def _keys_seen(length: int, causal: object, window: object) -> float:
-    reach = min(length, window) if isinstance(window, int) and window else length
-    return reach * (1 - reach / (2 * length)) if causal else length
 
 
 def _name(node: fx.Node) -> str:

@@ -1,7 +1,7 @@
 """Attention for CPUs, from batched products over blocks of queries.
 
 torch's fused CPU kernel multiplies one head at a time and skips little of what is masked; this is about
-twice as fast. The backward pass makes each block's scores again.
+twice as fast. For long rows, the backward pass makes each block's scores again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +12,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ftrain.compiler.graph import USEFUL, noting
 from ftrain.compiler.kernels.registry import operator
 from ftrain.core.torch_internals import softmax_backward
 from ftrain.nn.attention import query_blocks, visible
@@ -25,6 +26,12 @@ _BLOCK, _SHORT = 128, 256
 @lru_cache(maxsize=16)
 def _future(size: int) -> Tensor:
     return torch.full((size, size), -torch.inf).triu(1)[:, None]
+
+
+def keys_seen(length: int, causal: object, window: object) -> float:
+    """By a query, on average."""
+    reach = min(length, window) if isinstance(window, int) and window else length
+    return reach * (1 - reach / (2 * length)) if causal else length
 
 
 def attention_workspace(q: Sequence[int], length: int) -> int:
@@ -136,6 +143,23 @@ class _Attention(torch.autograd.Function):
         return None, *ctx.kernel.backward(dy.contiguous(), *ctx.saved_tensors, *ctx.rest), *[None] * len(ctx.rest)
 
 
+class _MaskedProduct(torch.autograd.Function):
+    """`a @ b`, of which only a share counts as the model's work, in either pass."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, share: float) -> Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.share = share
+        with noting(USEFUL, share):
+            return a @ b
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
+        a, b = ctx.saved_tensors
+        with noting(USEFUL, ctx.share):
+            return dy @ b.mT, a.mT @ dy, None
+
+
 def _written_out(
     q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None, documents: Tensor | None
 ) -> Tensor:
@@ -145,8 +169,10 @@ def _written_out(
         mask = torch.where(visible(block, seen, causal, window, documents, q.device), 0.0, -torch.inf)
         # This makes Inductor keep the mask, which it would otherwise work out again for each head.
         mask = mask.as_strided(mask.shape, mask.stride())
-        scores = (queries.contiguous().flatten(2, 3) @ keys.mT).unflatten(2, queries.shape[2:4]) + mask.unsqueeze(-2)
-        parts.append((scores.softmax(-1).flatten(2, 3) @ values).unflatten(2, queries.shape[2:4]))
+        rows, share = queries.shape[2:4], keys_seen(k.shape[2], causal, window) / len(seen)
+        scores = _MaskedProduct.apply(queries.contiguous().flatten(2, 3), keys.mT, share).unflatten(2, rows)
+        weights = (scores + mask.unsqueeze(-2)).softmax(-1).flatten(2, 3)
+        parts.append(_MaskedProduct.apply(weights, values, share).unflatten(2, rows))
     return torch.cat(parts, 2)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ftrain.core.torch_internals import collectives, process_group
+from ftrain.core.torch_internals import collectives, cpu_timeout, process_group
 
 Finish = Callable[[], Tensor]
 
@@ -102,6 +102,6 @@ def _start_swaps(
 
     def wait() -> None:
         while works:
-            works.pop().wait()
+            works.pop().wait(cpu_timeout(ranks))
 
     return own, wait
