@@ -47,7 +47,7 @@ class Cell:
 
     @property
     def is_large(self) -> bool:
-        return self.ranks * self.width * (2 * self.vocab + 12 * self.width * self.layers) > 1.5e8
+        return self.ranks * self.width * (2 * self.vocab + 12 * self.width * self.layers) > 2e8
 
     def __str__(self) -> str:
         layout = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items()) or "one rank"

@@ -77,12 +77,12 @@ class Contender:
         return self.finish()
 
     def tune(self, choices):
-        """Keeps the faster of the product settings, and returns its seconds a step."""
+        """Keeps the faster of the product settings. Its step is this contender's first to count."""
         timed = {}
         for self.products in choices:
-            timed[self.products] = min(self.time(1 if timed else 2))
+            timed[self.products] = min(self.time(2 if len(choices) > 1 else 1))
         self.products = min(timed, key=timed.get)
-        return timed[self.products]
+        self.seconds = [timed[self.products]]
 
     def close(self):
         for rank in self.ranks:
@@ -107,11 +107,10 @@ def measure(cell, names, options):
                 each.finish()
             # Where ftrain switches to oneDNN, a peer does too, unless its attention suffers more than it gains.
             switches = options.device == "cpu" and not options.plain and onednn_is_faster_and_exact()
-            each_step = [
-                each.tune(["bf16", "ieee"] if switches and each.name in PEERS else ["ieee"]) for each in contenders
-            ]
-            steps = [max(1, round(options.seconds / seconds)) for seconds in each_step]
-            for _ in range(options.rounds):
+            for each in contenders:
+                each.tune(["bf16", "ieee"] if switches and each.name in PEERS else ["ieee"])
+            steps = [max(1, round(options.seconds / each.seconds[0])) for each in contenders]
+            for _ in range(options.rounds - 1):
                 for each, count in zip(contenders, steps, strict=True):
                     each.seconds += each.time(count)
         finally:
@@ -127,8 +126,8 @@ def parse():
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--peers-python", default=sys.executable, help="the Python of the peers' environment")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--seconds", type=float, default=0.3, help="of each contender in each round")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1.0, help="of each contender in each round")
     parser.add_argument(
         "--plain", action="store_true", help="leave the peers their default allocator, products and scheduling"
     )
