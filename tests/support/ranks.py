@@ -61,7 +61,10 @@ def on_ranks(size, fn, *args, **kwargs):
     """What `fn` returns on each of `size` ranks. `fn` must be importable, from tests/support."""
     if size == 1:
         return [fn(*args, **kwargs)]
-    pool = _pools.pop(size, None) or _Pool(size)
+    pool = _pools.pop(size, None)
+    # Stopped processes can get a hang-up when their shell ends.
+    if not pool or not all(process.is_alive() for process in pool.processes):
+        pool = _Pool(size)
     pool.signal(SIGCONT)
     for pipe in pool.pipes:
         pipe.send((fn, args, kwargs))
@@ -76,7 +79,7 @@ def on_ranks(size, fn, *args, **kwargs):
     except BaseException:
         pool.close()
         raise
-    # Each process group that a rank has ever formed keeps a thread, which wakes a hundred times a second.
+    # Each process group that a rank has ever formed keeps a thread, which wakes a hundred times a second unless stopped.
     if psutil.Process(pool.processes[0].pid).num_threads() > _MOST_THREADS:
         pool.close()
     else:
