@@ -79,7 +79,7 @@ def on_ranks(size, fn, *args, **kwargs):
     except BaseException:
         pool.close()
         raise
-    # Each process group that a rank has ever formed keeps a thread, which wakes a hundred times a second unless stopped.
+    # Each process group ever formed keeps a thread, which wakes a hundred times a second unless stopped.
     if psutil.Process(pool.processes[0].pid).num_threads() > _MOST_THREADS:
         pool.close()
     else:
