@@ -6,12 +6,12 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from ftrain.compiler.tuning import is_amd_with_avx512
 from ftrain.core.torch_internals import has_amx
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -76,10 +76,7 @@ def _products(precision: str | None) -> Iterator[None]:
 
 @cache
 def onednn_is_faster_and_exact() -> bool:
-    # The vendor decides, and not a stopwatch, so that a resumed run rounds as the first did.
-    info = Path("/proc/cpuinfo")
-    is_amd = "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
-    if not is_amd or torch.backends.cpu.get_cpu_capability() != "AVX512" or has_amx():
+    if not is_amd_with_avx512() or has_amx():
         return False
     # Should a later oneDNN take the permission, the last bits would not survive.
     x = torch.full((512, 512), 1 + 2.0**-22)

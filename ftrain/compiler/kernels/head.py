@@ -25,7 +25,7 @@ class HeadOptions(NamedTuple):
     swaps: bool
     ranks: int
     fused: bool
-    """Whether to compile the exponentials; a CPU gains nothing by it, since a tile is in cache."""
+    """Whether to compile the exponentials; a CPU gains nothing by it."""
 
 
 # With a row's target within this of 0, and its sums below the limit, fp32 holds its exponentials as they are.
