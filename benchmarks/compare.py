@@ -135,15 +135,13 @@ def parse():
 
 
 def measure_in_turns(cell, names, options):
-    """Where all would not fit in memory, some take a second turn beside ftrain, and are scaled to the first."""
-    later = [name for name in names if cell.is_large and (name.endswith("eager") or name == ALONE)]
+    """Where all would not fit in memory, some take later turns, in pairs beside ftrain, and are scaled to the first."""
+    later = [name for name in names[::-1] if cell.is_large and (name.endswith("eager") or name == ALONE)]
     found = measure(cell, [name for name in names if name not in later], options)
-    if not later:
-        return found
-    second = measure(cell, ["ours", *later], options)
-    return {
-        name: (seconds * found["ours"][0] / second["ours"][0], peak) for name, (seconds, peak) in second.items()
-    } | found
+    for first in range(0, len(later), 2):
+        turn = measure(cell, ["ours", *later[first : first + 2]], options)
+        found = {name: (took * found["ours"][0] / turn["ours"][0], peak) for name, (took, peak) in turn.items()} | found
+    return found
 
 
 def main():
