@@ -23,6 +23,8 @@ CAUSE, REDONE, USEFUL = "cause", "redone", "useful"
 """Keys of a node's meta: why a collective is there, that a backward graph repeats the node, and the share of a
 product that no mask hides."""
 
+_FUSED_IN = ("_to_copy", "clone", "cat", "slice_backward", "select_backward", "constant_pad_nd", "embedding", "expand")
+
 Source = tuple[str, Any]
 """Where an argument is found when a graph runs: a group of tensors, and an index or key into it."""
 
@@ -227,6 +229,14 @@ def producer(node: fx.Node) -> fx.Node:
 def is_view(node: fx.Node) -> bool:
     target = producer(node).target
     return getattr(target, "is_view", False) or "unsafe_view" in str(target)
+
+
+def name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name_of(node) in _FUSED_IN
 
 
 def is_collective(node: fx.Node) -> bool:

@@ -131,9 +131,10 @@ class Lowering(TorchFunctionMode):
             numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, WHOLE))
             k, v = self._whole_row(k), self._whole_row(v)
             tuning, rest = self.plan.tuning, (causal, window, numbers)
-            if tuning.own_attention and q.dtype == torch.float32:
+            is_masked = needs_mask(spans, k.shape[1], *rest)
+            if tuning.own_attention and q.dtype == torch.float32 and (is_masked or tuning.slow_fused_attention):
                 return attend_in_blocks(q, k, v, spans, *rest)
-            is_sparse = tuning.sparse_attention and self.site.compiled and needs_mask(spans, k.shape[1], *rest)
+            is_sparse = tuning.sparse_attention and self.site.compiled and is_masked
             with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
                 return (attend_sparsely if is_sparse and suits_flex(q, k, v) else attend)(q, k, v, spans, *rest)
 

@@ -4,7 +4,17 @@ from collections.abc import Container, Sequence
 
 from torch import Tensor, fx
 
-from ftrain.compiler.graph import arrives_by, group_of, is_collective, is_view, producer, value
+from ftrain.compiler.graph import (
+    ancestors,
+    arrives_by,
+    group_of,
+    is_collective,
+    is_elementwise,
+    is_view,
+    name_of,
+    producer,
+    value,
+)
 
 _PRODUCTS = ("product", "attention", "convolution", "head_")
 
@@ -13,8 +23,9 @@ def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str
     """`forward` is in order, and `activations` are its inputs that are no weights.
 
     "selective" keeps what products, collectives and reductions return, and "none" also what products
-    take, so that only elementwise work is redone. What comes from weights alone (a cast), from positions
-    alone (a mask) or from other cp ranks (the keys of the whole row) is never kept.
+    take, so that only elementwise work is redone. It leaves out the wide activation of a feed-forward layer,
+    whose gradient reads the same values anyway. What comes from weights alone (a cast), from positions alone
+    (a mask) or from other cp ranks (the keys of the whole row) is never kept.
     """
     if remat == "full":
         return set()
@@ -35,12 +46,16 @@ def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str
             own.add(node)
             if not is_view(node) and 0 < 2 * _numel(node) <= max(map(_numel, inputs)):
                 results.add(node)
-    chosen = results | (operands & own) if remat == "none" else results
-    return {node for node in chosen if isinstance(value(node), Tensor)}
+    taken, widest = set(), max((_numel(node) for node in own if node in activations), default=0)
+    for node in operands & own if remat == "none" else ():
+        between = set(ancestors([node], stop=results.__contains__)) & own - results
+        if _numel(node) <= widest or not all(is_view(each) or is_elementwise(each) for each in between):
+            taken.add(node)
+    return {node for node in results | taken if isinstance(value(node), Tensor)}
 
 
 def _is_product(node: fx.Node) -> bool:
-    name = getattr(node.target, "__name__", "").partition(".")[0]
+    name = name_of(node)
     return name.endswith("mm") or any(word in name for word in _PRODUCTS)
 
 

@@ -26,7 +26,9 @@ class Tuning:
     swaps: bool = False
     """Build collectives from sends and receives, which gloo runs several times as fast as its own."""
     own_attention: bool = False
-    """Attend with batched products in fp32, instead of torch's fused kernel."""
+    """Where a mask is needed, attend with batched products in fp32, instead of torch's fused kernel."""
+    slow_fused_attention: bool = False
+    """Do so without a mask, too."""
     sparse_attention: bool = False
     """Where a mask is needed and the step is compiled, attend with FlexAttention."""
 
@@ -58,4 +60,6 @@ def tuning_for(device: str) -> Tuning:
         own_loops=True,
         swaps=True,
         own_attention=True,
+        # The fused kernel multiplies one head at a time, which suits MKL alone.
+        slow_fused_attention=is_amd_with_avx512(),
     )

@@ -1,5 +1,7 @@
 """What the traced graphs hold and do, read off the graphs themselves."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from ftrain.compiler.graph import value
 from ftrain.compiler.lowering import Site
 from ftrain.compiler.pieces import Value, trace_pieces
 from ftrain.compiler.plan import make_plan
+from ftrain.compiler.tuning import tuning_for
 
 
 def graphs(model, rows=2, length=64, names=("tokens", "targets"), microbatches=1, **options):
@@ -29,6 +32,22 @@ def test_each_remat_keeps_less_and_only_full_redoes_products():
     kept = [sum(value(n).numel() for n in b.backward.nodes.nodes if n.name.startswith("saved")) for b in blocks]
     assert kept[0] > kept[1] > kept[2] == 0
     assert [products(block.backward) for block in blocks] == [14, 14, 20]
+
+
+@pytest.mark.parametrize(("family", "products_in"), [("llama", 2), ("gpt2", 1)])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_feed_forward_layer_keeps_its_first_products_and_not_its_activation(family, products_in, precision):
+    block = graphs(ft.models.preset(family, layers=1, width=64, heads=4, ffn=328), precision=precision)[1]
+    saved = [value(node) for node in block.backward.nodes.nodes if node.name.startswith("saved")]
+    assert sum(328 in x.shape for x in saved) == products_in
+
+
+@pytest.mark.parametrize(("is_slow", "window", "is_fused"), [(False, 600, True), (False, 9, False), (True, 600, False)])
+def test_a_cpu_uses_the_fused_attention_where_it_is_fast_and_needs_no_mask(is_slow, window, is_fused):
+    tuning = replace(tuning_for("cpu"), slow_fused_attention=is_slow)
+    block = graphs(ft.models.llama(layers=1, window=window), length=512, tuning=tuning)[1]
+    (kernel,) = [str(node.target) for node in block.forward.nodes.nodes if "attention" in str(node.target)]
+    assert ("scaled_dot_product" in kernel) == is_fused
 
 
 def test_equal_blocks_share_their_graphs():

@@ -10,7 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ftrain.compiler.graph import CAUSE, REDONE, USEFUL, Graph, group_of, is_collective, is_view, producer, value
+from ftrain.compiler.graph import (
+    CAUSE,
+    REDONE,
+    USEFUL,
+    Graph,
+    group_of,
+    is_collective,
+    is_elementwise,
+    is_view,
+    name_of,
+    producer,
+    value,
+)
 from ftrain.compiler.kernels.attention import attention_backward, attention_forward, attention_workspace, keys_seen
 from ftrain.compiler.kernels.collectives import Group, Wire, gather_wire
 from ftrain.compiler.kernels.head import HeadOptions, head_gradients, head_losses, head_pass_
@@ -22,7 +34,6 @@ _NAMES = {
     "all_gather_into_tensor": "all_gather",
     "reduce_scatter_tensor": "reduce_scatter",
 }
-_FUSED_IN = ("_to_copy", "clone", "cat", "slice_backward", "select_backward", "constant_pad_nd", "embedding", "expand")
 _REDUCTIONS = ("sum", "mean", "amax", "_softmax", "_softmax_backward_data", "copy_")
 
 
@@ -61,7 +72,7 @@ def graph_cost(graph: Graph, axes: Mapping[str, str], fused: bool) -> GraphCost:
     for node in nodes:
         for source in node.all_input_nodes if owner.get(node, node) is node or _writes_in_place(node) else ():
             readers[owner[source]].append(node)
-    virtual = {n for n in nodes if fused and _is_elementwise(n) and all(map(_absorbs, readers[n]))}
+    virtual = {n for n in nodes if fused and is_elementwise(n) and all(map(_absorbs, readers[n]))}
     # A fused value is made where it is used, so what it is made from lives until then.
     order = {node: index for index, node in enumerate(nodes)}
     last: dict[fx.Node, int] = {}
@@ -91,7 +102,7 @@ def _add_work(
     cost: GraphCost, node: fx.Node, axes: Mapping[str, str], virtual: set[fx.Node], owner: Mapping[fx.Node, fx.Node]
 ) -> int:
     """Returns the bytes that `node` needs while it runs, its several results among them."""
-    name, cause = _name(node), node.meta.get(CAUSE, "DTensor, unasked")
+    name, cause = name_of(node), node.meta.get(CAUSE, "DTensor, unasked")
     shapes = [value(each).shape for each in node.args if isinstance(each, fx.Node) and isinstance(value(each), Tensor)]
     workspace = sum(_bytes(user) for user in node.users if user.target is operator.getitem)
     flops = attention = 0.0
@@ -148,10 +159,6 @@ def _head(cost: GraphCost, node: fx.Node, results: int) -> tuple[float, int]:
     return 2.0 * products * logits * x.shape[1], results + chunks[0] * (len(head) + 4 * x.shape[1]) * x.itemsize
 
 
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", "").partition(".")[0]
-
-
 def _bytes(node: fx.Node) -> int:
     return value(node).numel() * value(node).itemsize if isinstance(value(node), Tensor) else 0
 
@@ -160,9 +167,5 @@ def _writes_in_place(node: fx.Node) -> bool:
     return mutates(node.target) and node.target is not head_pass_
 
 
-def _is_elementwise(node: fx.Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or _name(node) in _FUSED_IN
-
-
 def _absorbs(node: fx.Node) -> bool:
-    return _is_elementwise(node) or _name(node) in _REDUCTIONS
+    return is_elementwise(node) or name_of(node) in _REDUCTIONS

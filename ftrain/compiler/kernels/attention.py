@@ -1,7 +1,7 @@
 """Attention for CPUs, from batched products over blocks of queries.
 
-torch's fused CPU kernel multiplies one head at a time and skips little of what is masked; this is about
-twice as fast. For long rows, the backward pass makes each block's scores again.
+torch's fused CPU kernel multiplies one head at a time and skips little of what is masked.
+For long rows, the backward pass makes each block's scores again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
