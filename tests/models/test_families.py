@@ -42,7 +42,8 @@ def test_impossible_sizes_are_refused(settings, message):
         ft.models.llama(**settings)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.thorough), 2])
+@pytest.mark.thorough
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_pretrained_gpt2_gives_the_losses_that_llm_c_publishes(ranks):
     data = shared_file("llmc_gpt2_losses.json")
     found = on_ranks(ranks, on_each_rank.llmc_losses, hub_model("openai-community/gpt2"), data, {"fsdp": ranks})
