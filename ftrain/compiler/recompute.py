@@ -22,10 +22,10 @@ _PRODUCTS = ("product", "attention", "convolution", "head_")
 def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str, cp_group: str) -> set[fx.Node]:
     """`forward` is in order, and `activations` are its inputs that are no weights.
 
-    "selective" keeps what products, collectives and reductions return, and "none" also what products
-    take, so that only elementwise work is redone. It leaves out the wide activation of a feed-forward layer,
-    whose gradient reads the same values anyway. What comes from weights alone (a cast), from positions alone
-    (a mask) or from other cp ranks (the keys of the whole row) is never kept.
+    "selective" keeps what products, collectives and reductions return, but for attention's scores. "none" keeps
+    those too, and what products take, so that only elementwise work is redone. It leaves out the wide activation
+    of a feed-forward layer, whose gradient reads the same values anyway. What comes from weights alone (a cast),
+    from positions alone (a mask) or from other cp ranks (the keys of the whole row) is never kept.
     """
     if remat == "full":
         return set()
@@ -37,7 +37,7 @@ def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str
         if collective := arrives_by(node):
             if group_of(collective) != cp_group:
                 results.add(node)
-        elif _is_product(producer(node)):
+        elif _is_product(producer(node)) and not (remat == "selective" and _is_scores(producer(node), own)):
             results.add(node)
             operands.update(map(_base, inputs))
         if node in results or node in activations:
@@ -57,6 +57,11 @@ def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str
 def _is_product(node: fx.Node) -> bool:
     name = name_of(node)
     return name.endswith("mm") or any(word in name for word in _PRODUCTS)
+
+
+def _is_scores(product: fx.Node, own: Container[fx.Node]) -> bool:
+    """Of activations alone, and larger than each."""
+    return all(each in own and _numel(each) < _numel(product) for each in product.all_input_nodes)
 
 
 def _base(node: fx.Node) -> fx.Node:

@@ -27,11 +27,22 @@ def products(graph):
     return sum(node.target is torch.ops.aten.mm.default for node in graph.nodes.nodes)
 
 
-def test_each_remat_keeps_less_and_only_full_redoes_products():
+def test_each_remat_keeps_less_and_only_full_redoes_products_with_weights():
     blocks = [graphs(ft.models.llama(layers=1), remat=remat)[1] for remat in ("none", "selective", "full")]
     kept = [sum(value(n).numel() for n in b.backward.nodes.nodes if n.name.startswith("saved")) for b in blocks]
     assert kept[0] > kept[1] > kept[2] == 0
     assert [products(block.backward) for block in blocks] == [14, 14, 20]
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_selective_keeps_the_result_of_attention_and_not_its_scores(is_slow):
+    tuning = replace(tuning_for("cpu"), slow_fused_attention=is_slow)
+    block = graphs(ft.models.llama(layers=1, width=64, heads=4), length=100, remat="selective", tuning=tuning)[1]
+    saved = [value(node) for node in block.backward.nodes.nodes if node.name.startswith("saved")]
+    assert saved and all(list(x.shape).count(100) < 2 for x in saved)
+    redone = [str(node.target) for node in block.backward.nodes.nodes if "backward" not in str(node.target)]
+    assert not any("attention" in name for name in redone)
+    assert sum("bmm" in name for name in redone) == (5 if is_slow else 0)
 
 
 @pytest.mark.parametrize(("family", "products_in"), [("llama", 2), ("gpt2", 1)])
