@@ -37,7 +37,7 @@ def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str
         if collective := arrives_by(node):
             if group_of(collective) != cp_group:
                 results.add(node)
-        elif _is_product(producer(node)) and not (remat == "selective" and _is_scores(producer(node), own)):
+        elif _is_product(producer(node)) and not (remat == "selective" and _is_scores(producer(node), activations)):
             results.add(node)
             operands.update(map(_base, inputs))
         if node in results or node in activations:
@@ -59,9 +59,12 @@ def _is_product(node: fx.Node) -> bool:
     return name.endswith("mm") or any(word in name for word in _PRODUCTS)
 
 
-def _is_scores(product: fx.Node, own: Container[fx.Node]) -> bool:
-    """Of activations alone, and larger than each."""
-    return all(each in own and _numel(each) < _numel(product) for each in product.all_input_nodes)
+def _is_scores(product: fx.Node, activations: Container[fx.Node]) -> bool:
+    """Larger than each of its operands, all of which come from activations."""
+    return all(
+        _numel(operand) < _numel(product) and any(each in activations for each in ancestors([operand]))
+        for operand in product.all_input_nodes
+    )
 
 
 def _base(node: fx.Node) -> fx.Node:

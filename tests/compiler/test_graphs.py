@@ -7,8 +7,9 @@ import torch
 
 import ftrain as ft
 from ftrain.compiler.graph import value
+from ftrain.compiler.kernels.collectives import Group
 from ftrain.compiler.lowering import Site
-from ftrain.compiler.pieces import Value, trace_pieces
+from ftrain.compiler.pieces import Value, microbatch_like, trace_pieces
 from ftrain.compiler.plan import make_plan
 from ftrain.compiler.tuning import tuning_for
 
@@ -43,6 +44,16 @@ def test_selective_keeps_the_result_of_attention_and_not_its_scores(is_slow):
     redone = [str(node.target) for node in block.backward.nodes.nodes if "backward" not in str(node.target)]
     assert not any("attention" in name for name in redone)
     assert sum("bmm" in name for name in redone) == (5 if is_slow else 0)
+
+
+def test_selective_keeps_no_scores_of_keys_from_other_ranks():
+    tuning = replace(tuning_for("cpu"), slow_fused_attention=True)
+    plan = make_plan(ft.models.llama(layers=1, width=64, heads=4), ft.Mesh(cp=2), remat="selective", tuning=tuning)
+    batch = microbatch_like(plan, dict.fromkeys(("tokens", "targets"), torch.zeros(2, 100, dtype=torch.int64)), 2)
+    block = trace_pieces(plan, Site(cp=Group("cp", 2)), batch, 1, train=True)[1]
+    saved = [value(node) for node in block.backward.nodes.nodes if node.name.startswith("saved")]
+    # Two rows of four heads, for each of the rank's two spans of 25 queries.
+    assert [tuple(x.shape) for x in saved if len(x) == 8] == [(8, 25, 16)] * 2
 
 
 @pytest.mark.parametrize(("family", "products_in"), [("llama", 2), ("gpt2", 1)])
