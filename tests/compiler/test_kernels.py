@@ -77,7 +77,7 @@ def test_the_faster_loops_equal_torchs_own(fn):
 def flex_on_a_cpu(monkeypatch):
     """Uncompiled, FlexAttention is plain operators, and only a check keeps its gradient from a CPU."""
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(sparse_attention, "_compiled_flex", lambda: sparse_attention._flex)
+    monkeypatch.setattr(sparse_attention, "_compiled", lambda fn: fn)
 
 
 @pytest.mark.parametrize(

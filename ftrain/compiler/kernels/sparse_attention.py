@@ -6,6 +6,7 @@ is public only through autograd, so the backward one repeats the forward pass.
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,33 +19,30 @@ from ftrain.nn.attention import sees
 _BLOCK, _HEAD_SIZES = 128, (16, 32, 64, 128, 256)
 
 
-def _flex(
-    q: Tensor, k: Tensor, v: Tensor, places: Tensor, documents: Tensor | None, causal: bool, window: int
-) -> Tensor:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    length = k.shape[1]
-
-    def mask(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        near = sees(places[query], key, length, causal, window)
-        return near if documents is None else near & (documents[row, places[query]] == documents[row, key])
-
-    blocks = create_block_mask(mask, None if documents is None else len(q), None, q.shape[1], length, q.device)
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return flex_attention(q, k, v, block_mask=blocks, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2).contiguous()
-
-
 @cache
-def _compiled_flex() -> Callable[..., Tensor]:
-    return torch.compile(_flex, dynamic=False)
+def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(fn, dynamic=False)
 
 
 def _sparse_attention_forward(
     q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
 ) -> Tensor:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
     places = torch.cat([torch.arange(*edges[at : at + 2], device=q.device) for at in range(0, len(edges), 2)])
+    length, own = k.shape[1], None if documents is None else documents[:, places]
+
+    def mask(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        near = sees(places[query], key, length, causal, window)
+        return near if documents is None or own is None else near & (own[row, query] == documents[row, key])
+
+    # In one graph with the attention, Inductor gives the mask strides by which the kernel misreads all rows but one.
     with as_if_called_directly():
-        return _compiled_flex()(q, k, v, places, documents, causal, window)
+        rows = None if documents is None else len(q)
+        blocks = _compiled(create_block_mask)(mask, rows, None, len(places), length, q.device)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        y = _compiled(flex_attention)(q, k, v, block_mask=blocks, enable_gqa=q.shape[1] != k.shape[1])
+    return y.transpose(1, 2).contiguous()
 
 
 def _sparse_attention_backward(
