@@ -5,7 +5,7 @@ PEERS := .venv-peers
 WORKERS ?= --numprocesses=2 --dist=loadfile
 INSTALL := -m pip install --quiet --constraint requirements.lock
 
-.PHONY: demo test test-torches lint bench bench-gpu lock
+.PHONY: demo test test-torches lint bench bench-gpu kernels lock
 
 # make demo ARGS="data.train=my_text.txt out=runs/mine"
 demo: $(VENV)/.installed
@@ -24,7 +24,7 @@ test-torch-%: .venv-torch-%/.installed
 .PRECIOUS: .venv-torch-%/.installed
 .venv-torch-%/.installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv $(@D)
-	grep -vE '^(torch|setuptools)==' requirements.lock > $(@D)/others.txt
+	grep -vE '^(torch|triton|setuptools)==' requirements.lock > $(@D)/others.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/others.txt --upgrade \
 		'$(if $(filter newest,$*),torch,torch==$*.*)' --editable '.[dev]'
 	touch $@
@@ -38,9 +38,13 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.compare --peers-python $(PEERS)/bin/python $(ARGS)
 
-# Installs nothing: PYTHON must already have ftrain's dependencies, pytest and transformers.
+# Installs nothing: PYTHON must already have ftrain's dependencies, pytest, transformers, peft and liger-kernel.
 bench-gpu:
-	PYTHON=$(PYTHON) benchmarks/gpu.sh $(ARGS)
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Needs no GPU, but torch's CUDA build.
+kernels: .venv-torch-2.11/.installed
+	.venv-torch-2.11/bin/python -m benchmarks.kernels $(ARGS)
 
 # Pins what is installed. A local version label such as +cpu would tie the lock to one kind of machine.
 lock: $(VENV)/.installed-dev

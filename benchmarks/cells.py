@@ -75,5 +75,4 @@ SUITES = {
         *on(Cell(576, 30, 49152, 4, 256, kv_heads=3, tie=True), "", "fsdp"),
     ],
     "fresh": [drawn(seed) for seed in range(100, 105)],
-    "gpu": [Cell(768, 12, 50257, 32, 1024, family="gpt2", tie=True), Cell(4096, 4, 32000, 2, 4096)],
 }

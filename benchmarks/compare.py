@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from benchmarks.cells import SUITES
-from ftrain.runtime.host import onednn_is_faster_and_exact
+from ftrain.backends.cpu.host import onednn_is_faster_and_exact
 
 PEERS = ("stock:eager", "stock:compiled", "titan:eager", "titan:compiled")
 
@@ -34,13 +34,13 @@ def same_cores(rank, threads):
 
 
 class Contender:
-    def __init__(self, name, cell, python, device, scratch, with_host_settings):
+    def __init__(self, name, cell, python, scratch, with_host_settings):
         self.name, self.seconds, self.peak, self.products = name, [], 0, "ieee"
         module, _, variant = name.partition(":")
         cell = replace(cell, mesh={}) if name == ALONE else cell
         ranks = 1 if module == "floor" else cell.ranks
         self.log = Path(scratch, f"{name}.log")
-        arguments = [module, variant, device, f"file://{scratch}/{name}", json.dumps(asdict(cell))]
+        arguments = [module, variant, f"file://{scratch}/{name}", json.dumps(asdict(cell))]
         threads = max(1, len(os.sched_getaffinity(0)) // ranks)
         shared = {"WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
         environment = SAME_ALLOCATOR if with_host_settings else {}
@@ -98,15 +98,12 @@ def measure(cell, names, options):
             for name in names:
                 is_peer = name in PEERS
                 python = options.peers_python if is_peer else sys.executable
-                contenders.append(Contender(name, cell, python, options.device, scratch, is_peer and not options.plain))
+                contenders.append(Contender(name, cell, python, scratch, is_peer and not options.plain))
                 contenders[-1].start(1)
-                # They may compile side by side, but a GPU has no room for all their activations at once.
-                if options.device != "cpu":
-                    contenders[-1].finish()
-            for each in contenders if options.device == "cpu" else ():
+            for each in contenders:
                 each.finish()
             # Where ftrain switches to oneDNN, a peer does too, unless its attention suffers more than it gains.
-            switches = options.device == "cpu" and not options.plain and onednn_is_faster_and_exact()
+            switches = not options.plain and onednn_is_faster_and_exact()
             for each in contenders:
                 each.tune(["bf16", "ieee"] if switches and each.name in PEERS else ["ieee"])
             steps = [max(1, round(options.seconds / each.seconds[0])) for each in contenders]
@@ -125,7 +122,6 @@ def parse():
     parser.add_argument("--cells", type=int, nargs="+", help="only these, counted from 0")
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--peers-python", default=sys.executable, help="the Python of the peers' environment")
-    parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.0, help="of each contender in each round")
     parser.add_argument(

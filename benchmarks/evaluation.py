@@ -9,7 +9,7 @@ import torch
 from benchmarks.cells import Cell
 from benchmarks.contenders import floor, ours, stock
 from benchmarks.turns import median_seconds
-from ftrain.runtime.host import fastest_products
+from ftrain.backends.cpu.host import fastest_products
 
 CELLS = [Cell(128, 4, 259, 16, 128), Cell(768, 12, 50257, 4, 256, family="gpt2", tie=True)]
 
@@ -18,12 +18,12 @@ def contenders(cell):
     tokens, targets = torch.randint(cell.vocab, (2, cell.rows, cell.length))
     found = {}
     for variant in ("eager", "compiled"):
-        init, step = ours.compiled(cell, "cpu", compile=variant == "compiled")
+        init, step = ours.compiled(cell, compile=variant == "compiled")
         found[f"ftrain, {variant}"] = partial(step.evaluate, init(), {"tokens": tokens, "targets": targets})
-        whole, _, loss = stock.model_and_loss(cell, variant, "cpu")
+        whole, _, loss = stock.model_and_loss(cell, variant)
         theirs = torch.no_grad()(fastest_products()(stock.Trained(whole, loss).eval()))
         found[f"transformers, {variant}"] = partial(theirs, tokens, targets)
-    return found | {"floor": partial(floor.build(replace(cell, products=1), "", "cpu"), tokens, targets)}
+    return found | {"floor": partial(floor.build(replace(cell, products=1), ""), tokens, targets)}
 
 
 if __name__ == "__main__":

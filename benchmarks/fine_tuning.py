@@ -15,8 +15,8 @@ from benchmarks.cells import Cell
 from benchmarks.compare import SAME_ALLOCATOR
 from benchmarks.contenders import floor
 from benchmarks.turns import median_seconds
+from ftrain.backends.cpu.host import onednn_is_faster_and_exact
 from ftrain.data.mixture import real_tokens
-from ftrain.runtime.host import onednn_is_faster_and_exact
 from ftrain.trainer.job import make_job
 from ftrain.trainer.spec_file import spec_from
 
@@ -93,7 +93,7 @@ def products_alone(options):
     batches = [job.train_batch(2 * step) for step in range(options.steps)]
     tokens, targets = sum(map(real_tokens, batches)), sum(int((each["targets"] >= 0).sum()) for each in batches)
     cell = Cell(576, 30, 49152, 8, tokens // options.steps // 8, kv_heads=3, products=2, targets=targets / tokens)
-    seconds = median_seconds({"floor": partial(floor.build(cell, "", "cpu"), None, None)}, 5)["floor"]
+    seconds = median_seconds({"floor": partial(floor.build(cell, ""), None, None)}, 5)["floor"]
     return 0, [(cell.rows * cell.length, seconds)] * options.steps
 
 

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftrain as ft
 from benchmarks.turns import median_seconds
+from ftrain.backends.cpu.host import fastest_products
 from ftrain.checkpoint.importing import open_weights
 from ftrain.runtime.generation import CachedDecoder, Sampling
-from ftrain.runtime.host import fastest_products
 
 
 def compare(name, words, count, rounds):

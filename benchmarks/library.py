@@ -18,7 +18,7 @@ from torch import nn
 
 import ftrain as ft
 from benchmarks.turns import median_seconds, seconds_of
-from ftrain.runtime.host import fastest_products, return_freed_memory
+from ftrain.backends.cpu.host import fastest_products, return_freed_memory
 from ftrain.trainer import loop
 from ftrain.trainer.job import make_job
 from ftrain.trainer.spec_file import load_spec

@@ -22,7 +22,7 @@ RUN_TINY = [sys.executable, "-m", "ftrain_cli", "run", Path(__file__).parents[1]
 
 
 def stepper(cell):
-    step = ours.build(cell, "", "cpu")
+    step = ours.build(cell, "")
     rows = torch.randint(cell.vocab, (cell.rows, cell.length + 1), generator=torch.Generator().manual_seed(0))
     return lambda: step(rows[:, :-1], rows[:, 1:])
 

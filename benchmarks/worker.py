@@ -14,12 +14,12 @@ from benchmarks.cells import Cell
 
 
 def main():
-    contender, variant, device, meeting, described = sys.argv[1:]
+    contender, variant, meeting, described = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     cell, rank, ranks = Cell(**json.loads(described)), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo" if device == "cpu" else None, meeting, world_size=ranks, rank=rank)
-    step = import_module(f"benchmarks.contenders.{contender}").build(cell, variant, device)
+    dist.init_process_group("gloo", meeting, world_size=ranks, rank=rank)
+    step = import_module(f"benchmarks.contenders.{contender}").build(cell, variant)
     random = torch.Generator().manual_seed(0)
     for line in sys.stdin:
         steps, torch.backends.mkldnn.matmul.fp32_precision = line.split()
@@ -28,13 +28,8 @@ def main():
             rows = torch.randint(cell.vocab, (cell.rows, cell.length + 1), generator=random)
             started = time.perf_counter()
             loss = step(rows[:, :-1].contiguous(), rows[:, 1:].contiguous()).detach().item()
-            if device != "cpu":
-                torch.accelerator.synchronize()
             seconds.append(time.perf_counter() - started)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        if device != "cpu":
-            peak = torch.accelerator.max_memory_allocated()
-            torch.accelerator.empty_cache()
         print(json.dumps({"seconds": seconds, "loss": loss, "peak": peak}), file=answers)
 
 

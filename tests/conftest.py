@@ -1,6 +1,8 @@
 import gc
 import os
 import tempfile
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,9 @@ _cache = tempfile.TemporaryDirectory()
 os.environ.update(FTRAIN_CACHE=_cache.name, HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 # Two workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Triton reads this when it is imported.
+if find_spec("triton") and not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"
 # A full collection walks all of torch and transformers.
 gc.set_threshold(50_000)
 

@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from ftrain.compiler.costs.hardware import hardware_named
+from ftrain.backends.hardware import hardware_named
 from ftrain.trainer.spec_file import spec_from
 from tests.support import library
 from tests.support.outside import random_transformers_model
@@ -40,7 +40,7 @@ def test_a_pages_toml_is_accepted(page, tmp_path):
     for block in blocks(page, "toml"):
         if "like" in (table := tomllib.loads(block)):
             (tmp_path / "figures.toml").write_text(block)
-            assert hardware_named(str(tmp_path / "figures.toml"), 1, "cpu").name == "figures"
+            assert hardware_named(str(tmp_path / "figures.toml")).name == "figures"
         else:
             assert spec_from(least | table, ())
 

@@ -1,1 +1,1 @@
-"""Each module has `build(cell, variant, device) -> step(tokens, targets)`, for the same model and optimizer."""
+"""Each module has `build(cell, variant) -> step(tokens, targets)`, for the same model and optimizer."""

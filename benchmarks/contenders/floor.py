@@ -6,15 +6,15 @@ full square's, and run as large products of as many operations.
 
 import torch
 
-from ftrain.runtime.host import fastest_products, keep_freed_memory
+from ftrain.backends.cpu.host import fastest_products, keep_freed_memory
 
 _HEAD_TILE = 2048
 
 
-def build(cell, variant, device):
+def build(cell, variant):
     keep_freed_memory()
-    rows, dtype = cell.rows * cell.length, torch.float32 if device == "cpu" else torch.bfloat16
-    tiles = -(-cell.vocab // _HEAD_TILE) if device == "cpu" else 1
+    rows = cell.rows * cell.length
+    tiles = -(-cell.vocab // _HEAD_TILE)
     kv = cell.width * (cell.kv_heads or cell.heads) // cell.heads
     repeats = [
         (rows, cell.width, 2 * cell.layers),
@@ -27,7 +27,7 @@ def build(cell, variant, device):
     for tokens, size, count in repeats:
         shapes = (tokens, cell.width, size), (tokens, size, cell.width), (size, tokens, cell.width)
         for m, k, n in shapes[: cell.products]:
-            work += [[torch.randn(shape, dtype=dtype, device=device) for shape in ((m, k), (k, n))]] * count
+            work += [[torch.randn(shape) for shape in ((m, k), (k, n))]] * count
 
     @fastest_products()
     def multiply(tokens, targets):

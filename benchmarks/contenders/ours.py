@@ -3,16 +3,16 @@
 import ftrain as ft
 
 
-def compiled(cell, device, compile=True):
+def compiled(cell, compile=True):
     sizes = {name: getattr(cell, name) for name in ("layers", "width", "heads", "ffn", "vocab", "tie")}
     model = ft.models.preset(cell.family, **sizes, **({"kv_heads": cell.kv_heads} if cell.kv_heads else {}))
     optimizer = ft.optim.chain(ft.optim.clip_by_global_norm(1.0), ft.optim.adamw(3e-4))
-    options = {"microbatch": cell.microbatch, "remat": cell.remat, "device": device, "donate": True}
+    options = {"microbatch": cell.microbatch, "remat": cell.remat, "device": "cpu", "donate": True}
     return ft.compile(model, optimizer, mesh=ft.mesh(**cell.mesh), compile=compile, **options)
 
 
-def build(cell, variant, device):
-    init, step = compiled(cell, device)
+def build(cell, variant):
+    init, step = compiled(cell)
     state = init(seed=0)
 
     def train(tokens, targets):

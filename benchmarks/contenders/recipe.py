@@ -9,10 +9,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 
-def microbatches(cell, tokens, targets, device):
+def microbatches(cell, tokens, targets):
     """This rank's, each with whether it is the last."""
     own = (x.chunk(cell.data_ranks)[dist.get_rank() if cell.data_ranks > 1 else 0] for x in (tokens, targets))
-    parts = (x.to(device, non_blocking=True).chunk(cell.microbatches) for x in own)
+    parts = (x.chunk(cell.microbatches) for x in own)
     return [(*pair, number == cell.microbatches) for number, pair in enumerate(zip(*parts, strict=True), 1)]
 
 

@@ -57,10 +57,9 @@ def _llama(cell):
     return whole, whole.model.layers
 
 
-def model_and_loss(cell, variant, device, mesh=None):
+def model_and_loss(cell, variant, mesh=None):
     torch.manual_seed(0)
-    with torch.device(device):
-        whole, blocks = (_gpt2 if cell.family == "gpt2" else _llama)(cell)
+    whole, blocks = (_gpt2 if cell.family == "gpt2" else _llama)(cell)
     if "tp" in cell.mesh:
         (_split_gpt2 if cell.family == "gpt2" else _split_tensors)(whole, mesh)
     if variant == "compiled":
@@ -69,9 +68,9 @@ def model_and_loss(cell, variant, device, mesh=None):
     return whole, blocks, torch.compile(head_loss) if variant == "compiled" else head_loss
 
 
-def build(cell, variant, device):
-    mesh = init_device_mesh(device, (cell.ranks,)) if cell.ranks > 1 else None
-    whole, blocks, loss = model_and_loss(cell, variant, device, mesh)
+def build(cell, variant):
+    mesh = init_device_mesh("cpu", (cell.ranks,)) if cell.ranks > 1 else None
+    whole, blocks, loss = model_and_loss(cell, variant, mesh)
     if "pp" in cell.mesh:
         return _pipelined(cell, whole, loss)
     model = Trained(whole, loss)
@@ -83,10 +82,9 @@ def build(cell, variant, device):
     update = updater(model)
 
     def train(tokens, targets):
-        for inputs, wanted, is_last in microbatches(cell, tokens, targets, device):
+        for inputs, wanted, is_last in microbatches(cell, tokens, targets):
             with parallel.loss_parallel() if "tp" in cell.mesh else accumulating(model, is_last):
-                with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
-                    loss = model(inputs, wanted)
+                loss = model(inputs, wanted)
                 (loss / cell.microbatches).backward()
         update()
         return loss

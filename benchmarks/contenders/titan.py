@@ -8,9 +8,8 @@ from torchtitan.tools import utils
 from benchmarks.contenders.recipe import accumulating, microbatches, updater
 
 
-def build(cell, variant, device):
-    if device == "cpu":
-        utils.device_type, utils.device_module = "cpu", torch.cpu
+def build(cell, variant):
+    utils.device_type, utils.device_module = "cpu", torch.cpu
     from torch.distributed.fsdp import FSDPModule
     from torchtitan.components.loss import ChunkedLossWrapper
     from torchtitan.config import CompileConfig, ParallelismConfig, TrainingConfig
@@ -34,13 +33,13 @@ def build(cell, variant, device):
     llama3.parallelize_llama(
         model,
         parallel_dims=ParallelDims.from_config(parallelism, cell.ranks),
-        training=TrainingConfig(mixed_precision_param="float32" if device == "cpu" else "bfloat16"),
+        training=TrainingConfig(mixed_precision_param="float32"),
         parallelism=parallelism,
         compile_config=compiling,
         ac_config=None,
         dump_folder="",
     )
-    model.to_empty(device=device)
+    model.to_empty(device="cpu")
     with torch.no_grad():
         model.init_weights()
     for module in model.modules():
@@ -55,10 +54,10 @@ def build(cell, variant, device):
     chunked = ChunkedLossWrapper(ChunkedLossWrapper.Config(num_chunks=chunks), compile_config=compiling)
     chunked.set_lm_head(model.lm_head)
     model._skip_lm_head = True
-    update, count = updater(model), torch.tensor(float(cell.rows * cell.length), device=device)
+    update, count = updater(model), torch.tensor(float(cell.rows * cell.length))
 
     def train(tokens, targets):
-        for inputs, wanted, is_last in microbatches(cell, tokens, targets, device):
+        for inputs, wanted, is_last in microbatches(cell, tokens, targets):
             with accumulating(model, is_last):
                 loss, _ = chunked(model(inputs), wanted, count)
                 loss.backward()

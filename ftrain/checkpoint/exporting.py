@@ -29,7 +29,8 @@ def export(run: str, target: Path, format: str = "hf", base: str | None = None, 
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{target} already exists, and an export replaces nothing. Give a new or empty folder.")
     manifest, weights = read_manifest(checkpoint), read_checkpoint(checkpoint, base, code)
-    dtype = next(DTYPES[entry.dtype] for path, entry in manifest.tensors.items() if path.startswith("params."))
+    saved = (DTYPES[entry.dtype] for path, entry in manifest.tensors.items() if path.startswith("params."))
+    dtype = max(saved, key=lambda each: each.itemsize)
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:

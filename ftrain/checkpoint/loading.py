@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from upath import UPath
 
+from ftrain.backends import backend_for
 from ftrain.checkpoint.manifest import Damaged, Manifest, Shard, checksum, read_manifest
 from ftrain.checkpoint.reading import Stored, fill
 from ftrain.checkpoint.tensor_files import DTYPES, raw
@@ -79,7 +80,8 @@ def stored_tensors(folder: UPath, manifest: Manifest) -> dict[str, Stored]:
                 if not wanted.numel:
                     continue
                 target = out[wanted.within(box).slices]
-                direct = wanted == band and target.is_cpu and target.is_contiguous() and target.dtype == dtype
+                fits = backend_for(out.device.type).is_host and target.is_contiguous() and target.dtype == dtype
+                direct = fits and wanted == band
                 buffer = target if direct else torch.empty(band.sizes, dtype=dtype)
                 file.seek(shard.start + sum(band.offsets) * prod(shard.sizes[1:]) * dtype.itemsize)
                 file.readinto(raw(buffer))  # type: ignore[attr-defined]

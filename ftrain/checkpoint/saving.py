@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from upath import UPath
 
+from ftrain.backends import backend_for
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.loading import state_tensors
 from ftrain.checkpoint.manifest import (
@@ -91,7 +92,7 @@ class Saver:
         if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
             # numpy asks the kernel for huge pages, which makes even the first copy quick.
             memory = torch.from_numpy(np.empty(values.nbytes, np.uint8)).view(values.dtype).view(values.shape)
-            buffer = self._buffers[part.path] = memory if values.is_cpu else memory.pin_memory()
+            buffer = self._buffers[part.path] = backend_for(values.device.type).pinned(memory)
         return _Part(part.path, part.shape, part.box, buffer.copy_(values))
 
     def _write(

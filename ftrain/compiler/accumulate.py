@@ -4,25 +4,23 @@ import operator
 
 from torch import fx
 
-from ftrain.compiler.graph import ancestors, aten, is_view, producer, value
-from ftrain.compiler.kernels.adding import add_product_, add_rows_
-from ftrain.compiler.kernels.head import head_gradients, head_losses, head_pass_
-
-# A smaller product is cheaper to add in a fused loop than through an operator of its own.
-_LARGE = 1 << 16
+from ftrain.backends import Backend
+from ftrain.backends.adding import add_rows_
+from ftrain.backends.head import head_gradients, head_losses, head_pass_
+from ftrain.core.nodes import ancestors, aten, call, is_view, producer, value
 
 
-def add_in_place(gradient: fx.Node, total: fx.Node) -> list[fx.Node]:
+def add_in_place(backend: Backend, gradient: fx.Node, total: fx.Node) -> list[fx.Node]:
     """Nodes that add `gradient` to `total`: where it can, the operator that makes it does the adding."""
     graph, origin = gradient.graph, _origin(gradient)
     if origin.target is aten.add.Tensor and not origin.kwargs and _same_shapes(gradient, *origin.args):
         terms = [term for term in origin.args if isinstance(term, fx.Node)]
         if all(value(term).is_contiguous() for term in terms):
-            return [effect for term in terms for effect in add_in_place(term, total)]
+            return [effect for term in terms for effect in add_in_place(backend, term, total)]
     made_by = producer(origin)
     with graph.inserting_after(gradient):
-        if origin.target is aten.mm.default and _is_large_fp32(origin, total):
-            return [graph.call_function(add_product_, (total, *origin.args))]
+        if origin.target is aten.mm.default and (add_product := backend.product_adder(value(origin))):
+            return [graph.call_function(add_product, (total, *origin.args))]
         if origin.target is aten.embedding_dense_backward.default and origin.args[3:] == (-1, False):
             if _same_shapes(gradient, origin):
                 return [graph.call_function(add_rows_, (total, origin.args[1], origin.args[0]))]
@@ -34,13 +32,20 @@ def add_in_place(gradient: fx.Node, total: fx.Node) -> list[fx.Node]:
 
 
 def is_of_lookup(gradient: fx.Node) -> bool:
-    """Inductor would add an embedding's rows with atomics, in an order that differs from run to run."""
+    """Inductor would add an embedding's rows with atomics, whose order on a CPU too differs from run to run."""
     return _origin(gradient).target is aten.embedding_dense_backward.default
 
 
-def unrounded(gradient: fx.Node) -> fx.Node:
-    """Autograd rounds a gradient to its weight's dtype; one that was made in fp32 can skip the trip."""
-    origin = _origin(gradient)
+def unrounded(backend: Backend, gradient: fx.Node) -> fx.Node:
+    """Autograd rounds a gradient to its weight's dtype; one that can be made in fp32 skips the trip."""
+    origin, like = _origin(gradient), value(gradient)
+    if origin.target is aten.mm.default and (wide_product := backend.wide_product(value(origin))):
+        wide = call(wide_product, *origin.args, before=gradient, like=like.view(value(origin).shape))
+        return call(aten.view.default, wide, list(like.shape), before=gradient, like=like)
+    if origin.target is aten.sum.dim_IntList and backend.fuses and len(origin.users) == 1:
+        wide = call(origin.target, *origin.args, before=gradient, like=like.view(value(origin).shape))
+        wide.kwargs = {"dtype": like.dtype}
+        return call(aten.view.default, wide, list(like.shape), before=gradient, like=like)
     same = _same_shapes(gradient, origin) and value(origin).dtype == value(gradient).dtype
     return origin if same else gradient
 
@@ -75,7 +80,3 @@ def _sole_path(origin: fx.Node, gradient: fx.Node) -> bool:
 def _same_shapes(*nodes: object) -> bool:
     distinct = [node for node in nodes if isinstance(node, fx.Node)]
     return len(distinct) == len(nodes) and len({value(node).shape for node in distinct}) == 1
-
-
-def _is_large_fp32(product: fx.Node, total: fx.Node) -> bool:
-    return value(product).dtype == value(total).dtype and value(product).numel() >= _LARGE

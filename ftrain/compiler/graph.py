@@ -1,29 +1,21 @@
 """Tracing a function into pure operators, and cutting runnable graphs out of the trace."""
 
 import gc
-import operator
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from ftrain.compiler.kernels.swapping import by_swaps
+from ftrain.backends.operators import BLOCKING_COLLECTIVES
 from ftrain.core.errors import UserError
+from ftrain.core.nodes import REDONE, ancestors, aten, value
 from ftrain.core.torch_internals import FakeTensorMode, collectives, mutates
-
-aten = torch.ops.aten
-
-CAUSE, REDONE, USEFUL = "cause", "redone", "useful"
-"""Keys of a node's meta: why a collective is there, that a backward graph repeats the node, and the share of a
-product that no mask hides."""
-
-_FUSED_IN = ("_to_copy", "clone", "cat", "slice_backward", "select_backward", "constant_pad_nd", "embedding", "expand")
 
 Source = tuple[str, Any]
 """Where an argument is found when a graph runs: a group of tensors, and an index or key into it."""
@@ -110,7 +102,7 @@ class Trace:
                 copy(node)
         graph.output([copy(node) for node in outputs])
         # Inductor keeps only torch's own collectives in order, and ranks' graphs may differ in their shapes.
-        for earlier, later in pairwise(graph.find_nodes(op="call_function", target=by_swaps)):
+        for earlier, later in pairwise(node for node in graph.nodes if node.target in BLOCKING_COLLECTIVES):
             later.update_kwarg("after", earlier)
         return Graph(graph, self.module, tuple(sources.values()))
 
@@ -147,20 +139,6 @@ def trace(
                 "on the mesh. Use ft.nn.dropout or ft.keys with the piece's key."
             )
     return Trace(module, [node for node in nodes if node.op == "placeholder"], _flat(nodes[-1].args))
-
-
-def because(cause: str) -> AbstractContextManager[None]:
-    return noting(CAUSE, cause)
-
-
-@contextmanager
-def noting(key: str, note: object) -> Iterator[None]:
-    """While tracing: gives the nodes made in the block this note, unless they have one."""
-    mode: Any = get_proxy_mode()
-    before = next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
-    yield
-    for node in takewhile(lambda node: node is not before, reversed(mode.tracer.graph.nodes)) if mode else ():
-        node.meta.setdefault(key, note)
 
 
 @contextmanager
@@ -204,50 +182,15 @@ def _simplify(graph: fx.Graph, merge: bool) -> None:
             graph.erase_node(node)
 
 
-def ancestors(roots: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False) -> list[fx.Node]:
-    """`roots` and all that they are computed from, not looking past the nodes where `stop` holds."""
-    found: dict[fx.Node, None] = {}
-    stack = list(roots)[::-1]
-    while stack:
-        node = stack.pop()
-        if node not in found:
-            found[node] = None
-            if not stop(node):
-                stack += node.all_input_nodes[::-1]
-    return list(found)
-
-
-def value(node: fx.Node) -> Any:
-    return node.meta.get("val")
-
-
-def producer(node: fx.Node) -> fx.Node:
-    """The operator behind `node`, which may be one of its several results."""
-    return node.all_input_nodes[0] if node.target is operator.getitem else node
-
-
-def is_view(node: fx.Node) -> bool:
-    target = producer(node).target
-    return getattr(target, "is_view", False) or "unsafe_view" in str(target)
-
-
-def name_of(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", "").partition(".")[0]
-
-
-def is_elementwise(node: fx.Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name_of(node) in _FUSED_IN
-
-
 def is_collective(node: fx.Node) -> bool:
-    return node.target is by_swaps or _is_started(node)
+    return node.target in BLOCKING_COLLECTIVES or _is_started(node)
 
 
 def arrives_by(node: fx.Node) -> fx.Node | None:
     """The collective whose finished result `node` is."""
     if node.target is collectives.wait_tensor.default:
         return node.all_input_nodes[0]
-    return node if node.target is by_swaps else None
+    return node if node.target in BLOCKING_COLLECTIVES else None
 
 
 def group_of(collective: fx.Node) -> str:

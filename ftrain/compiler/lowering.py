@@ -1,40 +1,28 @@
 """Stands in for the primitives while a piece is traced, and gives each its form on this rank."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
-from ftrain.compiler.graph import because
-from ftrain.compiler.kernels import collectives
-from ftrain.compiler.kernels.attention import attend_in_blocks
-from ftrain.compiler.kernels.collectives import Group
-from ftrain.compiler.kernels.fp8 import Fp8Linear
-from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
-from ftrain.compiler.kernels.loops import FASTER_LOOPS
-from ftrain.compiler.kernels.sparse_attention import attend_sparsely, suits_flex
-from ftrain.compiler.kernels.swapping import swapping
+from ftrain.backends.collectives import Group
+from ftrain.backends.tables import Listed, Table
+from ftrain.compiler.fp8 import fp8_linear
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.rules import STORAGE
+from ftrain.compiler.stacks import Projection, Stack
 from ftrain.compiler.tensor_parallel import WHOLE, TensorParallel
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import IGNORED
-from ftrain.nn.attention import attend, needs_mask
-
-_FASTEST_FIRST = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
+from ftrain.core.nodes import because
+from ftrain.core.torch_internals import version
 
 
 @dataclass(frozen=True)
@@ -45,6 +33,8 @@ class Site:
     cp: Group | None = None
     cp_index: int = 0
     compiled: bool = False
+    has_tables: bool = True
+    """Whether the host can describe the batch to the kernels."""
 
 
 @dataclass(frozen=True)
@@ -55,29 +45,52 @@ class IdRange:
     may_be_ignored: bool
 
 
-def decompositions(plan: Plan, site: Site) -> dict[Any, Callable[..., Any]]:
-    swaps = swapping() if plan.tuning.swaps else {}
-    return swaps | (FASTER_LOOPS if plan.tuning.own_loops and site.compiled else {})
+class TableOf(NamedTuple):
+    """A table that the host must make of one of the batch's leaves, for each microbatch."""
+
+    leaf: int
+    table: Table
+
+
+class Fused(NamedTuple):
+    """A stack of projections, with its local weights and biases."""
+
+    stack: Stack
+    weights: Tensor
+    biases: Tensor | None
 
 
 class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return collectives.start_gather(x, group)()
+        return group.start_gather(x)()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         with because("the gradient of attention"):
-            return collectives.start_scatter(gradient.float(), ctx.group)(), None
+            return ctx.group.start_scatter(gradient.float())(), None
 
 
 class Lowering(TorchFunctionMode):
-    def __init__(self, plan: Plan, site: Site) -> None:
+    """It notes what the piece asks of its `batch` and `weights`: ids in range, tables, and projections."""
+
+    def __init__(
+        self, plan: Plan, site: Site, tp: TensorParallel, batch: Sequence[Tensor], weights: Sequence[Tensor],
+        fused: Sequence[Fused],
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.plan, self.site = plan, site
-        self.tp = TensorParallel(site.tp, plan.sharding.tp_axes)
-        self.lookups: list[tuple[Tensor, IdRange]] = []
+        self.plan, self.site, self.tp, self.backend = plan, site, tp, plan.backend
+        self.id_ranges: list[tuple[int, IdRange]] = []
+        self.tables: dict[TableOf, Listed] = {}
+        self.projections: list[Projection] = []
+        self._leaves = {id(x): (index, version(x)) for index, x in enumerate(batch)}
+        self._weights = {id(x): index for index, x in enumerate(weights)}
+        self._fused = {index: each for each in fused for index in each.stack.members}
+        self._products: dict[Hashable, Sequence[Tensor]] = {}
+        # Operands are told apart by their ids, which must not be reused meanwhile.
+        self._operands: list[Tensor] = []
+        self._linear = partial(fp8_linear, self.backend) if plan.precision.fp8_products else self.backend.linear
         self._rules: Mapping[Any, Callable[..., Any]] = {
             nn.constrain: self.constrain,
             nn.linear: self.linear,
@@ -102,11 +115,24 @@ class Lowering(TorchFunctionMode):
         return self.tp.constrain(nn.constrain(x, axes), axes.split())
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, inputs: int = 1) -> Tensor:
-        kernel = _fp8_linear if self.plan.precision.fp8_products else nn.linear
-        return self.tp.linear(kernel, x, weight, bias, inputs)
+        index, operand = self._weights.get(id(weight)), (id(x), version(x), weight.shape[-inputs:])
+        self._operands.append(x)
+        has_own_bias = bias is None or (id(bias) in self._weights and bias.shape == weight.shape[:-inputs])
+        if index is None or not has_own_bias or not self.tp.splits_outputs(weight, bias, inputs):
+            return self.tp.linear(self._linear, x, weight, bias, inputs)
+        self.projections.append(Projection(operand, index, self._weights.get(id(bias))))
+        if (fused := self._fused.get(index)) is None:
+            return self.tp.linear(self._linear, x, weight, bias, inputs)
+        stack, columns = fused.stack, prod(weight.shape[-inputs:])
+        if (operand, stack) not in self._products:
+            y = self._linear(self.tp.shared(x).flatten(-inputs), fused.weights.view(-1, columns), fused.biases, 1)
+            self._products[operand, stack] = y.split([size // columns for size in stack.sizes], -1)
+        at = stack.members.index(index)
+        part = self._products[operand, stack][at].unflatten(-1, stack.shapes[at][:-inputs])
+        return self.tp.projected(part, x, weight, inputs)
 
     def embedding(self, ids: Tensor, table: Tensor) -> Tensor:
-        self.lookups.append((ids, IdRange(len(table), may_be_ignored=False)))
+        self._require(ids, IdRange(len(table), may_be_ignored=False))
         # A compiled lookup would count a negative id from the end; past the end, it fails.
         return self.tp.embedding(nn.embedding, torch.where(ids < 0, len(table), ids), table)
 
@@ -129,43 +155,50 @@ class Lowering(TorchFunctionMode):
         def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             spans = self.plan.spans(q.shape[1] * self.plan.mesh.cp, self.site.cp_index)
             numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, WHOLE))
-            k, v = self._whole_row(k), self._whole_row(v)
-            tuning, rest = self.plan.tuning, (causal, window, numbers)
-            is_masked = needs_mask(spans, k.shape[1], *rest)
-            if tuning.own_attention and q.dtype == torch.float32 and (is_masked or tuning.slow_fused_attention):
-                return attend_in_blocks(q, k, v, spans, *rest)
-            is_sparse = tuning.sparse_attention and self.site.compiled and is_masked
-            with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
-                return (attend_sparsely if is_sparse and suits_flex(q, k, v) else attend)(q, k, v, spans, *rest)
+            lister = partial(self._list, documents if documents is None or documents.shape == q.shape[:2] else None)
+            return self.backend.attention(
+                q, self._whole_row(k), self._whole_row(v), spans, causal, window, numbers, lister
+            )
 
         return self.tp.attention(kernel, q, k, v)
 
     def cross_entropy(self, x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        self.lookups.append((targets, IdRange(len(head), may_be_ignored=True)))
-        tuning, ids = self.plan.tuning, self.tp.unwrap(targets, WHOLE).flatten()
-        valid = ids != IGNORED
+        self._require(targets, IdRange(len(head), may_be_ignored=True))
+        ids = self.tp.unwrap(targets, WHOLE).flatten()
+        valid, lister = ids != IGNORED, partial(self._list, targets)
 
         def kernel(x: Tensor, part: Tensor, first: int, ranks: int) -> Tensor:
-            if self.site.compiled and ranks == 1 and len(ids) * len(head) <= tuning.few_logits:
-                return nn.cross_entropy(x, part, ids)[0]
-            rows = min(
-                1 << max(1, tuning.head_logits * ranks // len(head)).bit_length() - 1, len(ids), tuning.head_rows
-            )
-            fused = self.site.compiled and self.plan.device != "cpu"
-            # Tiles of a round width keep the products aligned, whatever the size of the vocabulary.
-            tile = min(tuning.head_tile, len(part) if self.plan.device == "cpu" else len(part) // 128 * 128 or 128)
-            options = HeadOptions(rows, tile, tuning.swaps, ranks, fused)
-            group = self.site.tp.get_group().group_name if self.site.tp else ""
+            # By the whole vocabulary, since ranks with unequal parts must cut the rows alike.
+            rows = min(1 << max(1, self.backend.head_logits * ranks // len(head)).bit_length() - 1, len(ids))
+            group = Group(self.site.tp.get_group().group_name if self.site.tp else "", ranks)
             x = x.flatten(0, -2).to(part.dtype)
-            losses = HeadLosses.apply(x, part, ids - first, valid, [int(each) for each in options], group)
-            return torch.where(valid, losses, 0).sum()
+            return self.backend.cross_entropy(x, part, ids - first, valid, rows, group, lister, self.site.compiled)
 
         return self.tp.head(kernel, x, head), valid.sum()
 
     def classify(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        self.lookups.append((targets, IdRange(logits.shape[-1], may_be_ignored=True)))
+        self._require(targets, IdRange(logits.shape[-1], may_be_ignored=True))
         total, *counts = nn.classify(self.tp.local(logits, WHOLE), self.tp.unwrap(targets, WHOLE))
         return self.tp.placed(total, WHOLE, ()), *counts  # type: ignore[return-value]
+
+    def _leaf(self, x: Tensor | None) -> int | None:
+        """Its place in the batch, if it is one of the batch's tensors and still holds what the host has."""
+        index, original = self._leaves.get(id(x), (None, None))
+        return index if x is not None and version(x) == original else None
+
+    def _require(self, ids: Tensor, allowed: IdRange) -> None:
+        if (leaf := self._leaf(ids)) is not None:
+            self.id_ranges.append((leaf, allowed))
+
+    def _list(self, x: Tensor | None, table: Table) -> Listed | None:
+        """The table's tensors are placeholders here, and become inputs of the graphs."""
+        if x is None or (leaf := self._leaf(x)) is None or x.is_floating_point() or not self.site.has_tables:
+            return None
+        if (wanted := TableOf(leaf, table)) not in self.tables:
+            shape = (len(x), x.shape[1] * self.plan.mesh.cp) if table.reads_whole_rows else tuple(x.shape)
+            entries = torch.empty(table.shape(shape), dtype=table.dtype, device=x.device)
+            self.tables[wanted] = Listed(entries, torch.empty(1, dtype=torch.int64, device="cpu"))
+        return self.tables[wanted]
 
     def _whole_row(self, x: Tensor) -> Tensor:
         return whole_row(self.plan, self.site.cp, x)
@@ -181,10 +214,3 @@ def whole_row(plan: Plan, cp: Group | None, x: Tensor) -> Tensor:
         spans = plan.spans(length, index)
         parts |= dict(zip((span.start for span in spans), share.chunk(len(spans), 1), strict=True))
     return torch.cat([parts[start] for start in sorted(parts)], 1)
-
-
-def _fp8_linear(x: Tensor, weight: Tensor, inputs: int) -> Tensor:
-    columns = prod(weight.shape[-inputs:])
-    as_matrix = partial(torch.reshape, shape=(-1, columns))
-    y = Fp8Linear.apply(as_matrix(x.to(weight.dtype)), as_matrix(weight))
-    return y.reshape(*x.shape[:-inputs], *weight.shape[:-inputs])

@@ -2,21 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from math import prod
 
+import torch
+
+from ftrain.backends import Backend, backend_for
 from ftrain.compiler import stages
 from ftrain.compiler.mesh import Layout, Mesh
-from ftrain.compiler.precision import Precision, choose_precision
 from ftrain.compiler.rules import Sharding, compute_layout, require_matches
 from ftrain.compiler.schedule import Pipeline
-from ftrain.compiler.tuning import Tuning, tuning_for
 from ftrain.core import tree
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import Model
 from ftrain.core.param import Param
+from ftrain.core.precision import Precision, precision_named
 
 REMATS = ("none", "selective", "full")
 
@@ -31,6 +33,8 @@ class TensorPlan:
     owners: tuple[int, ...]
     """The pp coordinates that hold it."""
     trainable: bool
+    dtype: torch.dtype
+    """As it is stored. Nothing is added to a frozen weight, so it needs no more digits than its products take."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,8 +63,24 @@ class Plan:
     microbatch: int | None
     precision: Precision
     remat: str
-    device: str
-    tuning: Tuning
+    backend: Backend
+
+    @property
+    def device(self) -> str:
+        return self.backend.device
+
+    def traced_on_host(self) -> "Plan":
+        """The same graphs, but on CPU tensors, which can be traced without the device."""
+        return replace(self, backend=replace(self.backend, device="cpu"))
+
+    def is_copied(self, tensor: TensorPlan) -> bool:
+        """Whether compute needs a copy of it, gathered or cast."""
+        return tensor.storage != tensor.compute or tensor.dtype != self.precision.compute
+
+    def keeps_copy(self, tensor: TensorPlan) -> bool:
+        """Whether the update writes that copy, for the next step. It can where the copy is a mere cast."""
+        is_cast = self.is_copied(tensor) and tensor.optimizer == tensor.compute
+        return self.backend.fuses and is_cast and not self.reshard
 
     def split(self, rows: int) -> tuple[int, int]:
         """How each rank takes its share of a batch of `rows`: (microbatches, rows in each)."""
@@ -109,11 +129,11 @@ def make_plan(
     microbatch: int | None = None,
     precision: str = "auto",
     remat: str = "none",
-    device: str = "cpu",
-    tuning: Tuning | None = None,
+    backend: Backend | None = None,
 ) -> Plan:
     mesh, sharding, pipeline = mesh or Mesh(), sharding or Sharding(), pipeline or Pipeline()
-    tuning, numbers = tuning or tuning_for(device), choose_precision(precision, device)
+    backend = backend or backend_for("cpu")
+    numbers = precision_named(precision, backend.precision)
     if remat not in REMATS:
         raise unknown("remat", remat, REMATS)
     if microbatch is not None and microbatch < 1:
@@ -145,29 +165,29 @@ def make_plan(
         storage = sharding.storage(path, param, mesh)
         owners = tuple(sorted({stage_of[piece] % mesh.pp for piece in readers[path]}))
         optimizer, trainable = sharding.optimizer(param, storage, mesh), tree.matches(path, model.trainable)
-        tensors[path] = TensorPlan(param, storage, optimizer, tuple(readers[path]), owners, trainable)
+        dtype = numbers.storage if trainable else numbers.compute
+        tensors[path] = TensorPlan(param, storage, optimizer, tuple(readers[path]), owners, trainable, dtype)
 
     corner = mesh.coordinates(0)
     gathered_bytes = {
         path: prod(mesh.box(t.shape, t.compute, corner).sizes) * numbers.compute.itemsize for path, t in tensors.items()
     }
     # A pipeline's microbatches take turns at each stage, so resharding would gather for each of them.
-    too_large = sum(gathered_bytes.values()) > tuning.resident_bytes and mesh.pp == 1
+    too_large = sum(gathered_bytes.values()) > backend.resident_bytes and mesh.pp == 1
     return Plan(
         model=model,
         mesh=mesh,
         tensors=tensors,
         reads=reads,
         stages=cuts,
-        buckets=_buckets(tensors, stage_of, gathered_bytes, tuning.bucket_bytes),
+        buckets=_buckets(tensors, stage_of, gathered_bytes, backend.bucket_bytes),
         reshard=too_large if sharding.reshard is None else sharding.reshard,
         sharding=sharding,
         schedule=pipeline.schedule,
         microbatch=microbatch,
         precision=numbers,
         remat=remat,
-        device=device,
-        tuning=tuning,
+        backend=backend,
     )
 
 

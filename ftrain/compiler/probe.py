@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
-from ftrain.compiler.pieces import Value, loss_terms
+from ftrain.compiler.joint import Value, loss_terms
 from ftrain.compiler.plan import Plan
 from ftrain.core import keys, tree
 from ftrain.core.errors import UserError

@@ -4,28 +4,21 @@ from collections.abc import Container, Sequence
 
 from torch import Tensor, fx
 
-from ftrain.compiler.graph import (
-    ancestors,
-    arrives_by,
-    group_of,
-    is_collective,
-    is_elementwise,
-    is_view,
-    name_of,
-    producer,
-    value,
-)
+from ftrain.compiler.graph import arrives_by, group_of, is_collective
+from ftrain.core.nodes import ancestors, is_elementwise, is_view, name_of, producer, value
 
 _PRODUCTS = ("product", "attention", "convolution", "head_")
 
 
-def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str, cp_group: str) -> set[fx.Node]:
+def kept(
+    forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str, cp_group: str, redoes_wide: bool
+) -> set[fx.Node]:
     """`forward` is in order, and `activations` are its inputs that are no weights.
 
     "selective" keeps what products, collectives and reductions return, but for attention's scores. "none" keeps
-    those too, and what products take, so that only elementwise work is redone. It leaves out the wide activation
-    of a feed-forward layer, whose gradient reads the same values anyway. What comes from weights alone (a cast),
-    from positions alone (a mask) or from other cp ranks (the keys of the whole row) is never kept.
+    those too, and what products take, so that only elementwise work is redone. With `redoes_wide`, it leaves out
+    the wide activation of a feed-forward layer, whose gradient reads the same values anyway. What comes from weights
+    alone (a cast), from positions alone (a mask) or from other cp ranks (the keys of the whole row) is never kept.
     """
     if remat == "full":
         return set()
@@ -49,7 +42,11 @@ def kept(forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str
     taken, widest = set(), max((_numel(node) for node in own if node in activations), default=0)
     for node in operands & own if remat == "none" else ():
         between = set(ancestors([node], stop=results.__contains__)) & own - results
-        if _numel(node) <= widest or not all(is_view(each) or is_elementwise(each) for each in between):
+        if (
+            not redoes_wide
+            or _numel(node) <= widest
+            or not all(is_view(each) or is_elementwise(each) for each in between)
+        ):
             taken.add(node)
     return {node for node in results | taken if isinstance(value(node), Tensor)}
 

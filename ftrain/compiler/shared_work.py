@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, fx
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from ftrain.compiler.graph import Graph, because
+from ftrain.compiler.graph import Graph
 from ftrain.compiler.tensor_parallel import as_dtensor
+from ftrain.core.nodes import because
 from ftrain.optim.orthogonal import orthogonalize, orthogonalizing_flops
 
 

@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from ftrain.compiler.graph import because
 from ftrain.compiler.mesh import leaves_a_rank_empty
 from ftrain.core.box import Box
+from ftrain.core.nodes import because
 
 WHOLE, SUMMAND = Replicate(), Partial()
 
@@ -127,11 +127,22 @@ class TensorParallel:
             lies = own if isinstance(own, Shard) and own.dim < rows else WHOLE
             operand, split, bias_at = self.local(x, lies), WHOLE, (WHOLE, WHOLE if lies == WHOLE else SUMMAND)
         matrix = self.local(weight, split, split if isinstance(split, Shard) else bias_at[1], defer=True)
-        y = kernel(operand, matrix, inputs=inputs)
         if bias is not None:
-            offset = self.local(bias, bias_at[0], bias_at[1], defer=True)
-            y = y + (offset / self.size if lies == SUMMAND else offset)
-        return self.placed(y, lies, (*x.shape[:rows], *weight.shape[:outputs]))
+            bias = self.local(bias, bias_at[0], bias_at[1], defer=True)
+            bias = bias / self.size if lies == SUMMAND else bias
+        return self.placed(kernel(operand, matrix, bias, inputs), lies, (*x.shape[:rows], *weight.shape[:outputs]))
+
+    def splits_outputs(self, weight: Tensor, bias: Tensor | None, inputs: int) -> bool:
+        """Whether each rank takes all of a `linear`'s input, and makes its own outputs from what it holds."""
+        split = placement_of(weight)
+        is_by_outputs = isinstance(split, Shard) and split.dim < weight.ndim - inputs
+        return self.mesh is None or (is_by_outputs and (bias is None or placement_of(bias) == split))
+
+    def projected(self, local: Tensor, x: Tensor, weight: Tensor, inputs: int) -> Tensor:
+        """The result of such a `linear`, from this rank's part of it."""
+        split, rows = placement_of(weight), x.shape[:-inputs]
+        lies = Shard(len(rows) + split.dim) if isinstance(split, Shard) else WHOLE
+        return self.placed(local, lies, (*rows, *weight.shape[:-inputs]))
 
     def embedding(self, kernel: Callable[..., Tensor], ids: Tensor, table: Tensor) -> Tensor:
         split, shape = settled(placement_of(table)), (*ids.shape, table.shape[1])

@@ -7,6 +7,7 @@ on its own piece and on scalars, so it can run where the piece lives, and equal 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 
 import torch
@@ -15,14 +16,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
-from ftrain.compiler.graph import Graph, Source, Trace, ancestors, trace, value
-from ftrain.compiler.kernels.swapping import swapping
+from ftrain.backends import Backend
+from ftrain.compiler.graph import Graph, Source, Trace, trace
 from ftrain.compiler.mesh import Layout, Mesh, split_dim
 from ftrain.compiler.shared_work import run_sharing
 from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.core import keys, tree
 from ftrain.core.box import Box
 from ftrain.core.errors import UserError
+from ftrain.core.nodes import ancestors, value
 from ftrain.core.tree import Tree
 
 Unit = tuple[int, ...]
@@ -58,15 +60,23 @@ class TreeProgram:
     shared_outputs: Mapping[str, int]
     """For each result that every rank holds, its name among the last phase's scalars."""
 
+    @cached_property
+    def rounded_units(self) -> list[Unit]:
+        """Those that read a key for stochastic rounding."""
+        return [name for graph in self.phases[-1].units for group, name in graph.reads if group == "rounding"]
+
 
 @dataclass(frozen=True)
 class Where:
     mesh: Mesh
     place: Mapping[str, int]
-    device: str
+    backend: Backend
     device_mesh: Callable[[tuple[int, ...]], DeviceMesh | None]
     """The mesh of the ranks at these pp coordinates."""
-    swaps: bool
+
+    @property
+    def device(self) -> str:
+        return self.backend.device
 
     def box(self, slot: Slot) -> Box:
         return self.mesh.box(slot.shape, slot.layout, self.place)
@@ -229,7 +239,7 @@ class _Cutter:
                 local_work,
                 examples,
                 self.where.device,
-                swapping() if self.where.swaps else {},
+                self.where.backend.decompositions(compiled=False),
                 keep_mutation=True,
             )
             position = {node: ("", index) for index, node in enumerate(traced.inputs)}

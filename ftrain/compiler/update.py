@@ -19,16 +19,14 @@ from ftrain.optim import Transform, global_norm
 _FIRST_SCALE, _STEPS_TO_GROW = 16.0, 200
 
 
-def first_metrics(plan: Plan) -> dict[str, float]:
-    """The metrics of step 0. The counters among them carry on from step to step."""
+def first_counters(plan: Plan) -> dict[str, float]:
+    """The metrics that carry on from step to step, as they start."""
     scaling = {"loss_scale": _FIRST_SCALE, "steps_at_scale": 0.0} if plan.precision.scales_loss else {}
-    return {
-        "loss": float("nan"),
-        "grad_norm": float("nan"),
-        "skipped": 0.0,
-        "skipped_in_a_row": 0.0,
-        **scaling,
-    }
+    return {"skipped": 0.0, "skipped_in_a_row": 0.0, **scaling}
+
+
+def first_metrics(plan: Plan) -> dict[str, float]:
+    return {"loss": float("nan"), "grad_norm": float("nan"), **first_counters(plan)}
 
 
 def compile_init(plan: Plan, optimizer: Transform, where: Where) -> TreeProgram:
@@ -55,9 +53,15 @@ def _init(optimizer: Transform, given: Tree) -> Tree:
 
 
 def compile_update(
-    plan: Plan, optimizer: Transform, opt: Tree[Slot], terms: Mapping[str, tuple[int, ...]], where: Where
+    plan: Plan,
+    optimizer: Transform,
+    opt: Tree[Slot],
+    terms: Mapping[str, tuple[int, ...]],
+    where: Where,
+    writes_copies: bool,
 ) -> TreeProgram:
-    """`terms` has the shapes of the sums that the loss returns."""
+    """`terms` has the shapes of the sums that the loss returns. The copies are those that the plan keeps."""
+    kept = {path for path, tensor in plan.tensors.items() if writes_copies and plan.keeps_copy(tensor)}
 
     def update(given: Tree) -> Tree:
         totals, before = given["totals"], given["metrics"]
@@ -73,9 +77,11 @@ def compile_update(
             raise UserError("The optimizer's update must return (updates, state), with an update for each gradient.")
         if tree.flatten(following).keys() != tree.flatten(state).keys():
             raise UserError("The optimizer's update must return a state with the same paths as its init gave.")
+        _require_room(tree.flatten(state), tree.flatten(following))
+        updated = tree.map(lambda p, u: torch.where(finite, p + u, p), params, updates)
         rates = [rate for path, rate in tree.flatten(following).items() if tree.matches(path, ["lr", "*.lr"])]
         return {
-            "params": tree.map(lambda p, u: torch.where(finite, p + u, p), params, updates),
+            "params": updated,
             "opt": tree.map(lambda old, new: torch.where(finite, new, old), state, following),
             "metrics": {
                 **{name: total / count for name, total in totals.items()},
@@ -84,6 +90,7 @@ def compile_update(
                 "grad_norm": norm,
                 **_counters(before, finite),
             },
+            "copies": {path: x.to(plan.precision.compute) for path, x in tree.flatten(updated).items() if path in kept},
         }
 
     scalar = Slot((), torch.float32)
@@ -92,9 +99,20 @@ def compile_update(
         "grads": _trainable(plan),
         "opt": opt,
         "totals": {name: Slot(shape, torch.float32) for name, shape in terms.items()},
-        "metrics": dict.fromkeys(first_metrics(plan), scalar),
+        "metrics": dict.fromkeys(first_counters(plan), scalar),
     }
     return compile_treewise(update, inputs, partial(_slot_for, plan), where)
+
+
+def _require_room(state: Mapping[str, Tensor], following: Mapping[str, Tensor]) -> None:
+    """The new state is written over the old, as a checkpoint's is."""
+    for path, old in state.items():
+        new = torch.as_tensor(following[path])
+        if not torch.can_cast(new.dtype, old.dtype) or torch.broadcast_shapes(new.shape, old.shape) != old.shape:
+            raise UserError(
+                f"The optimizer's init makes {path} {old.dtype} of shape {list(old.shape)}, and its update makes it "
+                f"{new.dtype} of shape {list(new.shape)}. Make them agree."
+            )
 
 
 def _counters(before: dict[str, Tensor], finite: Tensor) -> dict[str, Tensor]:
@@ -121,7 +139,7 @@ def _like(tensor: TensorPlan, dtype: torch.dtype) -> Slot:
 def _trainable(plan: Plan) -> Tree[Slot]:
     """The parameters as the optimizer sees them: a frozen one is None."""
     return tree.map_with_path(
-        lambda path, _: _like(plan.tensors[path], plan.precision.storage) if plan.tensors[path].trainable else None,
+        lambda path, _: _like(plan.tensors[path], plan.tensors[path].dtype) if plan.tensors[path].trainable else None,
         plan.model.params,
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ from ftrain.core.tree import Tree
 
 IGNORED = -100
 """The target that carries no loss."""
+
+
+def step_seed(seed: int, step: int) -> int:
+    """The value of the key from which all of a step's dropout derives."""
+    return keys.seed_of(seed, "step", step)
 
 
 @dataclass(frozen=True)
@@ -73,12 +79,15 @@ class Model:
         """Runs the first `stop` pieces, or all, on whole tensors: the meaning that every layout keeps."""
         first = tree.leaves(batch)[0]
         rows = torch.arange(len(first), device=first.device)
-        x = None
-        for piece, key in zip(self.pieces[:stop], self.row_keys(seed, step, rows), strict=False):
+        x, step_key = None, torch.tensor(step_seed(seed, step), device=first.device)
+        # A state keeps its frozen weights in the dtype of the products, and the others wider.
+        widest = reduce(torch.promote_types, {each.dtype for each in tree.leaves(params)} or {torch.float32})
+        params = tree.map(lambda each: each.to(widest), params)
+        for piece, key in zip(self.pieces[:stop], self.row_keys(step_key, rows), strict=False):
             x = piece.fn(piece.select(params), x, batch, key)
         return x
 
-    def row_keys(self, seed: int, step: int, rows: Tensor) -> Tensor:
+    def row_keys(self, step_key: Tensor, rows: Tensor) -> Tensor:
         """[piece, row] keys for the rows with these indices in the global batch."""
         pieces = torch.arange(len(self.pieces), device=rows.device)
-        return keys.fold(keys.fold(keys.key(seed, "step", step, device=rows.device), pieces)[:, None], rows)
+        return keys.fold(keys.fold(step_key, pieces)[:, None], rows)

@@ -57,7 +57,7 @@ class Param:
     def starting_at(self, values: Tensor) -> "Param":
         return Param(values, **dict(zip(self.axes, self.shape, strict=True)))
 
-    def fill(self, shard: Tensor, box: Box, seed: int, path: str) -> None:
+    def fill(self, shard: Tensor, box: Box, seed: int, path: str, at_once: int = 1 << 16) -> None:
         """Writes the starting values of `box` into `shard`, at a cost that depends on the box alone."""
         if isinstance(self.init, Tensor):
             shard.copy_(self.init[box.slices])
@@ -66,6 +66,6 @@ class Param:
             shard.fill_(self.init)
             return
         key = keys.key(seed, "init", path, device=shard.device)
-        for band in box.bands(1 << 16 if shard.is_cpu else 1 << 24):
+        for band in box.bands(at_once):
             values = keys.signed_uniform(key, band.indices(self.shape, shard.device))
             shard[band.within(box).slices] = self.init(values)

@@ -22,12 +22,22 @@ class State(Node):
     metrics: dict[str, Tensor]
     seed: int
 
+    @property
+    def is_opened(self) -> bool:
+        """Whether anyone has read `params`."""
+        return "_opened" in vars(self)
+
     def donate(self) -> None:
         """Gives up the tensors that the next state has taken over."""
         for field in _DONATED:
-            del vars(self)[field]
+            vars(self).pop(field, None)
 
     if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> object:
+            if name == "params":
+                vars(self)["_opened"] = True
+            return super().__getattribute__(name)
 
         def __getattr__(self, name: str) -> NoReturn:
             if name in _DONATED:

@@ -1,7 +1,6 @@
 """Every private torch name that ftrain uses. A new torch release can break this file alone."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -18,8 +17,6 @@ __all__ = ["VALUE_DEPENDENT", "FakeTensorMode", "collectives", "pytree"]
 
 VALUE_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 
-_PLAIN_DISPATCH = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-
 collectives: Any = torch.ops._c10d_functional
 
 
@@ -27,16 +24,51 @@ def mutates(operator: Any) -> bool:
     return hasattr(operator, "_schema") and operator._schema.is_mutable
 
 
-@contextmanager
-def as_if_called_directly() -> Iterator[None]:
-    """A graph's first run reaches our operators with most of the dispatcher off, which autograd and Dynamo need."""
-    with torch._C._ForceDispatchKeyGuard(*_PLAIN_DISPATCH):
-        yield
+def version(x: Tensor) -> int:
+    """It grows whenever `x` is changed in place."""
+    return x._version
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    """In one launch for each pair of dtypes; in a list that mixes them, torch takes the tensors one by one."""
+    kinds: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        these = kinds.setdefault((target.dtype, source.dtype), ([], []))
+        these[0].append(target)
+        these[1].append(source)
+    for these in kinds.values():
+        torch._foreach_copy_(*these)
+
+
+def clone_each(tensors: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
+    copies = [torch.empty_like(x, dtype=dtype) for x in tensors]
+    copy_each(copies, tensors)
+    return copies
+
+
+def zero_each(tensors: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)
+
+
+def flash_forward(
+    q: Tensor, k: Tensor, v: Tensor, q_edges: Tensor, k_edges: Tensor, most_q: int, most_k: int, window: tuple[int, int]
+) -> tuple[Tensor, Tensor]:
+    """The call that torch's `varlen_attn` makes. Its gradient is public only through autograd, hence this pair."""
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, q_edges, k_edges, most_q, most_k, 0.0, window == (-1, 0), False,
+        window_size_left=window[0], window_size_right=window[1],
+    )[:2]  # fmt: skip
+
+
+def flash_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Takes dy, q, k, v, `flash_forward`'s two results, and the rest of its arguments."""
+    *given, window = arguments
+    # The state of a generator, which only dropout reads.
+    unused = torch.empty(2, dtype=torch.uint64, device=given[0].device)
+    return torch.ops.aten._flash_attention_backward(
+        *given, 0.0, window == (-1, 0), unused, unused, window_size_left=window[0], window_size_right=window[1]
+    )
 
 
 def softmax_backward(gradient: Tensor, softmax: Tensor) -> Tensor:
@@ -49,10 +81,6 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported()
-
-
-def scaled_product(a: Tensor, b: Tensor, scales: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return torch._scaled_mm(a, b, scales[0], scales[1], out_dtype=dtype)
 
 
 def process_group(name: Any) -> Any:

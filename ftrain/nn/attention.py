@@ -82,6 +82,12 @@ def query_blocks(
         )
 
 
+def keys_seen(length: int, causal: object, window: object) -> float:
+    """The mean number of keys that a query attends to, in a row of `length` that is one document."""
+    reach = min(length, window) if isinstance(window, int) and window else length
+    return reach * (1 - reach / (2 * length)) if causal else length
+
+
 def sees(query: Tensor, key: Tensor, length: int, causal: bool, window: int | None) -> Tensor:
     """By their positions alone, in a row of at most `length`."""
     return (query - key >= (0 if causal else -length)) & (query - key < (window or length))

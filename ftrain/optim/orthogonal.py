@@ -63,8 +63,17 @@ def orthogonalize(tensors: list[Tensor], rows: list[int], wanted: list[bool]) ->
 
     The compiler joins a block's calls into one, and has each rank want its share.
     """
+    return orthogonalize_in(None, tensors, rows, wanted)
+
+
+def orthogonalize_in(
+    dtype: torch.dtype | None, tensors: list[Tensor], rows: list[int], wanted: list[bool]
+) -> list[Tensor]:
+    """`orthogonalize`, iterating in `dtype` or else the tensors' own. A backend registers it with a narrower one."""
     return [
-        _newton_schulz(x.reshape(count, -1)).contiguous().view(x.shape) if is_wanted else x.new_zeros(x.shape)
+        _newton_schulz(x.reshape(count, -1), dtype or x.dtype).contiguous().view(x.shape)
+        if is_wanted
+        else x.new_zeros(x.shape)
         for x, count, is_wanted in zip(tensors, rows, wanted, strict=True)
     ]
 
@@ -77,9 +86,9 @@ def orthogonalizing_flops(numel: int, rows: int) -> int:
     return _ITERATIONS * 2 * short * (2 * numel + short**2)
 
 
-def _newton_schulz(matrix: Tensor) -> Tensor:
+def _newton_schulz(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).to(matrix.dtype if matrix.is_cpu else torch.bfloat16)
+    x = (matrix.T if tall else matrix).to(dtype)
     x = x / x.norm().clamp(min=1e-7)
     for _ in range(_ITERATIONS):
         gram = x @ x.T

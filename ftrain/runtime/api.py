@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ftrain.backends import Backend, find_backend
 from ftrain.compiler.mesh import Mesh
 from ftrain.compiler.plan import make_plan
 from ftrain.compiler.rules import Sharding
@@ -9,9 +10,9 @@ from ftrain.compiler.schedule import Pipeline
 from ftrain.core.model import Model
 from ftrain.core.state import State
 from ftrain.optim import Transform
-from ftrain.runtime.runner import Backend, choose_backend
+from ftrain.runtime.runner import Compiler, choose_compiler
 from ftrain.runtime.step import Step
-from ftrain.runtime.world import TIMEOUT_SECONDS, device_type, join, started_ranks
+from ftrain.runtime.world import TIMEOUT_SECONDS, join, started_ranks
 
 
 def mesh(*, dp: int = 1, fsdp: int = 1, tp: int = 1, cp: int = 1, pp: int = 1) -> Mesh:
@@ -29,8 +30,9 @@ def compile(
     microbatch: int | None = None,
     precision: str = "auto",
     remat: str = "none",
-    compile: bool | Backend = True,
-    device: str = "auto",
+    compile: bool | Compiler = True,
+    cuda_graphs: bool | str = "auto",
+    device: str | Backend = "auto",
     donate: bool = False,
     timeout: float = TIMEOUT_SECONDS,
 ) -> tuple[Callable[..., State], Step]:
@@ -39,7 +41,7 @@ def compile(
     The arguments mean what the spec's keys of the same names mean. With `donate`, a step reuses the old
     state's memory, and that state can no longer be read.
     """
-    kind = device_type(device)
+    backend = find_backend(device)
     plan = make_plan(
         model,
         mesh,
@@ -48,7 +50,9 @@ def compile(
         microbatch=microbatch,
         precision=precision,
         remat=remat,
-        device=kind,
+        backend=backend,
     )
-    step = Step(plan, optimizer, join(plan.mesh, kind, timeout), choose_backend(compile, kind), donate)
+    step = Step(
+        plan, optimizer, join(plan.mesh, backend, timeout), choose_compiler(compile, backend), donate, cuda_graphs
+    )
     return step.init, step

@@ -10,6 +10,8 @@ import xxhash
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ftrain.backends import Backend, find_backend
+from ftrain.backends.tables import Table
 from ftrain.compiler.lowering import IdRange
 from ftrain.compiler.mesh import AXES, Mesh
 from ftrain.compiler.plan import Plan
@@ -19,7 +21,7 @@ from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import IGNORED
 from ftrain.core.tree import Tree
-from ftrain.runtime.world import World, device_type, join, local
+from ftrain.runtime.world import World, join, local
 
 _ROWS = (("dp", "fsdp"),)
 
@@ -37,9 +39,9 @@ class Share:
         return len(self.rows) // self.microbatches
 
 
-def place(rows: Tree[Tensor], mesh: Mesh, device: str = "auto") -> Tree[Tensor]:
+def place(rows: Tree[Tensor], mesh: Mesh, device: str | Backend = "auto") -> Tree[Tensor]:
     """The global batch whose share on this rank is `rows`. Ranks with one `data_rank` give the same rows."""
-    return place_on(join(mesh, device_type(device)), rows)
+    return place_on(join(mesh, find_backend(device)), rows)
 
 
 def place_on(world: World, rows: Tree[Tensor]) -> Tree[Tensor]:
@@ -54,9 +56,9 @@ def place_on(world: World, rows: Tree[Tensor]) -> Tree[Tensor]:
     return tree.map(placed, as_tensors(rows))
 
 
-def data_rank(mesh: Mesh, device: str = "auto") -> int:
+def data_rank(mesh: Mesh, device: str | Backend = "auto") -> int:
     """Which of the `mesh.data_ranks` shares of a batch this rank reads."""
-    coordinates = join(mesh, device_type(device)).place
+    coordinates = join(mesh, find_backend(device)).place
     return coordinates["dp"] * mesh.fsdp + coordinates["fsdp"]
 
 
@@ -95,22 +97,32 @@ def take_share(plan: Plan, world: World, batch: Tree[Tensor]) -> Share:
     return Share(tree.map(share, batch), range(mine.start, mine.stop), microbatches)
 
 
-def microbatches(plan: Plan, world: World, share: Share) -> list[tuple[Tensor, ...]]:
-    """The leaves of each microbatch, on the device, with this cp rank's positions alone."""
+def own_positions(plan: Plan, world: World, share: Share) -> list[Tensor]:
+    """The share's leaves, with this cp rank's positions alone."""
 
-    def moved(x: Tensor) -> Tensor:
+    def cut(x: Tensor) -> Tensor:
         if plan.mesh.cp > 1 and x.ndim > 1:
             x = torch.cat([x[:, s.start : s.stop] for s in plan.spans(x.shape[1], world.place["cp"])], 1)
-        x = x.contiguous()
-        return (x.pin_memory() if x.is_cpu and plan.device != "cpu" else x).to(world.device, non_blocking=True)
+        return x.contiguous()
 
-    return list(zip(*(moved(x).chunk(share.microbatches) for x in tree.leaves(share.tensors)), strict=True))
+    return [cut(x) for x in tree.leaves(share.tensors)]
+
+
+def tabulate(table: Table, values: Tensor, counts: np.ndarray) -> Tensor | None:
+    """The table of each microbatch of `values`, whose `counts` it fills in; None if one of them has none."""
+    parts = values.numpy(force=True).reshape(len(counts), -1, *values.shape[1:])
+    entries = torch.empty(len(counts), *table.shape(parts.shape[1:]), dtype=table.dtype)
+    for number, (own, part) in enumerate(zip(entries.numpy(), parts, strict=True)):
+        if (count := table.fill(own, part)) is None:
+            return None
+        counts[number] = count
+    return entries
 
 
 def check_ids(batch: Tree[Tensor], ranges: Iterable[tuple[int, IdRange]]) -> None:
     named = list(tree.flatten(batch).items())
     for index, allowed in ranges:
-        path, ids = named[index][0], local(named[index][1])
+        path, ids = named[index][0], local(named[index][1]).numpy(force=True)
         wrong = ((ids < 0) | (ids >= allowed.limit)) & ((ids != IGNORED) | (not allowed.may_be_ignored))
         if wrong.any():
             raise UserError(

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ftrain.compiler.kernels.collectives import Group, start_gather, start_scatter, start_sum
+from ftrain.backends.collectives import Group
 from ftrain.compiler.routes import room
 from ftrain.core.torch_internals import copy_each
 
@@ -31,7 +31,7 @@ def gather(
     slots, size = _layout(tuple(x.shape for x in targets), tuple(dims.values()), group.size)
     stack = targets[0].new_empty(group.size, size)
     copy_each([slot.part(stack, x.shape, index * size) for slot, x in zip(slots, parts, strict=True)], parts)
-    wait = start_gather(stack[index], group, stack)
+    wait = group.start_gather(stack[index], stack)
     yield
     in_stack, in_wholes = _matching(slots, wait(), targets)
     copy_each(in_wholes, in_stack)
@@ -44,7 +44,7 @@ def scatter(wholes: dict[str, Tensor], dims: Mapping[str, int], group: Group, in
     packed = sources[0].new_empty(group.size, size)
     copy_each(*_matching(slots, packed, sources))
     del sources
-    wait = start_scatter(packed, group)
+    wait = group.start_scatter(packed)
     del packed
     yield
     summed = wait()
@@ -60,7 +60,7 @@ def add_up(tensors: dict[str, Tensor], paths: list[str], group: Group) -> Task[N
     shapes = [x.shape for x in sources]
     packed = sources[0].new_empty(size)
     copy_each([slot.part(packed, shape) for slot, shape in zip(slots, shapes, strict=True)], sources)
-    wait = start_sum(packed, group)
+    wait = group.start_sum(packed)
     del packed, sources
     yield
     summed = wait()

@@ -3,22 +3,18 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property
 from math import prod
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ftrain.compiler.kernels.collectives import start_sum
-from ftrain.compiler.lowering import IdRange
+from ftrain.compiler.lowering import TableOf
 from ftrain.compiler.pieces import PieceGraphs
-from ftrain.compiler.plan import Plan
 from ftrain.compiler.program import Backward, Forward, Gather, Instruction, Receive, Reduce, Release, Send
-from ftrain.core import tree
 from ftrain.core.torch_internals import is_profiling
+from ftrain.runtime.executable import Executable
 from ftrain.runtime.gradients import Gradients
 from ftrain.runtime.runner import Runner
 from ftrain.runtime.weights import Weights
@@ -43,42 +39,29 @@ def named_range(name: str) -> AbstractContextManager:
     return torch.profiler.record_function(name) if is_profiling() else nullcontext()
 
 
-@dataclass(frozen=True)
-class Executable:
-    """All that batches of one shape need."""
-
-    pieces: Sequence[PieceGraphs]
-    constants: Sequence[Sequence[Tensor]]
-    program: Sequence[Instruction]
-
-    @cached_property
-    def id_ranges(self) -> list[tuple[int, IdRange]]:
-        return list(dict.fromkeys(each for piece in self.pieces for each in piece.id_ranges))
-
-    @cached_property
-    def draws(self) -> bool:
-        graphs = [graph for piece in self.pieces for graph in (piece.forward, piece.backward) if graph]
-        return any(("key", 0) in graph.reads for graph in graphs)
+class Microbatch(NamedTuple):
+    leaves: Sequence[Tensor]
+    keys: Tensor | None
+    """[piece, row]"""
+    tables: Mapping[TableOf, Tensor]
+    counts: Mapping[TableOf, Tensor]
 
 
 class Execution:
     def __init__(
         self,
-        plan: Plan,
         world: World,
         run: Runner,
         executable: Executable,
-        stored: Mapping[str, Tensor],
-        microbatches: Sequence[Sequence[Tensor]],
-        keys: Tensor | None,
+        weights: Weights,
+        microbatches: Sequence[Microbatch],
         scale: Tensor | None,
         watch: Watch | None,
     ) -> None:
-        """`keys` is [piece, microbatch, row], and `scale` multiplies the loss before it is differentiated."""
-        self.plan, self.world, self.run, self.executable = plan, world, run, executable
-        self.microbatches, self.keys, self.scale, self.watch = microbatches, keys, scale, watch
-        self.weights, self.gradients = Weights(plan, world, stored), Gradients(plan, world)
-        self.terms = {name: each.shape for name, each in tree.flatten(executable.pieces[-1].outputs).items()}
+        """`scale` multiplies the loss before it is differentiated."""
+        self.plan, self.world, self.run, self.executable = executable.plan, world, run, executable
+        self.microbatches, self.scale, self.watch = microbatches, scale, watch
+        self.weights, self.gradients, self.terms = weights, Gradients(self.plan, world), executable.terms
         self._results: list[Tensor] = []
         self._edges: dict[Edge, Sequence[Tensor]] = {}
         self._saved: dict[tuple[int, int], dict[str, Sequence[Tensor]]] = {}
@@ -88,7 +71,7 @@ class Execution:
     def execute(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The sums that the loss returned over the global batch, and this rank's part of the gradients."""
         if self.watch:
-            self.watch.begin(self.executable.pieces, len(self.microbatches), len(self.microbatches[0][0]))
+            self.watch.begin(self.executable.pieces, len(self.microbatches), len(self.microbatches[0].leaves[0]))
         profiling = is_profiling()
         for instruction in self.executable.program:
             with named_range(self._name(instruction)) if profiling else nullcontext():
@@ -99,7 +82,7 @@ class Execution:
         # Every tp rank has the same loss, and only the last stage has any.
         if self._results and self.world.place["tp"] == 0:
             totals = torch.cat([x.view(-1) for x in self._results]).view(-1, len(totals)).sum(0)
-        wait = start_sum(totals, self.world.group()) if self.plan.mesh.size > 1 else lambda: totals
+        wait = self.world.group().start_sum(totals) if self.plan.mesh.size > 1 else lambda: totals
         with named_range("reduce"):
             gradients = self.gradients.finish()
         sums = zip(self.terms.items(), wait().split(sizes), strict=True)
@@ -132,13 +115,19 @@ class Execution:
             self.watch.see(edge[0], edge[2], tensors)
 
     def _environment(self, piece: int, microbatch: int) -> dict[str, Any]:
-        return {
-            "weights": self.weights.take(self.plan.reads[piece]),
-            "constants": self.executable.constants[piece],
-            "batch": self.microbatches[microbatch],
-            "key": None if self.keys is None else [self.keys[piece, microbatch]],
+        executable, own = self.executable, self.microbatches[microbatch]
+        environment: dict[str, Any] = {
+            "weights": self.weights.take(executable.stacks[piece]),
+            "constants": executable.constants[piece],
+            "batch": own.leaves,
+            "tables": own.tables,
+            "counts": own.counts,
+            "key": None if own.keys is None else [own.keys[piece]],
             "scale": [self.scale],
         }
+        if prepare := executable.pieces[piece].prepare:
+            environment["prepared"] = self.weights.prepared(piece, lambda: self.run(prepare, environment))
+        return environment
 
     def _forward(self, piece: int, microbatch: int) -> None:
         graphs = self.executable.pieces[piece]
@@ -154,7 +143,7 @@ class Execution:
             self._saved[piece, microbatch] = {"x": x, "saved": results[count:]}
 
     def _backward(self, piece: int, microbatch: int) -> None:
-        graphs, paths = self.executable.pieces[piece], self.plan.reads[piece]
+        graphs, stacks = self.executable.pieces[piece], self.executable.stacks[piece]
         last = piece == len(self.executable.pieces) - 1
         environment = self._environment(piece, microbatch)
         if last:
@@ -164,29 +153,37 @@ class Execution:
             environment["dy"] = self._take((piece + 1, microbatch, True))
         if graphs.backward is None:
             return
-        environment["totals"] = {i: self.gradients.total(paths[i], environment["weights"][i]) for i in graphs.added}
+        environment["totals"] = dict(
+            zip(graphs.added, self.gradients.totals([stacks[i] for i in graphs.added]), strict=True)
+        )
         results = list(self.run(graphs.backward, environment))
         if last:
             self._results += results[: len(self.terms)]
             del results[: len(self.terms)]
         count = len(results) - len(graphs.fresh)
         self._give((piece, microbatch, True), results[:count])
-        self.gradients.unreduced.update(zip((paths[i] for i in graphs.fresh), results[count:], strict=True))
+        for number, gradient in zip(graphs.fresh, results[count:], strict=True):
+            self.gradients.unreduced |= stacks[number].parts(gradient)
 
     def _take(self, edge: Edge) -> Sequence[Tensor]:
         self.world.wait(self._receiving.pop(edge, ()))
         return self._edges.pop(edge, ())
 
     def _send(self, edge: Edge, rank: int) -> None:
-        self._sending.append([dist.isend(x, rank) for x in self._take(edge)])
+        self._sending.append(_start(dist.isend, self._take(edge), rank))
         self._wait_for_sends(_SENDS_IN_FLIGHT)
 
     def _receive(self, edge: Edge, rank: int) -> None:
         piece, _, gradient = edge
         values = [each for each in self.executable.pieces[piece].inputs if each.differentiable or not gradient]
         self._edges[edge] = [torch.empty(v.local, dtype=v.dtype, device=self.world.device) for v in values]
-        self._receiving[edge] = [dist.irecv(x, rank) for x in self._edges[edge]]
+        self._receiving[edge] = _start(dist.irecv, self._edges[edge], rank)
 
     def _wait_for_sends(self, leaving: int) -> None:
         while len(self._sending) > leaving:
             self.world.wait(self._sending.popleft())
+
+
+def _start(transfer: Any, tensors: Sequence[Tensor], rank: int) -> list[Any]:
+    """As a batch, since NCCL would otherwise make a communicator for each pair of ranks, and torch warn of it."""
+    return dist.batch_isend_irecv([dist.P2POp(transfer, x, rank) for x in tensors]) if tensors else []

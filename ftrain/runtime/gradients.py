@@ -1,14 +1,16 @@
 """Gradients on their way from the backward pass to the optimizer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ftrain.compiler import routes
 from ftrain.compiler.plan import Plan
+from ftrain.core.torch_internals import clone_each, zero_each
 from ftrain.runtime import buckets
 from ftrain.runtime.buckets import Task
+from ftrain.runtime.weights import Stacked
 from ftrain.runtime.world import World
 
 
@@ -16,19 +18,26 @@ class Gradients:
     def __init__(self, plan: Plan, world: World) -> None:
         self.plan, self.world = plan, world
         self.unreduced: dict[str, Tensor] = {}
+        self._totals: dict[str, Tensor] = {}
         self._scattered: dict[str, Tensor] = {}
         self._reduced: dict[str, Tensor] = {}
         self._running: list[Task[None]] = []
 
-    def total(self, path: str, like: Tensor) -> Tensor:
-        """The tensor that a backward pass adds to. Made late, it takes the place of freed activations."""
-        if path not in self.unreduced:
-            self.unreduced[path] = torch.zeros(like.shape, dtype=torch.float32, device=like.device)
-        return self.unreduced[path]
+    def totals(self, stacks: Sequence[Stacked]) -> list[Tensor]:
+        """The tensors that a backward pass adds to. Made late, they take the place of freed activations."""
+        new = [each for each in stacks if each.paths[0] not in self._totals]
+        made = [torch.empty(each.stack.shape, dtype=torch.float32, device=self.world.device) for each in new]
+        zero_each(made)
+        for each, total in zip(new, made, strict=True):
+            self._totals[each.paths[0]] = total
+            self.unreduced |= each.parts(total)
+        return [self._totals[each.paths[0]] for each in stacks]
 
     def reduce(self, bucket: int, final: bool) -> None:
         """Starts a bucket, and moves the earlier ones on by one collective, in the same order on all ranks."""
         moving = routes.moving(self.plan, (path for path in self.plan.buckets[bucket] if path in self.unreduced), final)
+        for path in moving:
+            self._totals.pop(path, None)
         self._running.append(self._reduce({path: self.unreduced.pop(path) for path in moving}, final))
         self._advance()
 
@@ -57,7 +66,8 @@ class Gradients:
         for axis, whole in routes.sums(self.plan, paths):
             yield from buckets.add_up(sums, whole, self.world.group(axis))
         if (dtype := self.plan.precision.storage) != torch.float32:
-            sums |= {path: sums[path].to(dtype) for path in paths if len(tensors[path].owners) == 1}
+            untied = [path for path in paths if len(tensors[path].owners) == 1]
+            sums |= zip(untied, clone_each([sums[path] for path in untied], dtype), strict=True)
         self._reduced |= sums
 
     def _scatter(self, sums: dict[str, Tensor], rounds: Iterable[tuple[str, dict[str, int]]]) -> Task[None]:

@@ -20,7 +20,7 @@ class Parameters:
     def __init__(self, plan: Plan, world: World) -> None:
         self.plan, self.world = plan, world
         self._slots = {
-            path: Slot(tensor.shape, plan.precision.storage, tensor.storage, tensor.owners, tensor.readers)
+            path: Slot(tensor.shape, tensor.dtype, tensor.storage, tensor.owners, tensor.readers)
             for path, tensor in plan.tensors.items()
         }
         self._held = [path for path, slot in self._slots.items() if world.holds(slot)]
@@ -46,7 +46,8 @@ class Parameters:
                 dist.broadcast(values := param.init.to("cpu", copy=True).contiguous(), 0)
                 param = param.starting_at(values)
             if path not in but and path in stored:
-                param.fill(stored[path], self.world.where.box(self._slots[path]), seed, path)
+                box = self.world.where.box(self._slots[path])
+                param.fill(stored[path], box, seed, path, self.plan.backend.fill_elements)
         return params
 
     def adopted(self, params: Tree[Tensor]) -> Tree[Tensor]:
@@ -75,11 +76,11 @@ class Parameters:
             raise UserError(f"This state and this step disagree about {path}. Use the state that its own init gave.")
         return {path: local(flat[path]) for path in self._held}
 
-    def copy(self, x: Tensor, slot: Slot) -> Tensor:
-        return self.world.placed(local(x).clone(), slot)
-
-    def copied(self, params: Tree[Tensor]) -> Tree[Tensor]:
-        return tree.map_with_path(lambda path, x: self.copy(x, self._slots[path]), params)
+    def replaced(self, params: Tree[Tensor], parts: Mapping[str, Tensor]) -> Tree[Tensor]:
+        """`params`, with these local `parts` in place of theirs."""
+        return tree.map_with_path(
+            lambda path, x: self.world.placed(parts[path], self._slots[path]) if path in parts else x, params
+        )
 
     def placed_gradients(self, parts: Mapping[str, Tensor]) -> Tree[Tensor]:
         """None for what is frozen."""

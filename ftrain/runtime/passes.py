@@ -1,24 +1,49 @@
 """A batch through the model, forward and perhaps backward. Each shape of batch is traced once."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ftrain.backends.collectives import Group
+from ftrain.compiler.joint import Value
 from ftrain.compiler.lowering import Site
-from ftrain.compiler.pieces import PieceGraphs, Value, microbatch_like, trace_pieces
+from ftrain.compiler.pieces import PieceGraphs, microbatch_like, trace_pieces
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.probe import check_splittable
 from ftrain.compiler.program import program
 from ftrain.core import tree
+from ftrain.core.model import step_seed
 from ftrain.core.state import State
 from ftrain.core.tree import Tree
 from ftrain.runtime import batches
-from ftrain.runtime.executor import Executable, Execution, Watch
+from ftrain.runtime.executable import Executable
+from ftrain.runtime.executor import Execution, Microbatch, Watch
 from ftrain.runtime.runner import Runner
+from ftrain.runtime.weights import Paths, Weights
 from ftrain.runtime.world import World
+
+Sums = dict[str, Tensor]
+Inputs = dict[str, Any]
+"""Trees of tensors, by what they are for."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A batch once the host has done its part. All that differs from step to step is in `inputs` and `counts`."""
+
+    executable: Executable
+    share: batches.Share
+    inputs: Inputs
+    """The tensors that must go to the device."""
+    counts: np.ndarray
+    """[microbatch, table]"""
+    fallback: Executable | None = None
+    """What runs instead, for a batch that the tables cannot describe."""
 
 
 class Passes:
@@ -31,47 +56,79 @@ class Passes:
     @cached_property
     def site(self) -> Site:
         world = self.world
-        # It is traced as torch's own collectives, which the graph then turns into swaps.
-        cp = replace(world.group("cp"), swaps=False) if self.plan.mesh.cp > 1 else None
-        return Site(world.along("tp"), cp, world.place["cp"], compiled=self._run.backend == "inductor")
+        # It is traced as torch's own collectives, which a backend may then replace.
+        cp = Group(world.group("cp").name, self.plan.mesh.cp) if self.plan.mesh.cp > 1 else None
+        return Site(world.along("tp"), cp, world.place["cp"], compiled=self._run.compiler == "inductor")
 
-    def run(
-        self, state: State, stored: Mapping[str, Tensor], batch: Tree, scale: Tensor | None, watch: Watch | None = None
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The loss's sums; and with a `scale`, this rank's part of the gradients of `scale` times the first."""
-        plan, world, train = self.plan, self.world, scale is not None
+    def feed(self, state: State, batch: Tree, train: bool) -> Feed:
+        plan, world = self.plan, self.world
         batch = batches.as_tensors(batch)
         if train not in self._compared and plan.mesh.size > 1:
             batches.check_same_on_all_ranks(batch)
             self._compared.add(train)
         share = batches.take_share(plan, world, batch)
-        if (kind := _kind(batch, train)) not in self._executables:
-            self._executables[kind] = self._prepare(batch, share, train)
-        executable = self._executables[kind]
+        executable = self._executable(batch, share, train)
         batches.check_ids(batch, executable.id_ranges)
+        own = batches.own_positions(plan, world, share)
+        inputs: Inputs = {"batch": own, "tables": []}
+        if executable.draws:
+            inputs["key"] = torch.tensor(step_seed(state.seed, state.step))
+        counts = np.zeros((share.microbatches, len(executable.tables)), np.int64)
+        for column, (leaf, table) in zip(counts.T, executable.tables, strict=True):
+            values = (tree.leaves(share.tensors) if table.reads_whole_rows else own)[leaf]
+            if (entries := batches.tabulate(table, values, column)) is None:
+                fallback = self._executable(batch, share, train, has_tables=False)
+                return Feed(executable, share, inputs | {"tables": []}, counts, fallback)
+            inputs["tables"].append(entries)
+        return Feed(executable, share, inputs, counts)
+
+    def run(
+        self,
+        feed: Feed,
+        stored: Mapping[str, Tensor],
+        scale: Tensor | None,
+        watch: Watch | None = None,
+        kept: Mapping[Paths, Tensor] | None = None,
+    ) -> tuple[Sums, Sums]:
+        """The loss's sums; and with a `scale`, this rank's part of the gradients of `scale` times the first."""
+        executable, share, inputs = feed.fallback or feed.executable, feed.share, self.world.uploaded(feed.inputs)
         keys = None
         if executable.draws:
-            rows = torch.arange(share.rows.start, share.rows.stop, device=world.device)
-            keys = plan.model.row_keys(state.seed, state.step, rows).unflatten(1, (share.microbatches, -1))
-        microbatches = batches.microbatches(plan, world, share)
-        return Execution(plan, world, self._run, executable, stored, microbatches, keys, scale, watch).execute()
+            rows = torch.arange(share.rows.start, share.rows.stop, device=self.world.device)
+            keys = self.plan.model.row_keys(inputs["key"], rows).unflatten(1, (share.microbatches, -1))
+        leaves = zip(*(x.chunk(share.microbatches) for x in inputs["batch"]), strict=True)
+        microbatches = [
+            Microbatch(
+                own,
+                None if keys is None else keys[:, number],
+                {name: table[number] for name, table in zip(executable.tables, inputs["tables"], strict=True)},
+                {name: torch.tensor([count]) for name, count in zip(executable.tables, counts, strict=False)},
+            )
+            for number, (own, counts) in enumerate(zip(leaves, feed.counts.tolist(), strict=True))
+        ]
+        weights = Weights(self.plan, self.world, executable.bucket_stacks, stored, kept or {})
+        return Execution(self.world, self._run, executable, weights, microbatches, scale, watch).execute()
 
-    def trace(self, batch: Tree[Tensor | Value], train: bool) -> list[PieceGraphs]:
+    def trace(self, batch: Tree[Tensor | Value], train: bool, has_tables: bool = True) -> list[PieceGraphs]:
         """It needs only the batch's shapes, and allocates nothing."""
-        if (kind := _kind(batch, train)) not in self._traces:
+        if (kind := _kind(batch, train, has_tables)) not in self._traces:
             microbatches, rows = self.plan.split(tree.leaves(batch)[0].shape[0])
-            described = microbatch_like(self.plan, batch, rows)
-            self._traces[kind] = trace_pieces(self.plan, self.site, described, microbatches, train)
+            site, described = replace(self.site, has_tables=has_tables), microbatch_like(self.plan, batch, rows)
+            self._traces[kind] = trace_pieces(self.plan, site, described, microbatches, train)
         return self._traces[kind]
 
-    def _prepare(self, batch: Tree[Tensor], share: batches.Share, train: bool) -> Executable:
-        plan, pieces = self.plan, self.trace(batch, train)
-        rows_are_split = share.microbatches * plan.mesh.data_ranks > 1
-        check_splittable(plan, microbatch_like(plan, batch, share.microbatch, whole_rows=True), rows_are_split)
-        constants = {graph: graph.module() for graph in {piece.constants for piece in pieces}}
-        instructions = program(plan, self.world.place["pp"], share.microbatches, train)
-        return Executable(pieces, [constants[piece.constants] for piece in pieces], instructions)
+    def _executable(
+        self, batch: Tree[Tensor], share: batches.Share, train: bool, has_tables: bool = True
+    ) -> Executable:
+        if (kind := _kind(batch, train, has_tables)) not in self._executables:
+            plan, pieces = self.plan, self.trace(batch, train, has_tables)
+            rows_are_split = share.microbatches * plan.mesh.data_ranks > 1
+            check_splittable(plan, microbatch_like(plan, batch, share.microbatch, whole_rows=True), rows_are_split)
+            made = {graph: graph.module() for graph in {piece.constants for piece in pieces}}
+            instructions = program(plan, self.world.place["pp"], share.microbatches, train)
+            self._executables[kind] = Executable(plan, pieces, [made[each.constants] for each in pieces], instructions)
+        return self._executables[kind]
 
 
-def _kind(batch: Tree[Tensor | Value], train: bool) -> Hashable:
-    return train, *((path, tuple(x.shape), x.dtype) for path, x in tree.flatten(batch).items())
+def _kind(batch: Tree[Tensor | Value], *settings: bool) -> Hashable:
+    return *settings, *((path, tuple(x.shape), x.dtype) for path, x in tree.flatten(batch).items())

@@ -9,57 +9,67 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftrain.backends import Backend
 from ftrain.compiler.graph import Graph, without_collection
 from ftrain.core.errors import unknown
-from ftrain.core.torch_internals import backend_named, has_cpp_compiler
+from ftrain.core.torch_internals import backend_named
 
-Backend = str | Callable[..., Any]
+Compiler = str | Callable[..., Any]
+"""A backend of torch.compile, or its name."""
 Environment = Mapping[str, Any]
+Options = Mapping[str, Any]
 Seen = tuple[Callable[..., Any], Sequence[Tensor], Sequence[Tensor]]
 """What a backend returned, with the arguments and results of its call."""
 
 
-def check_backend(compile: bool | Backend) -> None:
+def check_compiler(compile: bool | Compiler) -> None:
     if isinstance(compile, str) and compile not in (known := torch.compiler.list_backends(())):
         raise unknown("torch.compile backend", compile, known)
 
 
-def choose_backend(compile: bool | Backend, device: str) -> Backend | None:
+def choose_compiler(compile: bool | Compiler, backend: Backend) -> Compiler | None:
     """None runs eagerly."""
-    check_backend(compile)
+    check_compiler(compile)
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return None
-    backend = "inductor" if compile is True else compile or None
-    if backend == "inductor" and device == "cpu" and not has_cpp_compiler():
-        logging.getLogger("ftrain").warning(
-            "No C++ compiler was found, so ftrain trains eagerly, which is slower. Install g++ to compile."
-        )
+    compiler = "inductor" if compile is True else compile or None
+    if compiler == "inductor" and (obstacle := backend.obstacle_to_compiling()):
+        logging.getLogger("ftrain").warning(obstacle)
         return None
-    return backend
+    return compiler
 
 
 class Runner:
-    def __init__(self, backend: Backend | None) -> None:
-        self.backend = backend
+    def __init__(self, compiler: Compiler | None) -> None:
+        self.compiler = compiler
         self._by_signature: dict[Hashable, Callable[..., Sequence[Tensor]]] = {}
         self._made = False
         self._by_graph: dict[Graph, Callable[..., Sequence[Tensor]]] = {}
 
-    def __call__(self, graph: Graph, environment: Environment) -> Sequence[Tensor]:
+    def __call__(self, graph: Graph, environment: Environment, options: Options | None = None) -> Sequence[Tensor]:
+        """`options` are for Inductor, when it compiles the graph."""
         if graph not in self._by_graph:
             if graph.signature not in self._by_signature:
-                self._by_signature[graph.signature], self._made = self._compile(graph), True
+                self._by_signature[graph.signature], self._made = self._compile(graph, options), True
             self._by_graph[graph] = self._by_signature[graph.signature]
         return self._by_graph[graph](*[environment[group][name] for group, name in graph.reads])
 
+    def eagerly(self, graph: Graph, environment: Environment) -> Sequence[Tensor]:
+        return graph.module.forward(*[environment[group][name] for group, name in graph.reads])
+
     def has_made_graphs(self) -> bool:
-        """Since this was last asked."""
+        """Whether any graph has been run for the first time since this was last asked."""
         made, self._made = self._made, False
         return made
 
-    def _compile(self, graph: Graph) -> Callable[..., Sequence[Tensor]]:
+    def _compile(self, graph: Graph, options: Options | None) -> Callable[..., Sequence[Tensor]]:
+        if not self.compiler or not any(node.op == "call_function" for node in graph.nodes.nodes):
+            return graph.module.forward
+        backend = backend_named(self.compiler) if isinstance(self.compiler, str) else self.compiler
+        if options and self.compiler == "inductor":
+            backend = partial(backend, config_patches=dict(options))
         # Each graph's forward is a code object of its own, so Dynamo's recompile limit is never near.
-        return _Compiled(graph.module.forward, self.backend) if self.backend else graph.module.forward
+        return _Compiled(graph.module.forward, backend)
 
 
 class _Compiled:
@@ -68,10 +78,10 @@ class _Compiled:
     Dynamo's guards cost a small model a tenth of its step, and a signature already fixes what they check.
     """
 
-    def __init__(self, forward: Callable[..., Sequence[Tensor]], backend: Backend) -> None:
+    def __init__(self, forward: Callable[..., Sequence[Tensor]], backend: Callable[..., Any]) -> None:
         self._seen: list[Seen] = []
         # Dynamo keeps a backend for good, so that must not lead back to the graph.
-        watching = partial(_watch, backend_named(backend) if isinstance(backend, str) else backend, self._seen)
+        watching = partial(_watch, backend, self._seen)
         self._guarded = torch.compile(forward, fullgraph=True, dynamic=False, backend=watching)
         self._direct: tuple[Callable[..., Any], list[int], list[int]] | None = None
 

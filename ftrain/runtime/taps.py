@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
-from ftrain.compiler.kernels.collectives import start_sum
+from ftrain.compiler.joint import Value
 from ftrain.compiler.lowering import whole_row
-from ftrain.compiler.pieces import PieceGraphs, Value
+from ftrain.compiler.pieces import PieceGraphs
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.tensor_parallel import WHOLE, TensorParallel
 from ftrain.core import tree
@@ -65,7 +65,7 @@ class Taps:
             rows = torch.zeros(shape, dtype=like.dtype, device=world.device)
         if plan.mesh.pp == 1:
             return rows
-        return start_sum(rows, world.group("pp", tuple(range(plan.mesh.pp))))().to(like.dtype)
+        return world.group("pp", tuple(range(plan.mesh.pp))).start_sum(rows)().to(like.dtype)
 
 
 class FirstNonFinite:

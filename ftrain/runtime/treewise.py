@@ -1,30 +1,37 @@
 """Runs a TreeProgram on this rank's shards."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-from ftrain.compiler.kernels.collectives import start_sum
 from ftrain.compiler.treewise import TreeProgram
 from ftrain.core import keys
 from ftrain.runtime.runner import Runner
 from ftrain.runtime.world import World
 
 
+def rounding_keys(program: TreeProgram, seed: int, step: int) -> Tensor | None:
+    """[units, 2] on the host, or None if nothing is rounded. The second column aligns each key for compiled kernels."""
+    seeds = [(keys.seed_of(seed, "rounding", step, *unit), 0) for unit in program.rounded_units]
+    return torch.tensor(seeds) if seeds else None
+
+
 def run_treewise(
-    program: TreeProgram, tensors: dict[str, Tensor], world: World, run: Runner, seed: int, step: int
-) -> None:
-    """Updates sharded `tensors` in place, and replaces those that every rank holds."""
-    units = [name for graph in program.phases[-1].units for group, name in graph.reads if group == "rounding"]
-    rounding = {unit: keys.key(seed, "rounding", step, *unit, device=world.device) for unit in units}
-    environment: dict[str, dict] = {"tensors": tensors, "rounding": rounding, "sums": {}, "scalars": {}}
+    program: TreeProgram, tensors: Mapping[str, Tensor], rounding: Tensor | None, world: World, run: Runner
+) -> dict[str, Tensor]:
+    """Updates sharded `tensors` in place, and returns the results that every rank holds."""
+    by_unit = {} if rounding is None else dict(zip(program.rounded_units, rounding[:, 0], strict=True))
+    environment: dict[str, Mapping] = {"tensors": tensors, "rounding": by_unit, "sums": {}, "scalars": {}}
+    options = world.backend.update_options()
     for phase in program.phases:
-        # A few scalar operations: compiling them would cost seconds and save microseconds.
-        scalars = phase.shared.module.forward(*[environment[group][name] for group, name in phase.shared.reads])
+        # Where launches are cheap, compiling a few scalar operations would cost seconds and save microseconds.
+        scalars = (run if world.backend.fuses else run.eagerly)(phase.shared, environment)
         environment["scalars"] = dict(zip(phase.scalars, scalars, strict=True))
-        parts = [part for graph in phase.units for part in run(graph, environment)]
+        parts = [part for graph in phase.units for part in run(graph, environment, options)]
         if phase.sums:
             sums = torch.stack(parts).sum(0) if parts else torch.zeros(len(phase.sums), device=world.device)
             if world.mesh.size > 1:
-                sums = start_sum(sums, world.group())()
-            environment["sums"] |= dict(zip(phase.sums, sums, strict=True))
-    tensors |= {path: environment["scalars"][name] for path, name in program.shared_outputs.items()}
+                sums = world.group().start_sum(sums)()
+            environment["sums"] = {**environment["sums"], **dict(zip(phase.sums, sums, strict=True))}
+    return {path: environment["scalars"][name] for path, name in program.shared_outputs.items()}

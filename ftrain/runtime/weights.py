@@ -1,52 +1,97 @@
 """Weights on their way between the layouts of storage, compute and the optimizer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ftrain.compiler import routes
 from ftrain.compiler.plan import Plan
+from ftrain.compiler.stacks import Stack
+from ftrain.core.torch_internals import copy_each
 from ftrain.runtime import buckets
 from ftrain.runtime.buckets import Task
 from ftrain.runtime.world import World
+
+Paths = tuple[str, ...]
+
+
+class Stacked(NamedTuple):
+    """A stack of the model's weights."""
+
+    paths: Paths
+    stack: Stack
+
+    def parts(self, tensor: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.paths, self.stack.parts(tensor), strict=True))
 
 
 class Weights:
     """One step's compute copies. A weight that needs neither a gather nor a cast is used where it lies."""
 
-    def __init__(self, plan: Plan, world: World, stored: Mapping[str, Tensor]) -> None:
-        self.plan, self.world, self.stored = plan, world, stored
-        self._ready: dict[str, Tensor] = {}
-        self._arriving: dict[str, Task[None]] = {}
+    def __init__(
+        self,
+        plan: Plan,
+        world: World,
+        stacks: Sequence[Sequence[Stacked]],
+        stored: Mapping[str, Tensor],
+        kept: Mapping[Paths, Tensor],
+    ) -> None:
+        """`stacks` are each bucket's, and `kept` has the copies that are ready made."""
+        self.plan, self.world, self.stacks, self.stored, self.kept = plan, world, stacks, stored, kept
+        self._ready: dict[Paths, Tensor] = {}
+        self._arriving: dict[Paths, Task[None]] = {}
+        self._prepared: dict[int, Sequence[Tensor]] = {}
 
     def gather(self, bucket: int) -> None:
-        task = self._gather(self.plan.buckets[bucket])
+        task = self._gather(bucket)
         next(task, None)
-        self._arriving |= dict.fromkeys(self.plan.buckets[bucket], task)
+        self._arriving |= {each.paths: task for each in self.stacks[bucket]}
 
     def release(self, bucket: int) -> None:
-        for path in self.plan.buckets[bucket]:
-            del self._ready[path]
+        for each in self.stacks[bucket]:
+            del self._ready[each.paths]
+            for piece in self.plan.tensors[each.paths[0]].readers if self._prepared else ():
+                self._prepared.pop(piece, None)
 
-    def take(self, paths: Iterable[str]) -> list[Tensor]:
-        for path in paths:
-            if path not in self._ready:
-                buckets.finish(self._arriving[path])
-        return [self._ready[path] for path in paths]
+    def take(self, stacks: Sequence[Stacked]) -> list[Tensor]:
+        for each in stacks:
+            if each.paths not in self._ready:
+                buckets.finish(self._arriving[each.paths])
+        return [self._ready[each.paths] for each in stacks]
 
-    def _gather(self, paths: tuple[str, ...]) -> Task[None]:
-        dtype, tensors = self.plan.precision.compute, self.plan.tensors
-        found = {path: self.stored[path] for path in paths}
-        for axis, dims in routes.gathers(self.plan, paths):
+    def prepared(self, piece: int, prepare: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """What `prepare` makes of a piece's weights, which is kept until they are released."""
+        if piece not in self._prepared:
+            self._prepared[piece] = prepare()
+        return self._prepared[piece]
+
+    def _gather(self, bucket: int) -> Task[None]:
+        plan, ready = self.plan, {}
+        copies: dict[str, Tensor] = {}
+        for each in self.stacks[bucket]:
+            if each.paths in self.kept:
+                ready[each.paths] = self.kept[each.paths]
+            elif plan.is_copied(plan.tensors[each.paths[0]]):
+                ready[each.paths] = self._empty(each.stack.shape)
+                copies |= each.parts(ready[each.paths])
+            else:
+                ready[each.paths] = self.stored[each.paths[0]]
+        found = {path: self.stored[path] for path in copies}
+        for axis, dims in routes.gathers(plan, plan.buckets[bucket]):
             wholes = {}
             for path, dim in dims.items():
-                shape = list(found[path].shape)
-                shape[dim] = tensors[path].shape[dim]
-                wholes[path] = torch.empty(shape, dtype=dtype, device=self.world.device)
+                shape = (*found[path].shape[:dim], plan.tensors[path].shape[dim], *found[path].shape[dim + 1 :])
+                wholes[path] = copies[path] if shape == copies[path].shape else self._empty(shape)
             yield from buckets.gather(found, dims, wholes, self.world.group(axis), self.world.place[axis])
             found |= wholes
-        self._ready |= {path: w if w.dtype == dtype else w.to(dtype) for path, w in found.items()}
+        cast = [path for path in copies if found[path] is not copies[path]]
+        copy_each([copies[path] for path in cast], [found[path] for path in cast])
+        self._ready |= ready
+
+    def _empty(self, shape: Sequence[int]) -> Tensor:
+        return torch.empty(shape, dtype=self.plan.precision.compute, device=self.world.device)
 
 
 def optimizer_parts(plan: Plan, world: World, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -13,31 +13,21 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ftrain.compiler.kernels.collectives import Group
+from ftrain.backends import Backend
+from ftrain.backends.collectives import Group
 from ftrain.compiler.mesh import AXES, NESTING, Mesh
 from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.compiler.treewise import Slot, Where, placements
-from ftrain.compiler.tuning import tuning_for
+from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import set_timeout
-from ftrain.runtime.host import share_cores
+from ftrain.core.tree import Tree
 
 TIMEOUT_SECONDS = 1800.0
 
 Result = TypeVar("Result")
 
-
-def device_type(name: str = "auto") -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    # Apple's GPUs have no collectives, and no int64 arithmetic to rely on.
-    found = accelerator.type if accelerator and accelerator.type != "mps" else "cpu"
-    if name not in ("auto", "cpu", found):
-        raise UserError(f'There is no {name!r} device here. Use device = "auto", which finds {found!r}.')
-    return found if name == "auto" else name
-
-
-def device_count(kind: str) -> int:
-    return 1 if kind == "cpu" else torch.accelerator.device_count()
+_started: dict[object, Backend] = {}
 
 
 def started_ranks() -> int | None:
@@ -47,34 +37,40 @@ def started_ranks() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "RANK"} <= os.environ.keys() else None
 
 
-def join(mesh: Mesh, kind: str, timeout: float = TIMEOUT_SECONDS) -> "World":
+def join(mesh: Mesh, backend: Backend, timeout: float = TIMEOUT_SECONDS) -> "World":
     """The world of `mesh`. The first call with more than one rank starts torch's process group."""
-    if kind != "cpu" and "LOCAL_RANK" in os.environ:
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % device_count(kind))
     if mesh.size == 1:
-        return World(mesh, kind, timeout)
+        return World(mesh, backend, timeout)
     if (ranks := started_ranks()) != mesh.size:
         raise UserError(
             f"The mesh {mesh} needs {mesh.size} ranks, but {ranks or 1} started. "
             f"Start {mesh.size} (`torchrun --nproc-per-node {mesh.size}`), or change the mesh."
         )
     if not dist.is_initialized():
-        start_process_group("env://", kind, timeout)
+        start_process_group("env://", backend, timeout)
         atexit.register(leave)
-    if kind == "cpu":
-        share_cores()
-    return _shared_world(mesh, kind, timeout, dist.group.WORLD)
+    return _shared_world(mesh, backend, timeout, dist.group.WORLD)
 
 
-def start_process_group(meeting: str, kind: str, timeout: float) -> None:
+def start_process_group(meeting: str, backend: Backend, timeout: float) -> None:
+    _take_device(backend)
     # Joining has its own, generous limit: ranks reach it at very different times.
     store, rank, size = next(dist.rendezvous(meeting, timeout=timedelta(seconds=max(timeout, TIMEOUT_SECONDS))))
     # torchrun keeps its store through a restart, and the dead ranks' addresses with it.
     store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    backend = "gloo" if kind == "cpu" else f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(kind)}"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend.transport(), store=store, rank=rank, world_size=size)
     assert dist.group.WORLD is not None
     set_timeout(dist.group.WORLD, timedelta(seconds=timeout))
+    _started[dist.group.WORLD] = backend
+
+
+def started_the_group() -> bool:
+    """Whether torch's process group is ftrain's to end, and not the user's."""
+    return dist.group.WORLD in _started
+
+
+def _take_device(backend: Backend) -> torch.device:
+    return backend.take_device(int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None)
 
 
 def from_rank_zero(mesh: Mesh, work: Callable[[], Result]) -> Result:
@@ -95,25 +91,30 @@ def from_rank_zero(mesh: Mesh, work: Callable[[], Result]) -> Result:
 
 def leave() -> None:
     _shared_world.cache_clear()
+    while _started:
+        _started.popitem()[1].drop_recordings()
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 @cache
-def _shared_world(mesh: Mesh, kind: str, timeout: float, group: object) -> "World":
-    return World(mesh, kind, timeout)
+def _shared_world(mesh: Mesh, backend: Backend, timeout: float, group: object) -> "World":
+    return World(mesh, backend, timeout)
 
 
 class World:
-    def __init__(self, mesh: Mesh, kind: str, timeout: float) -> None:
+    def __init__(self, mesh: Mesh, backend: Backend, timeout: float) -> None:
         self.mesh, self.timeout = mesh, timedelta(seconds=timeout)
-        self.device = torch.device(kind if kind == "cpu" else f"{kind}:{torch.accelerator.current_device_index()}")
+        self.backend, self.device = backend, _take_device(backend)
         self.rank = dist.get_rank() if mesh.size > 1 else 0
         self.place = mesh.coordinates(self.rank)
         self.ranks = torch.arange(mesh.size).view([mesh[axis] for axis in AXES])
-        self.where = Where(mesh, self.place, kind, self.device_mesh, tuning_for(kind).swaps)
+        self.where = Where(mesh, self.place, backend, self.device_mesh)
         self._meshes: dict[tuple[tuple[int, ...], tuple[str, ...]], DeviceMesh] = {}
         self.form((stage,) for stage in range(mesh.pp))
+        if mesh.pp > 1:
+            # NCCL takes batched sends between two ranks only once all have met.
+            dist.all_reduce(torch.zeros(1, device=self.device))
 
     def form(self, owners: Iterable[tuple[int, ...]]) -> None:
         """Making a mesh is a collective, so all ranks make all of them, in one order."""
@@ -143,12 +144,15 @@ class World:
         mesh = self.device_mesh(owners or (self.place["pp"],))
         assert mesh is not None and dist.group.WORLD is not None
         group = mesh.get_group(axis) if axis else dist.group.WORLD
-        return Group(group.group_name, group.size(), self.where.swaps)
+        return self.backend.group(group.group_name, group.size())
 
     def wait(self, transfers: Iterable[Any]) -> None:
-        """gloo's sends and receives ignore their group's timeout. With NCCL, one given here would block the host."""
         for each in transfers:
-            each.wait(*[self.timeout] * (self.device.type == "cpu"))
+            self.backend.wait(each, self.timeout)
+
+    def uploaded(self, tensors: Tree) -> Any:
+        """On the device. The host does not wait for them to get there."""
+        return tree.map(lambda x: self.backend.pinned(x).to(self.device, non_blocking=True), tensors)
 
     def rank_at(self, pp: int) -> int:
         return self.rank + (pp - self.place["pp"]) * (self.mesh.size // self.mesh.pp)

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
+from ftrain.backends import Backend
 from ftrain.checkpoint.loading import require_same_tensors
 from ftrain.checkpoint.peft import our_targets
 from ftrain.checkpoint.pretrained import Tensors
@@ -87,7 +88,7 @@ class Architecture:
             require_same_tensors(name, tensors, {path: params[path].shape for path in needed})
         return tensors
 
-    def plan(self, mesh: Mesh, device: str, choice: Choice | None = None) -> Plan:
+    def plan(self, mesh: Mesh, backend: Backend, choice: Choice | None = None) -> Plan:
         """`choice` takes the place of the spec's own layout."""
         spec, sharding = self.origin.spec, Sharding(**self.origin.spec.sharding.model_dump())
         return make_plan(
@@ -98,5 +99,5 @@ class Architecture:
             microbatch=choice.microbatch if choice else spec.train.microbatch,
             precision=spec.train.precision,
             remat=choice.remat if choice else spec.train.remat,
-            device=device,
+            backend=backend,
         )

@@ -34,7 +34,7 @@ class Checkups:
             return
         if is_due and self.job.from_rank_zero(is_missing):
             self.validate(state)
-        elif self.step.backend:
+        elif self.step.compiler:
             # So that no later step has to wait for it to compile.
             self.step.evaluate(state, next(self.job.valid_batches()))
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from ftrain.backends.hardware import Hardware
 from ftrain.compiler.costs.estimate import Estimate, Estimator
-from ftrain.compiler.costs.hardware import LOCAL, Hardware, hardware_named
+from ftrain.compiler.joint import Value
 from ftrain.compiler.mesh import Mesh
-from ftrain.compiler.pieces import Value
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.runtime.step import Step
@@ -24,7 +24,7 @@ def check_fit(job: Job, step: Step) -> Estimate:
     batch = tree.map(lambda x: Value(shape, shape, x.dtype), job.data.train.batch(range(0), 0, False))
     estimator = Estimator(batch, site.compiled, site)
     found = estimator(plan, job.optimizer, pieces=step.passes.trace(batch, train=True))
-    hardware = hardware_named(LOCAL, int(os.environ.get("LOCAL_WORLD_SIZE", plan.mesh.size)), plan.device)
+    hardware = plan.backend.hardware(int(os.environ.get("LOCAL_WORLD_SIZE", plan.mesh.size)))
 
     def check() -> None:
         if job.spec.train.check_memory and _needed(job, found) > _limit(hardware):
@@ -36,7 +36,7 @@ def check_fit(job: Job, step: Step) -> Estimate:
 
 def _needed(job: Job, found: Estimate) -> float:
     """On a CPU, the ranks share the machine, and a background save's copy of the state is in it too."""
-    if job.plan.device != "cpu":
+    if not job.plan.backend.is_host:
         return found.memory_gib
     every, mesh = job.spec.checkpoint.every, found.plan.mesh
     saves = every == "epoch" or 0 < int(every) < job.last_step
@@ -68,11 +68,11 @@ def _refusal(job: Job, found: Estimate, hardware: Hardware, estimator: Estimator
 
 def _mends(job: Job, hardware: Hardware, estimator: Estimator) -> Iterator[str]:
     """The mildest change here, and the fewest such devices that would do."""
-    mesh, device, spec = job.plan.mesh, job.plan.device, job.spec
+    mesh, backend, spec = job.plan.mesh, job.plan.backend, job.spec
 
     def needs(changed: Spec, on: Mesh) -> float:
         architecture = Architecture(job.architecture.origin.changed_to(changed), job.architecture.classes)
-        plan = architecture.plan(on, device)
+        plan = architecture.plan(on, backend)
         return _needed(job, estimator(plan, replace(job, spec=changed, plan=plan).optimizer))
 
     steps: list[tuple[str, object]] = [("microbatch", 1), ("remat", "full"), ("precision", "bf16-pure")]

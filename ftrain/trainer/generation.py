@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
+from ftrain.backends import find_backend
 from ftrain.checkpoint.importing import open_weights
-from ftrain.compiler.precision import choose_precision
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.core.precision import PRECISIONS
 from ftrain.data.tokenizers import BYTES, ByteTokenizer, load_tokenizer
 from ftrain.runtime.generation import CachedDecoder, Sampling
-from ftrain.runtime.runner import choose_backend
-from ftrain.runtime.world import device_type
+from ftrain.runtime.runner import choose_compiler
 from ftrain.trainer.prompting import Prompting
 
 
@@ -27,7 +25,7 @@ def continue_text(
     code: str | None = None,
     compile: bool = False,
 ) -> Iterator[str]:
-    weights, device = open_weights(run, base, code).merged(), device_type()
+    weights, backend = open_weights(run, base, code).merged(), find_backend()
     config = weights.config
     if config.is_classifier:
         raise UserError(f"{run} is a classifier, which writes no text. Use `ftrain eval`, or export it.")
@@ -40,7 +38,7 @@ def continue_text(
     loaded = load_tokenizer(name or BYTES)
     as_chat = next(each for each in (chat, weights.chat, loaded.template is not None) if each is not None)
     prompting = Prompting(loaded, as_chat, config.vocab, weights.hints)
-    ids, model, dtype = prompting.encode(prompt), config.build(), choose_precision("auto", device).compute
-    params = tree.map_with_path(lambda path, _: tensors[path].whole(dtype).to(torch.device(device)), model.params)
-    decoder = CachedDecoder(model, params, choose_backend(compile, device))
+    ids, model, dtype = prompting.encode(prompt), config.build(), PRECISIONS[backend.precision].compute
+    params = tree.map_with_path(lambda path, _: tensors[path].whole(dtype).to(backend.device), model.params)
+    decoder = CachedDecoder(model, params, choose_compiler(compile, backend))
     return prompting.spell(ids, replace(sampling, stop=prompting.stop).continuation(decoder, ids))

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
+from ftrain.backends import find_backend
+from ftrain.backends.hardware import LOCAL
 from ftrain.compiler.costs.estimate import Estimate, pretend_ranks
-from ftrain.compiler.costs.hardware import LOCAL
 from ftrain.compiler.mesh import NESTING, Layout, split_dim
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.rules import require_matches
 from ftrain.core import tree
 from ftrain.core.errors import unknown
-from ftrain.runtime.world import device_count, device_type
 from ftrain.trainer.outline import Outline, batch_rows, mesh_for, stated_mesh, with_mesh
 from ftrain.trainer.spec import Spec
 
@@ -20,11 +20,11 @@ def inspect(
     spec: Spec, devices: int | None = None, hardware: str = LOCAL, only: str | None = None, tile: str | None = None
 ) -> dict[str, Any]:
     """Shapes and bytes are those of the fullest rank. `only` is a glob over tensors, and `tile` one's path."""
-    here = device_count(device_type())
+    here = find_backend().device_count()
     spec = with_mesh(spec, devices or here, hardware)
     mesh, outline = mesh_for(spec, devices) if devices else stated_mesh(spec).over(here), Outline(spec, hardware)
     figures = outline.hardware(mesh.size)
-    plan = outline.architecture.plan(mesh, figures.device)
+    plan = outline.architecture.plan(mesh, outline.backend(figures))
     globs = [only, f"*{only}*"] if only else ["*"]
     require_matches("--tensors", globs[-1:], plan.tensors)
     tiles = {"tiles": list(_tiles(plan, tile))} if tile else {}
@@ -69,7 +69,7 @@ def _tensor(plan: Plan, path: str) -> dict[str, Any]:
         "placements": _placements(plan, tensor.storage),
         "optimizer_placements": _placements(plan, tensor.optimizer),
         "local_shape": list(local),
-        "bytes": prod(local) * plan.precision.storage.itemsize,
+        "bytes": prod(local) * tensor.dtype.itemsize,
         "pp": list(tensor.owners),
         "trainable": tensor.trainable,
     }

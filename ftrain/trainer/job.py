@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from ftrain.backends import Backend, find_backend
 from ftrain.checkpoint.pretrained import describe
 from ftrain.compiler.mesh import Mesh
 from ftrain.compiler.plan import Plan
@@ -16,9 +17,9 @@ from ftrain.data.chat import end_of_reply
 from ftrain.data.mixture import Batch
 from ftrain.data.tokenizers import BYTES, ByteTokenizer
 from ftrain.optim import Transform
-from ftrain.runtime.runner import check_backend, choose_backend
+from ftrain.runtime.runner import check_compiler, choose_compiler
 from ftrain.runtime.step import Step
-from ftrain.runtime.world import device_count, device_type, from_rank_zero, join, started_ranks
+from ftrain.runtime.world import from_rank_zero, join, started_ranks
 from ftrain.trainer.architecture import Architecture
 from ftrain.trainer.datasets import Datasets
 from ftrain.trainer.optimizer import make_optimizer, own_settings
@@ -103,9 +104,9 @@ class Job:
 
     def make_step(self, donate: bool = True) -> Step:
         train = self.spec.train
-        world = join(self.plan.mesh, self.plan.device, train.timeout)
-        backend = self.from_rank_zero(lambda: choose_backend(train.compile, self.plan.device))
-        return Step(self.plan, self.optimizer, world, backend, donate)
+        world = join(self.plan.mesh, self.plan.backend, train.timeout)
+        compiler = self.from_rank_zero(lambda: choose_compiler(train.compile, self.plan.backend))
+        return Step(self.plan, self.optimizer, world, compiler, donate, train.cuda_graphs)
 
     def train_batch(self, position: int) -> Batch:
         """The batch that starts `position` rows into the run."""
@@ -144,10 +145,10 @@ class Job:
 
 def make_job(spec: Spec, training: bool = True) -> Job:
     """Without `training`, the training data is read only if validation takes a share of it."""
-    device = device_type(spec.train.device)
-    spec = with_mesh(spec, started_ranks() or device_count(device))
-    mesh, origin, batch = _mesh(spec, device), Origin(spec), batch_rows(spec)
-    check_backend(spec.train.compile)
+    backend = find_backend(spec.train.device)
+    spec = with_mesh(spec, started_ranks() or backend.device_count())
+    mesh, origin, batch = _mesh(spec, backend), Origin(spec), batch_rows(spec)
+    check_compiler(spec.train.compile)
     settings = own_settings(spec.optimizer)
     if spec.data.seq_len > (context := getattr(origin.config, "context", spec.data.seq_len)):
         raise UserError(
@@ -155,7 +156,7 @@ def make_job(spec: Spec, training: bool = True) -> Job:
         )
     _require_tokenizer(origin, data := Datasets(origin))
     architecture = Architecture(origin, data.classes)
-    plan = architecture.plan(mesh, device)
+    plan = architecture.plan(mesh, backend)
     if not training and not (spec.train.batch or spec.train.batch_tokens):
         batch = mesh.data_ranks * max(1, 4096 // spec.data.seq_len)
     plan.split(batch)
@@ -187,17 +188,17 @@ def _require_tokenizer(origin: Origin, data: Datasets) -> None:
         )
 
 
-def _mesh(spec: Spec, device: str) -> Mesh:
+def _mesh(spec: Spec, backend: Backend) -> Mesh:
     started = started_ranks()
-    mesh = stated_mesh(spec).over(started or device_count(device))
+    mesh = stated_mesh(spec).over(started or backend.device_count())
     if started and mesh.size != started:
         raise UserError(
             f"The mesh ({mesh}) needs {mesh.size} ranks, but {started} were started. "
             "Change one or the other, or set a mesh axis to -1 to take the rest."
         )
-    if not started and device != "cpu" and mesh.size > device_count(device):
+    if not started and not backend.is_host and mesh.size > backend.device_count():
         raise UserError(
-            f"The mesh ({mesh}) needs {mesh.size} devices, and this machine has {device_count(device)}. "
+            f"The mesh ({mesh}) needs {mesh.size} devices, and this machine has {backend.device_count()}. "
             "Make the mesh smaller, or start the run on several machines with torchrun or Slurm."
         )
     return mesh

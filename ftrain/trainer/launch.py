@@ -74,6 +74,6 @@ def _run_rank(spec: Spec, task: Task, stop: StopRequest, meeting: str) -> None:
 
     job = make_job(spec, task.training)
     if job.plan.mesh.size > 1:
-        start_process_group(meeting, job.plan.device, spec.train.timeout)
+        start_process_group(meeting, job.plan.backend, spec.train.timeout)
     task(job, stop)
     leave()

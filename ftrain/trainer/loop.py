@@ -64,7 +64,7 @@ def warm_cache(job: Job, stop: StopRequest) -> None:
     state = step(step.init(), job.train_batch(0))
     if job.data.valid:
         step.evaluate(state, next(job.valid_batches()))
-    done = "Compiled" if step.backend else "Compiling is off, so nothing is cached. Traced"
+    done = "Compiled" if step.compiler else "Compiling is off, so nothing is cached. Traced"
     Report(0, 1, quiet=step.world.rank > 0).say(f"{done} in {time.perf_counter() - started:.0f} s.")
 
 
@@ -106,7 +106,7 @@ class _Loop:
         if self.folder:
             self.folder.begin(dump_spec(spec), first)
         job.from_rank_zero(lambda: self.trackers.extend(stack.enter_context(tracking(spec, out, first))))
-        if self.step.backend and first < job.last_step:
+        if self.step.compiler and first < job.last_step:
             self.report.say("Compiling, once for each distinct piece. Later runs find this in torch's cache.")
             self.report.busy("compiling")
             self.stop.then = _stop_compiling
@@ -137,7 +137,7 @@ class _Loop:
         self.meter.add(self.state.metrics, facts | {"data_wait_seconds": waited}, tokens)
         if self.state.step >= self.next_agreement:
             self._agree(time.perf_counter() - started)
-        self.cut_short = self.stopping and self.step.backend is not None and self.state.step == self.first + 1
+        self.cut_short = self.stopping and self.step.compiler is not None and self.state.step == self.first + 1
         self._read_meter()
 
     def _between_steps(self) -> None:
@@ -218,7 +218,7 @@ class _Loop:
             setting = {
                 "device": job.plan.device,
                 "precision": job.plan.precision.name,
-                "compiled": bool(self.step.backend),
+                "compiled": bool(self.step.compiler),
             }
             self.folder.finish(facts | setting)
             self.report.curve([line["loss"] for line in self.folder.lines() if line.get("loss") is not None])

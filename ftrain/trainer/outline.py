@@ -7,15 +7,15 @@ from functools import cached_property
 
 import torch
 
+from ftrain.backends import Backend, backend_for, find_backend, imagined_backend
+from ftrain.backends.hardware import KNOWN, LOCAL, Hardware, hardware_named
 from ftrain.compiler.costs.estimate import Estimator, pretend_ranks
-from ftrain.compiler.costs.hardware import LOCAL, Hardware, hardware_named
 from ftrain.compiler.costs.search import Candidate, Choice, search
+from ftrain.compiler.joint import Value
 from ftrain.compiler.mesh import Mesh
-from ftrain.compiler.pieces import Value
 from ftrain.compiler.plan import REMATS, Plan
 from ftrain.core.errors import UserError
 from ftrain.optim import Transform
-from ftrain.runtime.world import device_type
 from ftrain.trainer.architecture import Architecture
 from ftrain.trainer.datasets import Datasets
 from ftrain.trainer.optimizer import make_optimizer
@@ -31,10 +31,14 @@ class Outline:
     hardware_name: str = LOCAL
 
     def hardware(self, devices: int) -> Hardware:
-        wanted = self.spec.train.device
-        if self.hardware_name == LOCAL and wanted not in ("auto", "cpu", device_type()):
-            return hardware_named("h100", devices, wanted)
-        return hardware_named(self.hardware_name, devices, device_type() if wanted == "auto" else wanted)
+        wanted, here = self.spec.train.device, find_backend()
+        if self.hardware_name != LOCAL:
+            return hardware_named(self.hardware_name)
+        return find_backend(wanted).hardware(devices) if wanted in ("auto", "cpu", here.device) else KNOWN["h100"]
+
+    def backend(self, hardware: Hardware) -> Backend:
+        """Other hardware's must not depend on this machine's."""
+        return backend_for(hardware.device) if hardware.name == LOCAL else imagined_backend(hardware.device)
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -59,7 +63,7 @@ class Outline:
         remats: Sequence[str] = [train.remat] if keep_stated and "remat" in train.model_fields_set else REMATS
 
         def make_plan(choice: Choice) -> Plan:
-            return self.architecture.plan(choice.mesh, hardware.device, choice)
+            return self.architecture.plan(choice.mesh, self.backend(hardware), choice)
 
         # A fault of the spec's own would otherwise only rule out every layout.
         make_plan(Choice(Mesh()))
@@ -84,11 +88,7 @@ class Outline:
 
     @cached_property
     def _origin(self) -> Origin:
-        """What "auto" means on other hardware must not depend on this machine's GPU."""
-        train, is_elsewhere = self.spec.train, self.hardware_name != LOCAL
-        if is_elsewhere and train.precision == "auto":
-            train = train.model_copy(update={"precision": "bf16"})
-        return Origin(self.spec.model_copy(update={"train": train}))
+        return Origin(self.spec)
 
     @cached_property
     def _forms(self) -> set[str]:

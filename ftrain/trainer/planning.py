@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ftrain.compiler.costs.hardware import LOCAL
+from ftrain.backends import find_backend
+from ftrain.backends.hardware import LOCAL
 from ftrain.compiler.costs.search import Candidate
 from ftrain.core.errors import UserError
-from ftrain.runtime.world import device_count, device_type
 from ftrain.trainer.job import Job
 from ftrain.trainer.launch import Task, run
 from ftrain.trainer.outline import Outline, batch_rows, with_choice
@@ -28,7 +28,7 @@ def rank_layouts(
     """Best first. With `measure`, only that many, by their measured time."""
     if measure and hardware != LOCAL:
         raise UserError("--measure times layouts on this machine. Use it with --hardware local.")
-    devices = devices or device_count(device_type())
+    devices = devices or find_backend().device_count()
     candidates = Outline(spec, hardware).search(devices)
     if not measure:
         return [_entry(spec, each, devices) for each in candidates]

@@ -1,7 +1,7 @@
 """The spec's [profile]: torch's profiler on its schedule, or a window of steps for Nsight."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import compress
 from typing import Any
 
@@ -22,7 +22,7 @@ def check_profile(spec: ProfileSpec | None, plan: Plan, out: str) -> None:
         return
     if (last := max(spec.ranks, default=0)) >= plan.mesh.size:
         raise UserError(f"profile.ranks has {last}, and the ranks are 0 to {plan.mesh.size - 1}. Give some of those.")
-    if spec.nsight and (plan.device != "cuda" or spec.nsight[0] > spec.nsight[1]):
+    if spec.nsight and (plan.backend.nsight() is None or spec.nsight[0] > spec.nsight[1]):
         raise UserError(
             "profile.nsight needs a CUDA device, and a first step that is not after the last. Remove it, or mend it."
         )
@@ -37,20 +37,19 @@ def profiling(
     """Yields what to call after each step, with its number. `first` is the step that the run starts from."""
     if spec is None or (spec.ranks and rank not in spec.ranks):
         yield lambda step: None
-    elif spec.nsight:
+    elif spec.nsight and (capture := plan.backend.nsight()):
         with ExitStack() as window:
-            (follow := _nsight(window, *spec.nsight))(first)
+            (follow := _nsight(window, capture, *spec.nsight))(first)
             yield follow
     else:
         with _torch_profiler(spec, plan, out / FOLDER, rank, first, say) as running:
             yield lambda step: running.step()
 
 
-def _nsight(window: ExitStack, start: int, stop: int) -> Callable[[int], None]:
+def _nsight(window: ExitStack, capture: AbstractContextManager, start: int, stop: int) -> Callable[[int], None]:
     def follow(done: int) -> None:
         if done + 1 == start:
-            window.enter_context(torch.cuda.profiler.profile())
-            window.enter_context(torch.autograd.profiler.emit_nvtx())
+            window.enter_context(capture)
         elif done == stop:
             window.close()
 
@@ -64,7 +63,7 @@ def _torch_profiler(
         stem = folder / f"rank-{rank}-step-{first + running.step_num}"
         storage.make_folder(folder)
         running.export_chrome_trace(f"{stem}.json")
-        table = _costliest(running.key_averages(group_by_input_shape=spec.shapes), spec, plan.device)
+        table = _costliest(running.key_averages(group_by_input_shape=spec.shapes), spec, plan.backend.is_host)
         stem.with_suffix(".txt").write_text(table + "\n")
         say(f"{table}\nThe trace is {stem}.json; ui.perfetto.dev opens it.")
 
@@ -78,13 +77,13 @@ def _torch_profiler(
     )
 
 
-def _costliest(events: Any, spec: ProfileSpec, device: str) -> str:
+def _costliest(events: Any, spec: ProfileSpec, is_host: bool) -> str:
     def own(event: Any) -> float:
-        return event.self_cpu_time_total if device == "cpu" else event.self_device_time_total
+        return event.self_cpu_time_total if is_host else event.self_device_time_total
 
     # On an accelerator, an operator and a named range each repeat the time of their kernels.
     is_kernel = (each.device_type != torch.autograd.DeviceType.CPU and not each.is_user_annotation for each in events)
-    events = events if device == "cpu" else list(compress(events, is_kernel))
+    events = events if is_host else list(compress(events, is_kernel))
     total = sum(map(own, events)) or 1
     lines = [f"{'operator':48}{'ms a step':>10}{'share':>7}{'calls':>7}{'GFLOP' * spec.flops:>8}"]
     for event in sorted(events, key=own, reverse=True)[: spec.top]:

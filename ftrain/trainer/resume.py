@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 
+import torch
 import torch.distributed as dist
 
 from ftrain.checkpoint.frozen import Base
@@ -77,9 +78,9 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Sta
         except Damaged as damage:
             if number == job.spec.checkpoint.resume or damage.folder != history.at(number):
                 raise
-            # No rank may still be looking at it when it moves.
+            # No rank may still be looking at it when it moves. On a GPU, torch's barrier would warn.
             if job.plan.mesh.size > 1:
-                dist.barrier()
+                dist.all_reduce(torch.zeros(1))
             if folder:
                 report.say(f"{damage.folder} is damaged: {damage.cause}. It is now {history.set_aside(number).name}.")
         else:

@@ -98,6 +98,7 @@ class TrainSpec(Section):
     precision: Literal["auto", "fp32", "bf16", "bf16-pure", "fp16", "fp8"] = "auto"
     remat: Literal["none", "selective", "full"] = "none"
     compile: bool | Text = True
+    cuda_graphs: bool | Literal["auto"] = "auto"
     device: Text = "auto"
     check_memory: bool = True
     max_skips: PositiveInt = 20

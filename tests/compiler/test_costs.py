@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import ftrain as ft
-from ftrain.compiler.costs import hardware
+from ftrain.backends import backend_for, hardware
 from ftrain.trainer.inspection import inspect
 from ftrain.trainer.outline import Outline
 from ftrain.trainer.planning import rank_layouts
@@ -52,7 +52,7 @@ def test_the_models_flops_are_torchs_count_with_causal_attention_halved(tmp_path
             0
         ].backward()
     products, attention = counter.get_flop_counts()["Global"][torch.ops.aten.mm], 4 * 12 * 8 * length**2 * 128 / 2
-    plan = outline.architecture.plan(ft.Mesh(), "cpu")
+    plan = outline.architecture.plan(ft.Mesh(), backend_for("cpu"))
     assert outline.estimator(plan, outline.optimizer).flops == pytest.approx(products + attention)
 
 
@@ -82,9 +82,7 @@ def test_a_plan_ranks_only_what_fits_and_its_overrides_give_that_layout(tmp_path
 )
 def test_a_users_figures_are_checked(tmp_path, content, message):
     (tmp_path / "a.toml").write_text("\ufefftflops = 5\r\n")
-    assert hardware.hardware_named(str(tmp_path / "a.toml"), 1, "cpu") == replace(
-        hardware.KNOWN["h100"], name="a", tflops=5
-    )
+    assert hardware.hardware_named(str(tmp_path / "a.toml")) == replace(hardware.KNOWN["h100"], name="a", tflops=5)
     (tmp_path / "a.toml").write_text(content)
     with pytest.raises(ft.UserError, match=message):
-        hardware.hardware_named(str(tmp_path / "a.toml"), 1, "cpu")
+        hardware.hardware_named(str(tmp_path / "a.toml"))

@@ -1,17 +1,16 @@
 """What the traced graphs hold and do, read off the graphs themselves."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 import ftrain as ft
-from ftrain.compiler.graph import value
-from ftrain.compiler.kernels.collectives import Group
+from ftrain.backends.collectives import Group
+from ftrain.backends.cpu import Cpu
+from ftrain.compiler.joint import Value
 from ftrain.compiler.lowering import Site
-from ftrain.compiler.pieces import Value, microbatch_like, trace_pieces
+from ftrain.compiler.pieces import microbatch_like, trace_pieces
 from ftrain.compiler.plan import make_plan
-from ftrain.compiler.tuning import tuning_for
+from ftrain.core.nodes import value
 
 
 def graphs(model, rows=2, length=64, names=("tokens", "targets"), microbatches=1, **options):
@@ -37,8 +36,8 @@ def test_each_remat_keeps_less_and_only_full_redoes_products_with_weights():
 
 @pytest.mark.parametrize("is_slow", [False, True])
 def test_selective_keeps_the_result_of_attention_and_not_its_scores(is_slow):
-    tuning = replace(tuning_for("cpu"), slow_fused_attention=is_slow)
-    block = graphs(ft.models.llama(layers=1, width=64, heads=4), length=100, remat="selective", tuning=tuning)[1]
+    backend = Cpu(has_slow_mkl=is_slow)
+    block = graphs(ft.models.llama(layers=1, width=64, heads=4), length=100, remat="selective", backend=backend)[1]
     saved = [value(node) for node in block.backward.nodes.nodes if node.name.startswith("saved")]
     assert saved and all(list(x.shape).count(100) < 2 for x in saved)
     redone = [str(node.target) for node in block.backward.nodes.nodes if "backward" not in str(node.target)]
@@ -47,8 +46,8 @@ def test_selective_keeps_the_result_of_attention_and_not_its_scores(is_slow):
 
 
 def test_selective_keeps_no_scores_of_keys_from_other_ranks():
-    tuning = replace(tuning_for("cpu"), slow_fused_attention=True)
-    plan = make_plan(ft.models.llama(layers=1, width=64, heads=4), ft.Mesh(cp=2), remat="selective", tuning=tuning)
+    backend = Cpu(has_slow_mkl=True)
+    plan = make_plan(ft.models.llama(layers=1, width=64, heads=4), ft.Mesh(cp=2), remat="selective", backend=backend)
     batch = microbatch_like(plan, dict.fromkeys(("tokens", "targets"), torch.zeros(2, 100, dtype=torch.int64)), 2)
     block = trace_pieces(plan, Site(cp=Group("cp", 2)), batch, 1, train=True)[1]
     saved = [value(node) for node in block.backward.nodes.nodes if node.name.startswith("saved")]
@@ -66,8 +65,8 @@ def test_a_feed_forward_layer_keeps_its_first_products_and_not_its_activation(fa
 
 @pytest.mark.parametrize(("is_slow", "window", "is_fused"), [(False, 600, True), (False, 9, False), (True, 600, False)])
 def test_a_cpu_uses_the_fused_attention_where_it_is_fast_and_needs_no_mask(is_slow, window, is_fused):
-    tuning = replace(tuning_for("cpu"), slow_fused_attention=is_slow)
-    block = graphs(ft.models.llama(layers=1, window=window), length=512, tuning=tuning)[1]
+    backend = Cpu(has_slow_mkl=is_slow)
+    block = graphs(ft.models.llama(layers=1, window=window), length=512, backend=backend)[1]
     (kernel,) = [str(node.target) for node in block.forward.nodes.nodes if "attention" in str(node.target)]
     assert ("scaled_dot_product" in kernel) == is_fused
 

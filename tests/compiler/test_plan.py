@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ftrain as ft
+from ftrain.backends import imagined_backend
 from ftrain.compiler import stages
 from ftrain.compiler.plan import make_plan
 from ftrain.compiler.program import Gather, Reduce, program
@@ -94,7 +95,9 @@ def test_what_cannot_work_is_refused_with_what_would(mesh, options, message):
 
 
 def test_auto_precision_is_fp32_on_a_cpu_and_bf16_on_an_accelerator():
-    found = [make_plan(Case().model(), device=device).precision.compute for device in ("cpu", "cuda")]
+    found = [
+        make_plan(Case().model(), backend=imagined_backend(device)).precision.compute for device in ("cpu", "cuda")
+    ]
     assert found == [torch.float32, torch.bfloat16]
 
 

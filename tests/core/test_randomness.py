@@ -6,6 +6,7 @@ import torch
 
 import ftrain as ft
 from ftrain.core.box import Box
+from ftrain.core.model import step_seed
 
 
 def test_keys_follow_the_published_splitmix64_sequence():
@@ -43,7 +44,7 @@ def test_dropout_keeps_the_mean_and_differs_by_row_name_and_step():
     masks = [
         row
         for step, name in ((0, "a"), (0, "b"), (1, "a"))
-        for row in ft.nn.dropout(x, 0.25, model.row_keys(0, step, torch.arange(2))[1], name)
+        for row in ft.nn.dropout(x, 0.25, model.row_keys(torch.tensor(step_seed(0, step)), torch.arange(2))[1], name)
     ]
     for mask in masks:
         assert (mask == 0).float().mean() == pytest.approx(0.25, abs=0.015)

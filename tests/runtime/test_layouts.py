@@ -7,30 +7,10 @@ import pytest
 
 import ftrain as ft
 from tests.support import masks, on_each_rank
-from tests.support.layouts import draw
+from tests.support.layouts import LAYOUTS, ZERO1, draw
 from tests.support.parity import Case, assert_parity
 from tests.support.ranks import on_ranks
 from tests.support.user_models import UserCase
-
-ZERO1, NO_SP = {"sharding": ft.Sharding(zero1=True)}, {"sharding": ft.Sharding(sequence_parallel=False)}
-LAYOUTS = {
-    "one process": ({}, {}),
-    "accumulation": ({}, {"microbatch": 2}),
-    "dp": ({"dp": 2}, {"microbatch": 1}),
-    "zero1": ({"dp": 2}, ZERO1),
-    "fsdp": ({"fsdp": 2}, {}),
-    "fsdp, resharding": ({"fsdp": 2}, {"microbatch": 2, "sharding": ft.Sharding(reshard=True)}),
-    "dp x fsdp": ({"dp": 2, "fsdp": 2}, {}),
-    "zero1 x fsdp": ({"dp": 2, "fsdp": 2}, ZERO1),
-    "tp": ({"tp": 2}, {}),
-    "tp without sp": ({"tp": 2}, NO_SP),
-    "tp past the kv heads": ({"tp": 4}, {}),
-    "zero1 x tp": ({"dp": 2, "tp": 2}, ZERO1),
-    "fsdp x tp without sp": ({"fsdp": 2, "tp": 2}, NO_SP),
-    "dp x fsdp x tp": ({"dp": 2, "fsdp": 2, "tp": 2}, {}),
-    "cp": ({"cp": 2}, {}),
-    "pp": ({"pp": 2}, {}),
-}
 
 
 @pytest.mark.parametrize(("family", "optimizer"), [("llama", {}), ("gpt2", {"optimizer": "adamw", "clip": 0.1})])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import ftrain as ft
-from tests.support.parity import Case, assert_parity
+from tests.support.parity import UPDATE_ERRORS, Case, assert_close_updates, reference, whole_tensors
 
 
 @pytest.mark.parametrize("precision", [pytest.param("bf16", marks=pytest.mark.thorough), "fp16", "fp8"])
@@ -11,7 +11,14 @@ def test_mixed_precision_follows_fp32_on_a_mesh(precision):
         mesh={"fsdp": 2, "cp": 2, "tp": 2} if precision == "bf16" else {"tp": 2},
         options={"precision": precision, "microbatch": 2},
     )
-    assert_parity(case, tolerance={"bf16": 0.02, "fp16": 0.003, "fp8": 0.1}[precision])
+    assert_close_updates(case)
+
+
+@pytest.mark.parametrize("precision", UPDATE_ERRORS)
+def test_a_run_that_updates_nothing_fails_the_comparison(precision):
+    case = Case(options={"precision": precision})
+    with pytest.raises(AssertionError, match="of its change"):
+        assert_close_updates(case, results=[(reference(case)[0], whole_tensors(case.model().init(seed=1)))])
 
 
 def descend(precision, steps, gradient):

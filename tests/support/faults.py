@@ -20,8 +20,8 @@ def _after(owner, name, change):
 
 
 def badly_gathered_weight():
-    def change(self, weights, paths):
-        return [w.roll(1, 0) if path == "blocks.1.mlp.down" else w for path, w in zip(paths, weights, strict=True)]
+    def change(self, weights, stacks):
+        return [w.roll(1, 0) if "blocks.1.mlp.down" in s.paths else w for s, w in zip(stacks, weights, strict=True)]
 
     return _after(Weights, "take", change)
 
@@ -39,14 +39,16 @@ def stale_update():
         local(state.params["blocks"][1]["mlp_norm"]).fill_(1)
         return state
 
-    return _after(Step, "_updated", change)
+    return _after(Step, "update", change)
 
 
 def overflow():
     return _after(
         Weights,
         "take",
-        lambda _, weights, paths: [w / (p != "blocks.0.mlp.up") for p, w in zip(paths, weights, strict=True)],
+        lambda _, weights, stacks: [
+            w / ("blocks.0.mlp.up" not in s.paths) for s, w in zip(stacks, weights, strict=True)
+        ],
     )
 
 

@@ -1,4 +1,4 @@
-"""Random layouts with awkward sizes, each a function of its seed."""
+"""The usual layouts, and random ones with awkward sizes, each a function of its seed."""
 
 import itertools
 import math
@@ -8,6 +8,25 @@ import ftrain as ft
 from tests.support.parity import Case
 
 AXES = ("dp", "fsdp", "tp", "cp", "pp")
+ZERO1, NO_SP = {"sharding": ft.Sharding(zero1=True)}, {"sharding": ft.Sharding(sequence_parallel=False)}
+LAYOUTS = {
+    "one process": ({}, {}),
+    "accumulation": ({}, {"microbatch": 2}),
+    "dp": ({"dp": 2}, {"microbatch": 1}),
+    "zero1": ({"dp": 2}, ZERO1),
+    "fsdp": ({"fsdp": 2}, {}),
+    "fsdp, resharding": ({"fsdp": 2}, {"microbatch": 2, "sharding": ft.Sharding(reshard=True)}),
+    "dp x fsdp": ({"dp": 2, "fsdp": 2}, {}),
+    "zero1 x fsdp": ({"dp": 2, "fsdp": 2}, ZERO1),
+    "tp": ({"tp": 2}, {}),
+    "tp without sp": ({"tp": 2}, NO_SP),
+    "tp past the kv heads": ({"tp": 4}, {}),
+    "zero1 x tp": ({"dp": 2, "tp": 2}, ZERO1),
+    "fsdp x tp without sp": ({"fsdp": 2, "tp": 2}, NO_SP),
+    "dp x fsdp x tp": ({"dp": 2, "fsdp": 2, "tp": 2}, {}),
+    "cp": ({"cp": 2}, {}),
+    "pp": ({"pp": 2}, {}),
+}
 
 
 def draw(seed, ranks=(2, 3, 4, 6, 8), compile=False):

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 import ftrain as ft
-from ftrain.compiler.kernels.collectives import Group
+from ftrain.backends.collectives import Group
+from ftrain.backends.cpu.swaps import SwappingGroup
 from ftrain.core.box import Box
 from ftrain.runtime import buckets
 from tests.support.outside import imported
@@ -130,7 +131,7 @@ def skip_a_poisoned_step(mesh):
 def through_buckets(swaps):
     """What a gather, a scatter and a sum give, each beside what it should."""
     index, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    group, r = Group(torch.distributed.group.WORLD.group_name, size, swaps), random.Random(0)
+    group, r = (SwappingGroup if swaps else Group)(torch.distributed.group.WORLD.group_name, size), random.Random(0)
     shapes = {str(n): [r.randint(1, 9) for _ in range(r.randint(1, 3))] for n in range(12)}
     wholes = {path: torch.arange(1.0, 1 + math.prod(shape)).view(shape) for path, shape in shapes.items()}
     dims = {path: r.randrange(len(shape)) for path, shape in shapes.items()}

@@ -136,3 +136,25 @@ def assert_parity(case, tolerance=1e-4, results=None):
             np.testing.assert_allclose(weight, expected_weights[path], rtol=0, atol=tolerance, err_msg=path)
         seen |= weights.keys()
     assert seen == expected_weights.keys()
+
+
+UPDATE_ERRORS = {"fp32": 1e-3, "fp16": 0.01, "bf16": 0.05, "bf16-pure": 0.1, "fp8": 0.3}
+"""Of a tensor's whole change. A run that updates nothing has an error of 1."""
+
+
+def assert_close_updates(case, results=None, is_whole=True):
+    """For narrow formats: each tensor's change over the run, against the fp32 reference's, relative to its size."""
+    (expected_metrics, expected), limit = reference(case), UPDATE_ERRORS[case.options["precision"]]
+    start, seen = whole_tensors(case.model().init(seed=1)), set()
+    changes = {path: np.linalg.norm(expected[path] - start[path]) for path in start}
+    for metrics, weights in results or on_ranks(case.ranks, train, case):
+        np.testing.assert_allclose(metrics, expected_metrics, rtol=limit / 2)
+        for path, weight in weights.items():
+            error, is_trained = np.linalg.norm(weight - expected[path]), ft.tree.matches(path, case.model().trainable)
+            # A gradient that is zero by symmetry, as that of the keys' bias, has only its rounding to show.
+            size = max(changes[path], 1e-3 * max(changes.values()))
+            if case.options["precision"] == "bf16-pure" or not is_trained:
+                error = max(0, error - 2**-7 * np.linalg.norm(start[path]))
+            assert error <= limit * size, f"{path} is off by {error / size:.3f} of its change"
+        seen |= weights.keys()
+    assert seen == expected.keys() if is_whole else seen

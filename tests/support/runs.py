@@ -1,6 +1,7 @@
 """Small runs through the trainer: in this process, on pooled ranks, or through the real command."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -76,6 +77,11 @@ def run(spec_file, out, *overrides):
     spec = load_spec(spec_file, [f"out={out}", *overrides])
     on_ranks(Mesh(**spec.mesh.model_dump()).over(1).size, _train, spec)
     return locate(out)
+
+
+def leave_after_six(state, facts):
+    if state.step == 6:
+        os._exit(0)
 
 
 def command(*arguments, **options):

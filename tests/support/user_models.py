@@ -86,3 +86,31 @@ class LayerwiseCase(Case):
             )
             params = ft.tree.map(lambda p, u: (p + u).detach(), params, updates)
         return whole_tensors(params)
+
+
+def _projections(twist, p, x, batch, key):
+    x = ft.nn.embedding(batch["tokens"], p["embed"]) * 30
+    first = ft.nn.linear(x, p["first"])
+    if twist == "input changed":
+        first = ft.nn.linear(x := x + 0, p["first"].detach()) + first
+        x.mul_(2)
+    second, third = (ft.nn.linear(x, p[name]) for name in ("second", "third"))
+    if twist == "in place":
+        second.mul_(3)
+    elif twist == "view":
+        second = second.view(-1).view(second.shape)
+    elif twist == "weight used twice":
+        second = second + p["second"].sum(1)
+    return ft.nn.cross_entropy(first.tanh() * second + third, p["embed"], batch["targets"])
+
+
+@dataclass(frozen=True)
+class StackedCase(Case):
+    """Three projections of one input."""
+
+    twist: str = ""
+
+    def model(self):
+        params = {name: ft.Param(mlp=16, embed=16) for name in ("first", "second", "third")}
+        piece = ft.Piece(partial(_projections, self.twist))
+        return ft.Model(params | {"embed": ft.Param(vocab=101, embed=16)}, [piece], super().model().config)

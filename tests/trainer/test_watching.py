@@ -7,13 +7,13 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ftrain as ft
-from ftrain.compiler.costs import hardware
+from ftrain.backends.cpu import host
 from ftrain.trainer import meter
 from tests.support.runs import assert_same_run, invoke, lines, run
 
 
 def test_a_run_that_cannot_fit_stops_before_it_writes_and_says_what_would(spec, monkeypatch):
-    monkeypatch.setattr(hardware, "host_memory", lambda: 0.42 * 2**30)
+    monkeypatch.setattr(host, "host_memory", lambda: 0.42 * 2**30)
     settings = ["data.train=random", "data.seq_len=1024", "train.batch=64", "train.steps=1"]
     with pytest.raises(ft.UserError, match=r"(?s)needs 0\.\d GiB.*would fit:\n  train\.microbatch=1 .*mesh\.fsdp=\d"):
         run(spec, "run", *settings)
@@ -21,7 +21,7 @@ def test_a_run_that_cannot_fit_stops_before_it_writes_and_says_what_would(spec, 
 
 
 def test_metrics_that_are_read_a_step_late_are_the_same_metrics(spec, straight, monkeypatch):
-    monkeypatch.setattr(meter, "lag_for", lambda device: 1)
+    monkeypatch.setattr(meter, "lag_for", lambda plan: 1)
     assert_same_run(run(spec, "run", "checkpoint.every=4"), straight)
 
 

@@ -2,21 +2,22 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ftrain.compiler.costs.hardware import Hardware
+from ftrain.backends.collectives import Group
+from ftrain.backends.hardware import Hardware
 from ftrain.compiler.costs.ledger import Bookkeeper, Ledger, PieceCost, piece_costs
 from ftrain.compiler.costs.optimizer import update_cost
 from ftrain.compiler.costs.timing import Timing, step_timing
-from ftrain.compiler.kernels.collectives import Group
+from ftrain.compiler.joint import Value
 from ftrain.compiler.lowering import Site
 from ftrain.compiler.mesh import NESTING
-from ftrain.compiler.pieces import PieceGraphs, Value, microbatch_like, trace_pieces
+from ftrain.compiler.pieces import PieceGraphs, microbatch_like, stacking_kind, trace_pieces
 from ftrain.compiler.plan import Plan
 from ftrain.core import tree
 from ftrain.core.torch_internals import forget_meshes, start_fake_process_group
@@ -64,9 +65,9 @@ class Estimator:
         self, plan: Plan, optimizer: Transform, trace_update: bool = False, pieces: Sequence[PieceGraphs] = ()
     ) -> Estimate:
         """`pieces` are the plan's own, if they are already traced."""
-        plan = plan if self.site else replace(plan, device="cpu")
+        plan = plan if self.site else plan.traced_on_host()
         microbatches, rows = plan.split(tree.leaves(self.batch)[0].shape[0])
-        trained = tuple(tensor.trainable for tensor in plan.tensors.values())
+        trained = tuple((tensor.trainable, stacking_kind(plan, tensor)) for tensor in plan.tensors.values())
         kind = plan.mesh.tp, plan.mesh.cp, rows, microbatches > 1, plan.remat, plan.precision, trained
         if kind not in self._traced:
             cp = Group("cp", plan.mesh.cp) if plan.mesh.cp > 1 else None

@@ -7,27 +7,15 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, fx
 
-from ftrain.compiler.graph import (
-    CAUSE,
-    REDONE,
-    USEFUL,
-    Graph,
-    group_of,
-    is_collective,
-    is_elementwise,
-    is_view,
-    name_of,
-    producer,
-    value,
-)
-from ftrain.compiler.kernels.attention import attention_backward, attention_forward, attention_workspace, keys_seen
-from ftrain.compiler.kernels.collectives import Group, Wire, gather_wire
-from ftrain.compiler.kernels.head import HeadOptions, head_gradients, head_losses, head_pass_
-from ftrain.compiler.kernels.swapping import by_swaps, swaps_wire
+from ftrain.backends.collectives import Wire
+from ftrain.backends.head import head_pass_
+from ftrain.backends.operators import WORK, Work, attention_work, product_flops
+from ftrain.compiler.graph import Graph, group_of, is_collective
+from ftrain.core.nodes import CAUSE, REDONE, USEFUL, is_elementwise, is_view, name_of, producer, value
 from ftrain.core.torch_internals import collectives, mutates
+from ftrain.nn.attention import keys_seen
 
 _NAMES = {
     "all_to_all_single": "all_to_all",
@@ -102,61 +90,42 @@ def _add_work(
     cost: GraphCost, node: fx.Node, axes: Mapping[str, str], virtual: set[fx.Node], owner: Mapping[fx.Node, fx.Node]
 ) -> int:
     """Returns the bytes that `node` needs while it runs, its several results among them."""
-    name, cause = name_of(node), node.meta.get(CAUSE, "DTensor, unasked")
-    shapes = [value(each).shape for each in node.args if isinstance(each, fx.Node) and isinstance(value(each), Tensor)]
-    workspace = sum(_bytes(user) for user in node.users if user.target is operator.getitem)
-    flops = attention = 0.0
     cost.calls += node not in virtual
+    if (work := _work(node)) is None:
+        read = [each for each in node.all_input_nodes[name_of(node) == "embedding" :] if owner[each] not in virtual]
+        traffic = sum(min(_bytes(each), _bytes(owner[each]) or _bytes(each)) for each in read)
+        work = Work(traffic=traffic + _bytes(node) * (node not in virtual))
+    # An operator that is more than a collective is the head, whose ranks are tp's.
+    axis = axes.get(group_of(node), "tp") if is_collective(node) else "tp"
+    cause = node.meta.get(CAUSE, "DTensor, unasked") if is_collective(node) else "cross_entropy's softmax"
+    for wire, itemsize in work.wires:
+        cost.collectives[Collective(wire.op, axis, wire.sent * itemsize, cause)] += wire.calls
+    cost.flops, cost.attention_flops = cost.flops + work.flops, cost.attention_flops + work.attention_flops
+    wasted = 1 if node.meta.get(REDONE) else 1 - node.meta.get(USEFUL, 1)
+    cost.surplus_flops += work.surplus_flops + (work.flops + work.attention_flops) * wasted
+    cost.traffic += work.traffic
+    return work.workspace + sum(_bytes(user) for user in node.users if user.target is operator.getitem)
+
+
+def _work(node: fx.Node) -> Work | None:
+    """None for an operator that only passes over its tensors."""
+    name = name_of(node)
+    shapes = [value(each).shape for each in node.args if isinstance(each, fx.Node) and isinstance(value(each), Tensor)]
+    if node.target in WORK:
+        return WORK[node.target](node)
     if is_collective(node):
-        x, op = value(node.all_input_nodes[0]), _NAMES.get(name, name.rstrip("_"))
-        wire = swaps_wire(x.numel(), *node.args[1:4]) if node.target is by_swaps else Wire(op, x.numel(), 0)  # type: ignore[arg-type]
-        axis = axes.get(group_of(node), "tp")
-        cost.collectives[Collective(wire.op, axis, wire.sent * x.itemsize, cause)] += wire.calls
-    elif node.target in (head_losses, head_gradients, head_pass_):
-        flops, workspace = _head(cost, node, workspace)
-    elif node.target in (attention_forward, attention_backward):
-        q, k = shapes[node.target is attention_backward :][:2]
-        # Its backward pass makes the scores again.
-        attention = (4 if node.target is attention_forward else 10) * prod(q) * keys_seen(k[2], *node.args[-2:])
-        cost.surplus_flops += attention / 5 * (node.target is attention_backward)
-        workspace += attention_workspace(q, k[2]) * (1 + (node.target is attention_backward))
-    elif name.startswith("sparse_attention"):
+        x = value(node.all_input_nodes[0])
+        return Work(wires=[(Wire(_NAMES.get(name, name.rstrip("_")), x.numel(), 0), x.itemsize)])
+    if "scaled_dot_product" in name and "attention" in name:
         q, k = shapes["backward" in name :][:2]
-        # Its backward pass repeats the forward one, and then makes the scores again.
-        attention = (14 if "backward" in name else 4) * prod(q) * keys_seen(k[1], *node.args[-2:])
-        cost.surplus_flops += attention * 6 / 14 * ("backward" in name)
-    elif "scaled_dot_product" in name and "attention" in name:
-        q, k = shapes["backward" in name :][:2]
-        attention = (10 if "backward" in name else 4) * prod(q) * keys_seen(k[2], any(a is True for a in node.args), 0)
-        cost.surplus_flops += attention / 5 * ("backward" in name)
-    elif name.endswith("mm") or name == "add_product_":
-        a, b = shapes[name in ("addmm", "baddbmm", "add_product_") :][:2]
-        flops = 2 * prod(a) * b[-1]
-    elif name == "convolution":
-        flops = 2 * value(node).numel() * prod(shapes[1][1:])
-    elif name == "convolution_backward":
-        flops = 2 * prod(shapes[0]) * prod(shapes[2][1:]) * sum(node.args[-1][:2])  # type: ignore[index, arg-type]
-    elif name != "add_rows_" and node.target is not collectives.wait_tensor.default:
-        read = [each for each in node.all_input_nodes[name == "embedding" :] if owner[each] not in virtual]
-        cost.traffic += sum(min(_bytes(each), _bytes(owner[each]) or _bytes(each)) for each in read)
-        cost.traffic += _bytes(node) * (node not in virtual)
-    cost.flops, cost.attention_flops = cost.flops + flops, cost.attention_flops + attention
-    cost.surplus_flops += (flops + attention) * (1 if node.meta.get(REDONE) else 1 - node.meta.get(USEFUL, 1))
-    return workspace
-
-
-def _head(cost: GraphCost, node: fx.Node, results: int) -> tuple[float, int]:
-    """As if every token had a target."""
-    x, head = (value(each) for each in node.all_input_nodes[:2])
-    options = HeadOptions(*node.args[4])  # type: ignore[misc]
-    chunks = [len(each) for each in torch.empty(len(x), 0).chunk(-(-len(x) // options.rows))]
-    for rows in chunks if options.ranks > 1 else ():
-        wire = gather_wire(2 * rows, Group("", options.ranks, options.swaps))
-        cost.collectives[Collective(wire.op, "tp", 4 * wire.sent, "cross_entropy's softmax")] += wire.calls
-    logits = len(x) * len(head)
-    cost.traffic += 3 * logits * x.itemsize * (options.tile * options.rows > 1 << 22)
-    products = 1 if node.target is head_losses else 2 + bool(node.args[-1])
-    return 2.0 * products * logits * x.shape[1], results + chunks[0] * (len(head) + 4 * x.shape[1]) * x.itemsize
+        return attention_work(prod(q) * keys_seen(k[2], any(a is True for a in node.args), 0), "backward" in name)
+    if name.endswith("mm"):
+        return Work(product_flops(*node.args[name in ("addmm", "baddbmm") :][:2]))
+    if name == "convolution":
+        return Work(2 * value(node).numel() * prod(shapes[1][1:]))
+    if name == "convolution_backward":
+        return Work(2 * prod(shapes[0]) * prod(shapes[2][1:]) * sum(node.args[-1][:2]))  # type: ignore[index, arg-type]
+    return Work() if node.target is collectives.wait_tensor.default else None
 
 
 def _bytes(node: fx.Node) -> int:

@@ -1,7 +1,7 @@
 """Walks one rank's program as the runtime would, and keeps the books of memory and collectives."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -34,6 +34,8 @@ class Ledger:
 class PieceCost:
     forward: GraphCost
     backward: GraphCost
+    prepared: int
+    """The bytes of what is made of its weights, and kept beside them."""
 
 
 def piece_costs(pieces: Sequence[PieceGraphs], cp_group: str, fused: bool) -> list[PieceCost]:
@@ -41,7 +43,7 @@ def piece_costs(pieces: Sequence[PieceGraphs], cp_group: str, fused: bool) -> li
     def cost(graph: Graph | None) -> GraphCost:
         return graph_cost(graph, {cp_group: "cp"}, fused) if graph else GraphCost()
 
-    return [PieceCost(cost(piece.forward), cost(piece.backward)) for piece in pieces]
+    return [PieceCost(cost(p.forward), cost(p.backward), sum(cost(p.prepare).outputs)) for p in pieces]
 
 
 def simulated(plan: Plan, microbatches: int) -> int:
@@ -69,10 +71,10 @@ class Bookkeeper:
         units = {(), *(plan.tensors[path].readers for path in held)}
         self._ledger, self._times = Ledger(), 1
         self._now = Counter(
-            weights=self._numel(held, "storage") * plan.precision.storage.itemsize,
+            weights=self.transfers.stored_bytes(held),
             optimizer=sum(self.update.state[unit] for unit in units),
             gradients=0,
-            gathered=0,
+            gathered=self._copies(path for path in held if plan.keeps_copy(plan.tensors[path])),
             activations=0,
             buffers=0,
         )
@@ -137,13 +139,16 @@ class Bookkeeper:
             self._now["gradients"] += 4 * self._numel(new, "compute")
 
     def _start_gather(self, bucket: int) -> None:
-        paths, precision = self.plan.buckets[bucket], self.plan.precision
-        tensors, casts = self.plan.tensors, precision.compute != precision.storage
-        copied = tuple(path for path in paths if casts or tensors[path].storage != tensors[path].compute)
-        self._hold("gathered", self._numel(copied, "compute") * precision.compute.itemsize, "weights", bucket)
+        plan, paths, tensors = self.plan, self.plan.buckets[bucket], self.plan.tensors
+        copied = (path for path in paths if plan.is_copied(tensors[path]) and not plan.keeps_copy(tensors[path]))
+        prepared = sum(self.costs[piece].prepared for piece in {tensors[path].readers[-1] for path in paths})
+        self._hold("gathered", self._copies(copied) + prepared, "weights", bucket)
         self._arriving[bucket] = moves = self._gather(paths)
         self._hold("buffers", moves.buffers, "gather", bucket)
         self._count(moves)
+
+    def _copies(self, paths: Iterable[str]) -> int:
+        return self._numel(tuple(paths), "compute") * self.plan.precision.compute.itemsize
 
     def _start_reduce(self, bucket: int, final: bool) -> None:
         paths = tuple(routes.moving(self.plan, (p for p in self.plan.buckets[bucket] if p in self._unreduced), final))

@@ -42,9 +42,9 @@ def update_cost(
         path: replace(each, owners=(0,), trainable=each.trainable and like[each.readers] == each.readers)
         for path, each in plan.tensors.items()
     }
-    sample = replace(plan, device="cpu", mesh=replace(plan.mesh, pp=1), tensors=tensors)
+    sample = replace(plan.traced_on_host(), mesh=replace(plan.mesh, pp=1), tensors=tensors)
     mesh = device_mesh()
-    where = Where(sample.mesh, sample.mesh.coordinates(0), "cpu", lambda _: mesh, plan.tuning.swaps)
+    where = Where(sample.mesh, sample.mesh.coordinates(0), sample.backend, lambda _: mesh)
     opt = optimizer_slots(sample, optimizer)
     state = dict.fromkeys((*units, ()), 0)
     for slot in tree.leaves(opt):
@@ -52,7 +52,7 @@ def update_cost(
     state |= {unit: state[like[unit]] for unit in units}
     if terms is None:
         return UpdateCost(state)
-    program = compile_update(sample, optimizer, opt, terms, where)
+    program = compile_update(sample, optimizer, opt, terms, where, writes_copies=False)
     axes = {str(mesh.get_group(axis).group_name): axis for axis in mesh.mesh_dim_names or ()} if mesh else {}
     slots = tree.flatten(program.outputs)
     work: dict[Unit, list[GraphCost]] = {unit: [] for unit in state}

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
+from ftrain.backends.hardware import Hardware
 from ftrain.compiler.costs.estimate import Estimate, Estimator
-from ftrain.compiler.costs.hardware import Hardware
 from ftrain.compiler.costs.optimizer import update_cost
 from ftrain.compiler.costs.transfers import Transfers
 from ftrain.compiler.mesh import Mesh
@@ -104,6 +104,6 @@ def _layouts(devices: int, hardware: Hardware) -> Iterator[tuple[Mesh, bool]]:
 def _state_gib(plan: Plan, optimizer: Transform) -> float:
     """A stage's weights, gradients and moments on average: a bound that needs no trace of the model."""
     transfers, trained = Transfers(plan), [path for path, tensor in plan.tensors.items() if tensor.trainable]
-    values = transfers.numel(plan.tensors, "storage") + transfers.numel(trained, "optimizer")
+    gradients = transfers.numel(trained, "optimizer") * plan.precision.storage.itemsize
     moments = sum(update_cost(plan, optimizer).state.values())
-    return (values * plan.precision.storage.itemsize + moments) / plan.mesh.pp / 2**30
+    return (transfers.stored_bytes(plan.tensors) + gradients + moments) / plan.mesh.pp / 2**30

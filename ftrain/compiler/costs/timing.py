@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
+from ftrain.backends.collectives import SWAP
+from ftrain.backends.hardware import Hardware
 from ftrain.compiler.costs.graphs import Collective, GraphCost
-from ftrain.compiler.costs.hardware import Hardware
 from ftrain.compiler.costs.ledger import Ledger, PieceCost, simulated
-from ftrain.compiler.kernels.collectives import SWAP
 from ftrain.compiler.mesh import AXES
 from ftrain.compiler.plan import Plan
 from ftrain.compiler.schedule import Work, timeline
@@ -57,7 +57,7 @@ def step_timing(
             spans.append(Span(work, start, done[work]))
     busy = [sum(seconds for (stage, _), seconds in lasts.items() if stage % ranks == rank) for rank in range(ranks)]
     passes = max(free) + (microbatches - count) * max(busy)
-    hidden = 0 if hardware.device == "cpu" else _HIDING * passes
+    hidden = 0 if plan.backend.is_host else _HIDING * passes
     rest = max(_rest_seconds(plan, ledger, hidden, hardware) for ledger in ledgers)
     return Timing(passes + rest, max(0.0, 1 - microbatches * sum(busy) / ranks / passes) if passes else 0.0, spans)
 
@@ -71,9 +71,7 @@ def _graph_seconds(plan: Plan, cost: GraphCost, hardware: Hardware) -> float:
         + cost.traffic / (1e9 * _MEMORY * hardware.memory_gbps)
     )
     host = cost.calls * hardware.call
-    return (device + host if hardware.device == "cpu" else max(device, host)) + _seconds(
-        plan, cost.collectives, hardware
-    )
+    return (device + host if plan.backend.is_host else max(device, host)) + _seconds(plan, cost.collectives, hardware)
 
 
 def _rest_seconds(plan: Plan, ledger: Ledger, hidden: float, hardware: Hardware) -> float:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
+from ftrain.backends.collectives import Group, Wire
 from ftrain.compiler import routes
 from ftrain.compiler.costs.graphs import Collective
-from ftrain.compiler.kernels.collectives import Group, Wire, gather_wire, scatter_wire, sum_wire
 from ftrain.compiler.mesh import Layout
 from ftrain.compiler.plan import Plan
 
@@ -33,13 +33,16 @@ class Transfers:
         """`layout` is "storage", "compute" or "optimizer"."""
         return sum(prod(self.shape(path, getattr(self.plan.tensors[path], layout))) for path in paths)
 
+    def stored_bytes(self, paths: Iterable[str]) -> int:
+        return sum(self.numel([path], "storage") * self.plan.tensors[path].dtype.itemsize for path in paths)
+
     def group(self, size: int) -> Group:
-        return Group("", size, self.plan.tuning.swaps)
+        return self.plan.backend.group("", size)
 
     def gather(self, paths: Sequence[str]) -> Moves:
         moves, shapes = Moves(), self._shapes(paths, "storage")
         for axis, dims in routes.gathers(self.plan, paths):
-            wire = gather_wire(_room(shapes, dims), self.group(self.plan.mesh[axis]))
+            wire = self.group(self.plan.mesh[axis]).gather_wire(_room(shapes, dims))
             moves.add(wire, axis, self.plan.precision.compute.itemsize, "gather weights")
             for path, dim in dims.items():
                 shapes[path][dim] = self.plan.tensors[path].shape[dim]
@@ -51,29 +54,29 @@ class Transfers:
             for axis, dims in routes.scatters(self.plan, paths, stored):
                 for path, dim in dims.items():
                     shapes[path][dim] = -(-shapes[path][dim] // mesh[axis])
-                moves.add(scatter_wire(_room(shapes, dims), self.group(mesh[axis])), axis, 4, "scatter gradients")
+                moves.add(self.group(mesh[axis]).scatter_wire(_room(shapes, dims)), axis, 4, "scatter gradients")
         for axis, whole in routes.sums(self.plan, paths) if final else ():
-            moves.add(sum_wire(_room(shapes, whole), self.group(mesh[axis])), axis, 4, "sum gradients")
+            moves.add(self.group(mesh[axis]).sum_wire(_room(shapes, whole)), axis, 4, "sum gradients")
         return moves
 
     def tie(self, paths: Sequence[str]) -> Moves:
         moves = Moves()
         for owners, tied in routes.tied_sums(self.plan, paths):
-            wire = sum_wire(_room(self._shapes(tied, "optimizer"), tied), self.group(len(owners)))
+            wire = self.group(len(owners)).sum_wire(_room(self._shapes(tied, "optimizer"), tied))
             moves.add(wire, "pp", 4, "sum tied gradients")
         return moves
 
     def share(self, paths: Sequence[str]) -> Moves:
         moves = Moves()
         if dims := routes.shared_updates(self.plan, paths):
-            wire = gather_wire(_room(self._shapes(list(dims), "optimizer"), dims), self.group(self.plan.mesh.dp))
+            wire = self.group(self.plan.mesh.dp).gather_wire(_room(self._shapes(list(dims), "optimizer"), dims))
             moves.add(wire, "dp", self.plan.precision.storage.itemsize, "share ZeRO-1's updates")
         return moves
 
     def scalars(self, count: int, cause: str) -> Moves:
         moves = Moves()
         if self.plan.mesh.size > 1:
-            moves.add(sum_wire(count, self.group(self.plan.mesh.size)), "all", 4, cause)
+            moves.add(self.group(self.plan.mesh.size).sum_wire(count), "all", 4, cause)
         return moves
 
     def _shapes(self, paths: Sequence[str], layout: str) -> dict[str, list[int]]:

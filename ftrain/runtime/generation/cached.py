@@ -9,16 +9,16 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
-from ftrain.compiler.graph import Graph, Source, Trace, trace, value
-from ftrain.compiler.kernels.registry import operator
+from ftrain.backends import Backend, backend_for
+from ftrain.backends.operators import operator
+from ftrain.compiler.graph import Graph, Source, Trace, trace
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model, Piece
-from ftrain.core.torch_internals import onednn_linear
+from ftrain.core.nodes import value
 from ftrain.core.tree import Tree
 from ftrain.runtime.generation.sampling import Logits
-from ftrain.runtime.host import fastest_products, onednn_is_faster_and_exact
-from ftrain.runtime.runner import Backend, Runner
+from ftrain.runtime.runner import Compiler, Runner
 
 NO_LANGUAGE_MODEL = "Only a model with causal attention that ends in ft.nn.cross_entropy can generate text."
 
@@ -42,20 +42,12 @@ attention_cached_ = operator(
 )
 
 
-def _one_row_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return onednn_linear(x, weight, bias)
-
-
-# Behind an operator of our own, since Inductor would take the weight for a constant.
-one_row_linear = operator(_one_row_linear, lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
-
-
 class _Decoding(TorchFunctionMode):
     """With no position, reads a whole prompt and makes the caches; with one, reads a token and uses them."""
 
-    def __init__(self, caches: list[Tensor], room: int, at: Tensor | None) -> None:
+    def __init__(self, backend: Backend, caches: list[Tensor], room: int, at: Tensor | None) -> None:
         super().__init__()
-        self.caches, self.room, self.at = caches, room, at
+        self.backend, self.caches, self.room, self.at = backend, caches, room, at
         self.limit: int | None = None
         self.logits: Tensor | None = None
         self._unused = iter(caches)
@@ -86,12 +78,9 @@ class _Decoding(TorchFunctionMode):
         return nn.attention(q, k, v, **options)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, inputs: int = 1) -> Tensor:
-        """For one row, torch's own way to oneDNN reads the weight at two thirds of the speed, and MKL at a third."""
-        if self.at is None or not weight.is_cpu or weight.dtype != torch.float32 or not onednn_is_faster_and_exact():
+        if self.at is None:
             return nn.linear(x, weight, bias, inputs=inputs)
-        matrix = weight.flatten(-inputs).flatten(0, -2)
-        y = one_row_linear(x.flatten(-inputs), matrix, None if bias is None else bias.flatten())
-        return y.unflatten(-1, weight.shape[:-inputs]) if weight.ndim - inputs > 1 else y
+        return self.backend.row_linear(x, weight, bias, inputs)
 
     def _head(self, x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         self.logits = self._linear(x[:, -1], head)[0].float()
@@ -112,15 +101,19 @@ _PieceStep = tuple[_Parts, dict[str, Sequence[Tensor]]]
 
 
 class CachedDecoder:
-    def __init__(self, model: Model, params: Tree[Tensor], backend: Backend | None = None) -> None:
+    def __init__(self, model: Model, params: Tree[Tensor], compiler: Compiler | None = None) -> None:
+        # A state keeps its frozen weights in the dtype of the products, and the others wider.
+        narrowest = min((x.dtype for x in tree.leaves(params)), key=lambda dtype: dtype.itemsize)
+        params = tree.map(lambda x: x.to(narrowest), params)
         self.pieces = [(piece, piece.select(params)) for piece in model.pieces]
         self.device = tree.leaves(params)[0].device
-        self._run = Runner(backend)
+        self.backend, self._run = backend_for(self.device.type), Runner(compiler)
         self._graphs: dict[Hashable, _Parts] = {}
 
     @torch.no_grad()
     def __call__(self, prompt: Sequence[int], length: int) -> Logits:
-        logits, limit, steps = self._read(prompt, max(_LEAST_ROOM, 1 << (length - 1).bit_length()))
+        with self.backend.computing():
+            logits, limit, steps = self._read(prompt, max(_LEAST_ROOM, 1 << (length - 1).bit_length()))
         for at in range(len(prompt), min(length, limit or length)):
             now = [torch.tensor([[(yield logits)]], device=self.device), torch.tensor(at)]
             x: Sequence[Tensor] = ()
@@ -132,13 +125,12 @@ class CachedDecoder:
             (logits,) = x
         yield logits
 
-    @fastest_products()
     def _read(self, prompt: Sequence[int], room: int) -> tuple[Tensor, int | None, list[_PieceStep]]:
         """The prompt's logits, the model's positions, and each piece's work for one more token."""
         tokens, x, limit, steps = torch.tensor([prompt], device=self.device), None, None, []
         one: Tree = None
         for piece, params in self.pieces:
-            with _Decoding([], room, None) as mode:
+            with _Decoding(self.backend, [], room, None) as mode:
                 x = piece.fn(params, x, {"tokens": tokens, "targets": tokens}, None)
             limit = mode.limit or limit
             steps.append(self._step(piece, params, one, mode.caches))
@@ -156,7 +148,7 @@ class CachedDecoder:
         def one_token(*flat: Tensor) -> list[Tensor]:
             given = tree.refill(groups, flat)
             token, at = given["now"]
-            with _Decoding(given["caches"], 0, at) as mode:
+            with _Decoding(self.backend, given["caches"], 0, at) as mode:
                 arguments = tree.refill(params, given["weights"]), tree.refill(x, given["x"])
                 y = piece.fn(*arguments, {"tokens": token, "targets": token}, None)
             return tree.leaves(y if mode.logits is None else mode.logits)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ftrain.compiler.pieces import loss_terms
+from ftrain.compiler.joint import loss_terms
 from ftrain.compiler.plan import Plan
 from ftrain.core import tree
+from ftrain.core.model import step_seed
 from ftrain.core.state import State
 from ftrain.core.tree import Tree
 from ftrain.runtime.parameters import whole
@@ -73,7 +74,7 @@ def probe_reference(plan: Plan, params: Tree[Tensor], batch: Tree, seed: int, st
     model = plan.model
     params = tree.map_with_path(lambda path, x: x.detach().requires_grad_(plan.tensors[path].trainable), params)
     rows, x, inputs = torch.arange(len(tree.leaves(batch)[0])), None, []
-    for piece, key in zip(model.pieces, model.row_keys(seed, step, rows), strict=True):
+    for piece, key in zip(model.pieces, model.row_keys(torch.tensor(step_seed(seed, step)), rows), strict=True):
         # A view is a node of its own, so a tensor that is only passed on has a gradient at each edge.
         inputs.append(x := tree.map(lambda each: each.view_as(each), x))
         for each in tree.leaves(x):

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ftrain.backends import backend_for
 from ftrain.core import tree
 from ftrain.core.errors import RunError, UserError
 from ftrain.core.tree import Tree
-from ftrain.runtime.host import fastest_products
 from ftrain.runtime.step import Step
 from ftrain.trainer.job import Job
 from ftrain.trainer.report import Report
@@ -49,13 +49,13 @@ def verify(job: Job, stop: StopRequest, **options: object) -> None:
     step = job.make_step()
     say = Report(0, 1, quiet=step.world.rank > 0).say
     say(
-        f"Verifying {plan.mesh}, {plan.precision.name}, {'compiled' if step.backend else 'eager'}, against "
+        f"Verifying {plan.mesh}, {plan.precision.name}, {'compiled' if step.compiler else 'eager'}, against "
         f"{chosen.against or 'one eager fp32 process'}: {chosen.steps} steps of {job.batch:,} x "
         f"{job.spec.data.seq_len:,} tokens."
     )
     tolerance = TOLERANCES[plan.precision.name] if chosen.tolerance is None else chosen.tolerance
     # Muon iterates in bf16 on an accelerator, and the reference is on the CPU.
-    iterates_narrowly = job.spec.optimizer.name == "muon" and plan.device != "cpu"
+    iterates_narrowly = job.spec.optimizer.name == "muon" and plan.backend.muon_dtype != torch.float32
     comparison = Comparison(tolerance, max(tolerance, TOLERANCES["bf16"] * iterates_narrowly))
     comparison = comparison if others is None else between_runs(tolerance)
     kept: list[Finding] = []
@@ -123,14 +123,13 @@ def _steps(
         state = step.update(state, grads)
         after = on_rank_zero(step, state.params)
 
-        @fastest_products()
         def reference(
             number: int = number, batch: Tree = batch, probe: Tree = probe, before: Tree = params
         ) -> list[Finding]:
             nonlocal moments
-            found = list(
-                probe_reference(plan, before, batch, job.spec.seed, number - 1).findings(plan, number, tolerance)
-            )
+            with backend_for("cpu").computing():
+                plain = probe_reference(plan, before, batch, job.spec.seed, number - 1)
+            found = list(plain.findings(plan, number, tolerance))
             own = trained(before)
             gradients = tree.map_with_path(
                 lambda path, _: probe.gradients[path].to(plan.precision.storage).float(), own

@@ -1,17 +1,18 @@
-"""Settings of the process that matter when the device is the CPU: its allocator, its threads, and who multiplies."""
+"""The machine and the process, when the device is the CPU: the allocator, the threads, and who multiplies."""
 
 import ctypes
 import os
 import platform
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from ftrain.compiler.tuning import is_amd_with_avx512
 from ftrain.core.torch_internals import has_amx
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -75,6 +76,14 @@ def _products(precision: str | None) -> Iterator[None]:
 
 
 @cache
+def is_amd_with_avx512() -> bool:
+    """There, MKL keeps to AVX2. The vendor decides, and not a stopwatch, so that a resumed run rounds as before."""
+    info = Path("/proc/cpuinfo")
+    is_amd = "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@cache
 def onednn_is_faster_and_exact() -> bool:
     if not is_amd_with_avx512() or has_amx():
         return False
@@ -82,3 +91,22 @@ def onednn_is_faster_and_exact() -> bool:
     x = torch.full((512, 512), 1 + 2.0**-22)
     with _products("bf16"):
         return torch.equal(x @ torch.eye(512), x)
+
+
+@cache
+@fastest_products()
+def best_product() -> float:
+    """The operations a second of this rank's fastest product, which stands in for a published peak."""
+    x, seconds = torch.ones(768, 768), []
+    for _ in range(5):
+        started = time.perf_counter()
+        x @ x
+        seconds.append(time.perf_counter() - started)
+    return 2 * 768**3 / min(seconds)
+
+
+def host_memory() -> int:
+    """The machine's bytes, or the container's if they are fewer."""
+    files = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    limits = [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+    return min([psutil.virtual_memory().total, *limits])

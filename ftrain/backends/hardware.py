@@ -1,16 +1,14 @@
 """The figures of a device that predictions rest on."""
 
-import os
 import tomllib
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-import psutil
 import torch
 
-from ftrain.compiler.precision import Precision
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.files import read_text
+from ftrain.core.precision import Precision
 
 LOCAL = "local"
 
@@ -67,12 +65,10 @@ KNOWN = {
 }
 
 
-def hardware_named(name: str, ranks: int, device: str) -> Hardware:
-    """A known one, "local", or a TOML file. Of a CPU, each of `ranks` has its share."""
+def hardware_named(name: str) -> Hardware:
+    """A known one, or that of a TOML file."""
     if name.lower() in KNOWN:
         return KNOWN[name.lower()]
-    if name == LOCAL:
-        return _local_cpu(ranks) if device == "cpu" else _local_accelerator(device)
     if not Path(name).is_file():
         raise unknown("hardware", name, [*KNOWN, LOCAL])
     try:
@@ -92,41 +88,3 @@ def hardware_named(name: str, ranks: int, device: str) -> Hardware:
         ):
             raise UserError(f"{key} in {name} is {figure!r}. Give a number above 0.")
     return replace(KNOWN[like], name=Path(name).stem, **figures)
-
-
-def known_accelerator(device: str) -> Hardware | None:
-    model = torch.cuda.get_device_name().lower() if device == "cuda" else ""
-    return next((each for name, each in KNOWN.items() if name in model and "pcie" not in model), None)
-
-
-def host_memory() -> int:
-    """The machine's bytes, or the container's if they are fewer."""
-    files = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    limits = [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
-    return min([psutil.virtual_memory().total, *limits])
-
-
-def _local_accelerator(device: str) -> Hardware:
-    memory = torch.get_device_module(device).get_device_properties(0).total_memory / 2**30
-    like = known_accelerator(device) or KNOWN["a100"]
-    return replace(like, name=LOCAL, device=device, memory_gib=memory, node=torch.accelerator.device_count())
-
-
-def _local_cpu(ranks: int) -> Hardware:
-    """Typical figures and no stopwatch, so that every rank of a run comes to the same choice."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    tflops = (0.15 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 0.06) * cores / ranks
-    return Hardware(
-        name=LOCAL,
-        device="cpu",
-        memory_gib=host_memory() / 2**30 / ranks,
-        tflops=tflops,
-        fp32_tflops=tflops,
-        memory_gbps=20 * min(cores, 6) / ranks,
-        link_gbps=2.5 * min(1, cores / ranks),
-        node=ranks,
-        efficiency=1.0,
-        reserved_gib=0.4,
-        latency=8e-5 * max(1, ranks / cores),
-        call=4e-6 * max(1, ranks / cores),
-    )

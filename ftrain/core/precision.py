@@ -28,11 +28,8 @@ PRECISIONS = {
 }
 
 
-def choose_precision(name: str, device: str) -> Precision:
-    """ "auto" is fp32 on any CPU: many lack bf16 instructions, and a run should not change with its host."""
-    if name == "auto":
-        old_gpu = device == "cuda" and torch.cuda.is_available() and not torch.cuda.is_bf16_supported(False)
-        name = "fp32" if device == "cpu" or old_gpu else "bf16"
-    if name not in PRECISIONS:
+def precision_named(name: str, auto: str) -> Precision:
+    """`auto` is the name that "auto" stands for on the run's device."""
+    if name not in ("auto", *PRECISIONS):
         raise unknown("precision", name, ["auto", *PRECISIONS])
-    return PRECISIONS[name]
+    return PRECISIONS[auto if name == "auto" else name]

@@ -6,20 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import flex_attention
 
-from ftrain.compiler.kernels import sparse_attention
-from ftrain.compiler.kernels.attention import attend_in_blocks
-from ftrain.compiler.kernels.head import HeadLosses, HeadOptions
-from ftrain.compiler.kernels.loops import FASTER_LOOPS
-from ftrain.compiler.kernels.sparse_attention import attend_sparsely
+from ftrain.backends.collectives import Group
+from ftrain.backends.cpu.attention import attend_in_blocks
+from ftrain.backends.cpu.head import TILED
+from ftrain.backends.cpu.host import fastest_products
+from ftrain.backends.cpu.loops import FASTER_LOOPS
 from ftrain.nn.attention import attend
-from ftrain.runtime.host import fastest_products
+from tests.support.kernels import attention_by_definition, with_gradients
 
-
-def with_gradients(fn, inputs, dy):
-    y = fn(*inputs)
-    return y, *torch.autograd.grad(y, inputs, dy.to(y.dtype))
+ALONE = Group("", 1)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -30,8 +26,8 @@ def test_the_tiled_head_equals_cross_entropy_in_float64(seed):
     x, head = (spread * torch.randn(rows, 8)).requires_grad_(), torch.randn(vocab, 8, requires_grad=True)
     valid = torch.rand(rows) < 0.7
     targets, dy = torch.where(valid, torch.randint(vocab, (rows,)), -100), torch.rand(rows) * valid
-    options = [int(each) for each in HeadOptions(r.randint(1, 40), r.randint(1, 99), False, 1, False)]
-    found = with_gradients(lambda *xs: HeadLosses.apply(*xs, targets, valid, options, ""), (x, head), dy)
+    sizes = r.randint(1, 40), r.randint(1, 99)
+    found = with_gradients(lambda *xs: TILED.losses(*xs, targets, valid, None, *sizes, ALONE), (x, head), dy)
     expected = with_gradients(
         lambda x, w: F.cross_entropy(x.double() @ w.double().T, targets, reduction="none"), (x, head), dy
     )
@@ -44,8 +40,10 @@ def test_the_tiled_head_holds_logits_of_any_range(offset, outlier):
     torch.manual_seed(0)
     x, head, targets = torch.randn(9, 8), torch.randn(50, 8) / 4, torch.randint(49, (9,))
     x[:, 0], head[:, 0], head[49, 0] = 1, offset, offset + outlier
-    inputs, options = (x.requires_grad_(), head.requires_grad_()), [int(n) for n in HeadOptions(4, 7, False, 1, False)]
-    found = with_gradients(lambda *xs: HeadLosses.apply(*xs, targets, targets >= 0, options, ""), inputs, torch.ones(9))
+    inputs = x.requires_grad_(), head.requires_grad_()
+    found = with_gradients(
+        lambda *xs: TILED.losses(*xs, targets, targets >= 0, None, 4, 7, ALONE), inputs, torch.ones(9)
+    )
     expected = with_gradients(
         lambda x, w: F.cross_entropy(x.double() @ w.double().T, targets, reduction="none"), inputs, torch.ones(9)
     )
@@ -73,18 +71,8 @@ def test_the_faster_loops_equal_torchs_own(fn):
     torch.testing.assert_close(make_fx(both, FASTER_LOOPS)(x, dy)(x, dy), both(x, dy), rtol=1e-5, atol=2e-4)
 
 
-@pytest.fixture
-def flex_on_a_cpu(monkeypatch):
-    """Uncompiled, FlexAttention is plain operators, and only a check keeps its gradient from a CPU."""
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(sparse_attention, "_compiled", lambda fn: fn)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "seed"), [*product([attend, attend_in_blocks], range(16)), *product([attend_sparsely], [1, 2])]
-)
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_attention_equals_its_definition(kernel, seed, flex_on_a_cpu):
+@pytest.mark.parametrize(("kernel", "seed"), list(product([attend, attend_in_blocks], range(16))))
+def test_attention_equals_its_definition(kernel, seed):
     r = random.Random(seed)
     torch.manual_seed(seed)
     length, causal, window = r.choice([4, 200, 300, 1200]), r.random() < 0.8, r.choice([None, None, 3, 600])
@@ -94,19 +82,10 @@ def test_attention_equals_its_definition(kernel, seed, flex_on_a_cpu):
     q = torch.randn(2, len(at), 4, 8, requires_grad=True)
     k, v = (torch.randn(2, length, 2, 8, requires_grad=True) for _ in "kv")
 
-    def definition(q, k, v):
-        behind = at[:, None] - torch.arange(length)
-        seen = ((behind >= 0) | (not causal)) & (behind < (window or length))
-        if documents is not None:
-            seen = seen & (documents[:, None, at, None] == documents[:, None, None, :])
-        scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)) / 8**0.5
-        return torch.einsum(
-            "bhqk,bkhd->bqhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v.repeat_interleave(2, 2)
-        )
-
     dy = torch.randn_like(q)
     found = with_gradients(lambda *xs: kernel(*xs, spans, causal, window, documents), (q, k, v), dy)
-    torch.testing.assert_close(found, with_gradients(definition, (q, k, v), dy), rtol=1e-4, atol=1e-4)
+    expected = with_gradients(lambda *xs: attention_by_definition(*xs, spans, causal, window, documents), (q, k, v), dy)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 64), (2048, 256, 704), (33, 4096, 1000)])

@@ -4,18 +4,19 @@ torch's fused CPU kernel multiplies one head at a time and skips little of what 
 For long rows, the backward pass makes each block's scores again.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any
 
 import torch
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, fx
 
-from ftrain.compiler.graph import USEFUL, noting
-from ftrain.compiler.kernels.registry import operator
+from ftrain.backends.operators import Work, attention_work, operator
+from ftrain.core.nodes import USEFUL, noting, value
 from ftrain.core.torch_internals import softmax_backward
-from ftrain.nn.attention import query_blocks, visible
+from ftrain.nn.attention import keys_seen, query_blocks, visible
 
 # The scores that exist at once: about what a last-level cache holds.
 _SCORES = 1 << 20
@@ -26,18 +27,6 @@ _BLOCK, _SHORT = 128, 256
 @lru_cache(maxsize=16)
 def _future(size: int) -> Tensor:
     return torch.full((size, size), -torch.inf).triu(1)[:, None]
-
-
-def keys_seen(length: int, causal: object, window: object) -> float:
-    """By a query, on average."""
-    reach = min(length, window) if isinstance(window, int) and window else length
-    return reach * (1 - reach / (2 * length)) if causal else length
-
-
-def attention_workspace(q: Sequence[int], length: int) -> int:
-    """The bytes of one block's scores."""
-    one_row = q[1] * min(q[2], _BLOCK) * q[3] * length
-    return 4 * one_row * max(1, min(q[0], _SCORES // one_row))
 
 
 def _weights(
@@ -105,42 +94,34 @@ def _attention_backward(
     return dq, dk, dv
 
 
-attention_forward = operator(_attention_forward, lambda q, k, v, *_: q.new_empty(*q.shape[:-1], v.shape[-1]))
-attention_backward = operator(_attention_backward, lambda dy, *rest: tuple(x.new_empty(x.shape) for x in rest[:3]))
+def _work(node: fx.Node) -> Work:
+    arguments: Any = node.args
+    is_backward = node.target is attention_backward
+    q, k = (value(each).shape for each in arguments[is_backward:][:2])
+    one_row = q[1] * min(q[2], _BLOCK) * q[3] * k[2]
+    scores = 4 * one_row * max(1, min(q[0], _SCORES // one_row))
+    work = attention_work(prod(q) * keys_seen(k[2], *node.args[-2:]), is_backward)
+    return work._replace(workspace=scores * (1 + is_backward))
 
 
-class AttentionKernel(NamedTuple):
-    """Two operators that keep nothing but q, k and v between them."""
-
-    forward: Callable[..., Tensor]
-    backward: Callable[..., tuple[Tensor, ...]]
-
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        spans: Sequence[range],
-        causal: bool,
-        window: int | None,
-        documents: Tensor | None,
-    ) -> Tensor:
-        edges = [edge for span in spans for edge in (span.start, span.stop)]
-        return _Attention.apply(
-            self, q.contiguous(), k.contiguous(), v.contiguous(), documents, edges, causal, window or 0
-        )
+attention_forward = operator(
+    _attention_forward, lambda q, k, v, *_: q.new_empty(*q.shape[:-1], v.shape[-1]), work=_work
+)
+attention_backward = operator(
+    _attention_backward, lambda dy, *rest: tuple(x.new_empty(x.shape) for x in rest[:3]), work=_work
+)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: AttentionKernel, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.kernel, ctx.rest = kernel, rest
-        return kernel.forward(q, k, v, *rest)
+        ctx.rest = rest
+        return attention_forward(q, k, v, *rest)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.kernel.backward(dy.contiguous(), *ctx.saved_tensors, *ctx.rest), *[None] * len(ctx.rest)
+        return *attention_backward(dy.contiguous(), *ctx.saved_tensors, *ctx.rest), *[None] * len(ctx.rest)
 
 
 class _MaskedProduct(torch.autograd.Function):
@@ -191,5 +172,6 @@ def attend_in_blocks(
     if k.shape[2] <= _SHORT:
         y = _written_out(q, k, v, spans, causal, window, documents)
     else:
-        y = AttentionKernel(attention_forward, attention_backward)(q, k, v, spans, causal, window, documents)
+        edges = [edge for span in spans for edge in (span.start, span.stop)]
+        y = _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), documents, edges, causal, window or 0)
     return rearrange(y, "batch heads seq group dim -> batch seq (heads group) dim")

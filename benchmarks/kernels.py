@@ -1,0 +1,186 @@
+"""Compiles every graph of a step for the H100, with no GPU, and counts its launches and the bytes that it moves.
+
+The step is the real one, on tensors without memory. Bytes are those of every tensor that a kernel reads or writes,
+other than a product or attention. The peer is benchmarks.gpu.plain, compiled whole, with fused AdamW.
+"""
+
+import argparse
+import logging
+import re
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from unittest import mock
+
+import torch
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import ftrain as ft
+from benchmarks import h100
+from benchmarks.gpu import plain
+from benchmarks.gpu.jobs import JOBS, SHIPPED
+from ftrain.backends.cuda import Cuda, softmax
+from ftrain.runtime.runner import Runner
+
+aten = torch.ops.aten
+
+_HEAVY = re.compile(r"attention|mm\b|mm_|_mm")
+_FREE = re.compile(r"empty|unsafe_view|lift_fresh")
+
+
+def kernels_in(name):
+    """Attention's backward pass is three kernels; padding is a fill and a copy."""
+    return 3 if "attention" in name and "backward" in name else 2 if "pad" in name else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithoutMemory(Cuda):
+    device: str = "meta"
+
+    def take_device(self, local_rank):
+        return torch.device("meta")
+
+    def pinned(self, x):
+        return x
+
+
+class Tally(TorchDispatchMode):
+    """It counts the operators that run, and takes a compiled graph's from Inductor's code."""
+
+    def __init__(self, assembles):
+        super().__init__()
+        self.launches, self.moved, self.assembles = Counter(), 0, assembles
+        self._generated, self._is_compiled = {}, False
+
+    def count(self, name, moved=0):
+        self.launches[re.sub(r"^triton_(\w\w\w).*", r"triton_\1", name)] += kernels_in(name)
+        self.moved += moved
+
+    def add(self, generated):
+        for name in generated.launches:
+            self.count(name)
+        self.moved += generated.moved
+
+    def compiled(self, module, options=None):
+        generated = h100.generate(module, lambda node: node.name.startswith("counts"), options)
+        if self.assembles:
+            h100.assemble(generated)
+        return generated
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func.namespace == "ftrain":
+            with mock.patch.object(self, "_is_compiled", False), self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        results = kwargs["out"] if "out" in kwargs else func(*args, **kwargs)
+        tensors = [x for x in pytree.tree_leaves((args, kwargs, results)) if isinstance(x, torch.Tensor) and x.is_meta]
+        is_view = func.is_view and torch._C._is_alias_of(pytree.tree_leaves(results)[0], args[0])
+        if not self._is_compiled and tensors and not is_view and not _FREE.search(name := str(func)):
+            self.count(name, 0 if _HEAVY.search(name) else _bytes_of(name, tensors))
+        return results
+
+    def run(self, runner, graph, environment, options=None):
+        if graph.signature not in self._generated:
+            with torch.utils._python_dispatch._disable_current_modes():
+                self._generated[graph.signature] = self.compiled(graph.module, options)
+        self.add(self._generated[graph.signature])
+        with mock.patch.object(self, "_is_compiled", True):
+            return runner.eagerly(graph, environment)
+
+    def softmax(self, logits, vocab, targets, sums, finds, scales):
+        """It reads the logits for the sums, and again for the gradient, which it writes."""
+        self.count("softmax_rows", logits.nbytes * (finds + 2 * (scales is not None)))
+        if self.assembles:
+            _build_softmax(vocab, logits.shape[1], finds, scales is not None)
+
+
+@cache
+def _build_softmax(vocab, width, finds, writes):
+    pointers = {"logits": "*bf16", "targets": "*i64", "sums": "*fp32", "scales": "*fp32"}
+    block, warps = softmax.tiling(width)
+    h100.build(
+        softmax.softmax_rows,
+        pointers,
+        {"VOCAB": vocab, "WIDTH": width, "BLOCK": block, "FINDS": finds, "WRITES": writes},
+        warps,
+    )
+
+
+def _bytes_of(name, tensors):
+    if "index" in name:
+        # It touches only as much of the larger tensor as the smaller one holds.
+        return 3 * min(x.nbytes for x in tensors if x.is_floating_point() or x is tensors[-1])
+    return sum(x.nbytes for x in {id(x): x for x in tensors}.values())
+
+
+def _cudnn_attention(q, k, v, attn_mask=None, is_causal=False, enable_gqa=False):
+    """What torch chooses on the card."""
+    return aten._scaled_dot_product_cudnn_attention(q, k, v, attn_mask, True, 0.0, is_causal)[0]
+
+
+def ours(job, assembles):
+    tally, options = Tally(assembles), job.options | {"device": WithoutMemory(), "cuda_graphs": False, "donate": True}
+    init, step = ft.compile(job.model(), job.optimizer(), **options)
+    state, batch = init(), job.batch(0)
+    with (
+        mock.patch.object(Runner, "__call__", lambda *call: tally.run(*call)),
+        mock.patch.object(softmax, "softmax", tally.softmax),
+        mock.patch("ftrain.runtime.passes.check_splittable"),
+    ):
+        step.evaluate(state, batch)
+        state = step(state, batch)
+        tally.launches, tally.moved = Counter(), 0
+        with tally:
+            step(state, batch)
+    return tally
+
+
+def peer(job):
+    """Clipping reads the gradients and rescales them; AdamW reads four tensors and writes three."""
+    tally = Tally(False)
+
+    def note(module, examples):
+        with torch.utils._python_dispatch._disable_current_modes():
+            tally.add(tally.compiled(module))
+        return module
+
+    def backend(module, examples):
+        partition, table = min_cut_rematerialization_partition, select_decomp_table()
+        return aot_module_simplified(module, examples, note, note, partition_fn=partition, decompositions=table)
+
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.autocast("cpu", torch.bfloat16):
+        model, ids = plain.Model(job), torch.zeros(job.rows, job.length, dtype=torch.int64)
+        torch.compile(model, backend=backend, fullgraph=True)(ids, ids.clone()).backward()
+    tally.moved += (1 + 2 + 7) * sum(x.nbytes for x in model.parameters())
+    return tally
+
+
+def main():
+    every = JOBS | SHIPPED
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=list(every), help=f"of: {', '.join(every)}")
+    parser.add_argument("--list", action="store_true", help="show the launches by kind")
+    parser.add_argument("--source-only", action="store_true", help="stop at Triton's source, which is quicker")
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    torch.nn.functional.scaled_dot_product_attention = _cudnn_attention
+    print("| Job | Launches | GB outside products and attention |\n|---|---|---|")
+    for name in options.jobs:
+        found = {name: ours(every[name], not options.source_only)}
+        if name == "gpt2":
+            found["gpt2, the peer without its optimizer's launches"] = peer(every[name])
+        for title, tally in found.items():
+            print(f"| {title} | {tally.launches.total():,} | {tally.moved / 1e9:,.2f} |", flush=True)
+            for kind, count in tally.launches.most_common() if options.list else ():
+                print(f"{count:8} {kind}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""The CPU's backend."""
+
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftrain import nn
+from ftrain.backends.base import Backend, Moment
+from ftrain.backends.collectives import Group
+from ftrain.backends.cpu import host
+from ftrain.backends.cpu.attention import attend_in_blocks
+from ftrain.backends.cpu.head import TILED
+from ftrain.backends.cpu.loops import FASTER_LOOPS
+from ftrain.backends.cpu.swaps import SWAPPING, SwappingGroup
+from ftrain.backends.hardware import LOCAL, Hardware
+from ftrain.backends.operators import operator
+from ftrain.backends.tables import Lister
+from ftrain.core.precision import Precision
+from ftrain.core.torch_internals import has_cpp_compiler, onednn_linear
+from ftrain.nn.attention import attend, needs_mask
+
+_HEAD_ROWS = 512
+# Up to this many logits, a compiled plain loss is faster than the tiled one.
+_FEW_LOGITS = 1 << 20
+
+
+def _one_row_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return onednn_linear(x, weight, bias)
+
+
+# Behind an operator of our own, since Inductor would take the weight for a constant.
+one_row_linear = operator(_one_row_linear, lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cpu(Backend):
+    device: str = "cpu"
+    is_host: bool = True
+    # Many CPUs lack bf16 instructions, and a run should not change with its host.
+    precision: str = "fp32"
+    bucket_bytes: int = 4 << 20
+    resident_bytes: int = 1 << 30
+    head_logits: int = 7 << 22
+    fill_elements: int = 1 << 16
+    has_slow_mkl: bool = field(default_factory=host.is_amd_with_avx512)
+
+    def device_count(self) -> int:
+        return 1
+
+    def take_device(self, local_rank: int | None) -> torch.device:
+        return torch.device("cpu")
+
+    def transport(self) -> str:
+        return "gloo"
+
+    def settle(self, ranks: int, reshards: bool) -> None:
+        if ranks > 1:
+            host.share_cores()
+        # A model large enough to reshard needs its memory back more than it needs to avoid page faults.
+        if not reshards:
+            host.keep_freed_memory()
+
+    def obstacle_to_compiling(self) -> str | None:
+        if has_cpp_compiler():
+            return None
+        return "No C++ compiler was found, so ftrain trains eagerly, which is slower. Install g++ to compile."
+
+    def after_compiling(self) -> None:
+        host.return_freed_memory()
+
+    def computing(self) -> AbstractContextManager:
+        return host.fastest_products()
+
+    def group(self, name: str, size: int) -> Group:
+        return SwappingGroup(name, size)
+
+    def wait(self, transfer: Any, timeout: timedelta) -> None:
+        """gloo's sends and receives ignore their group's timeout."""
+        transfer.wait(timeout)
+
+    def pinned(self, x: Tensor) -> Tensor:
+        return x
+
+    def decompositions(self, compiled: bool) -> dict[Any, Callable[..., Any]]:
+        return SWAPPING | (FASTER_LOOPS if compiled else {})
+
+    def row_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
+        """For one row, torch's own way to oneDNN reads the weight at two thirds of the speed, and MKL at a third."""
+        if weight.dtype != torch.float32 or not host.onednn_is_faster_and_exact():
+            return nn.linear(x, weight, bias, inputs=inputs)
+        matrix = weight.flatten(-inputs).flatten(0, -2)
+        y = one_row_linear(x.flatten(-inputs), matrix, None if bias is None else bias.flatten())
+        return y.unflatten(-1, weight.shape[:-inputs]) if weight.ndim - inputs > 1 else y
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None,
+        documents: Tensor | None, lister: Lister,
+    ) -> Tensor:  # fmt: skip
+        # The fused kernel skips little of what a mask hides, and multiplies one head at a time, which suits MKL alone.
+        is_slow = self.has_slow_mkl or needs_mask(spans, k.shape[1], causal, window, documents)
+        kernel = attend_in_blocks if is_slow and q.dtype == torch.float32 else attend
+        return kernel(q, k, v, spans, causal, window, documents)
+
+    def cross_entropy(
+        self, x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, rows: int, group: Group, lister: Lister,
+        compiled: bool,
+    ) -> Tensor:  # fmt: skip
+        if compiled and group.size == 1 and len(x) * len(head) <= _FEW_LOGITS:
+            return nn.cross_entropy(x, head, targets)[0]
+        # oneDNN gains from a tile that stays in cache, and MKL from fewer, larger products.
+        rows, tile = min(rows, _HEAD_ROWS), min(1024 if self.has_slow_mkl else 16384, len(head))
+        return torch.where(valid, TILED.losses(x, head, targets, valid, None, rows, tile, group), 0).sum()
+
+    def moment(self) -> Moment:
+        return _Now()
+
+    def gauges(self) -> dict[str, float]:
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return dict.fromkeys(("memory_gib", "reserved_gib"), resident / 2**30)
+
+    def hardware(self, ranks: int) -> Hardware:
+        """Typical figures and no stopwatch, so that every rank of a run comes to the same choice."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        tflops = (0.15 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 0.06) * cores / ranks
+        return Hardware(
+            name=LOCAL,
+            device="cpu",
+            memory_gib=host.host_memory() / 2**30 / ranks,
+            tflops=tflops,
+            fp32_tflops=tflops,
+            memory_gbps=20 * min(cores, 6) / ranks,
+            link_gbps=2.5 * min(1, cores / ranks),
+            node=ranks,
+            efficiency=1.0,
+            reserved_gib=0.4,
+            latency=8e-5 * max(1, ranks / cores),
+            call=4e-6 * max(1, ranks / cores),
+        )
+
+    def peak_flops(self, precision: Precision) -> float:
+        return host.best_product()
+
+
+class _Now:
+    def __init__(self) -> None:
+        self._time = time.perf_counter()
+
+    def since(self, earlier: "_Now") -> float:
+        return self._time - earlier._time

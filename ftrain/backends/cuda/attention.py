@@ -1,0 +1,131 @@
+"""Packed rows, windows and cp through FlashAttention's variable-length kernel, which is told where documents end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from ftrain.backends.operators import Work, attention_work, operator
+from ftrain.backends.tables import Lister, Table
+from ftrain.core.nodes import value
+from ftrain.core.torch_internals import flash_backward, flash_forward
+from ftrain.nn.attention import keys_seen, query_blocks
+
+# The kernel's grid has room for 65,535 documents.
+_MOST_DOCUMENTS, _FEWEST_DOCUMENTS = 1 << 15, 8
+_LARGEST_HEAD = 256
+
+
+@dataclass(frozen=True)
+class DocumentEdges(Table):
+    """[2, documents + 1]: where each document starts among these queries of all rows, and among these keys.
+
+    A document may have none of either, and empty ones fill the table up.
+    """
+
+    dtype: ClassVar = torch.int32
+    reads_whole_rows: ClassVar = True
+
+    queries: range
+    keys: range
+
+    def shape(self, values: tuple[int, ...]) -> tuple[int, ...]:
+        # Each microbatch's table then starts at an aligned address.
+        return 2, min(1 << (values[0] * values[1]).bit_length(), _MOST_DOCUMENTS) + 2
+
+    def fill(self, table: np.ndarray, values: np.ndarray) -> int | None:
+        is_first = np.ones(values.shape, bool)
+        is_first[:, 1:] = values[:, 1:] != values[:, :-1]
+        rows, places = np.nonzero(is_first)
+        documents = set(zip(rows.tolist(), values[is_first].tolist(), strict=True))
+        # Edges cannot tell of a document whose number comes back later in its row.
+        if len(rows) > min(len(documents), _MOST_DOCUMENTS):
+            return None
+        for edges, span in zip(table, (self.queries, self.keys), strict=True):
+            edges[: len(rows)] = rows * len(span) + places.clip(span.start, span.stop) - span.start
+            edges[len(rows) :] = len(values) * len(span)
+        return min(max(_FEWEST_DOCUMENTS, 1 << (len(rows) - 1).bit_length()), table.shape[1] - 2)
+
+
+def attend_by_edges(
+    q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None,
+    documents: Tensor | None, lister: Lister,
+) -> Tensor | None:  # fmt: skip
+    """The same function as `ftrain.nn.attention.attend`, or None where the kernel cannot compute it."""
+    length, size = k.shape[1], q.shape[3]
+    window = window if window and window < length else None
+    is_narrow = q.itemsize == 2 and q.dtype == k.dtype == v.dtype
+    if not is_narrow or size % 8 or size > _LARGEST_HEAD or size != v.shape[3] or (window and not causal):
+        return None
+    parts = []
+    # The kernel aligns a document's last query with its last key, so each span gets the keys up to its own end.
+    blocks = list(query_blocks(spans, length, length, causal, window))
+    for (span, seen), queries in zip(blocks, q.split([len(span) for span in spans], 1), strict=True):
+        if documents is None:
+            rows = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+            edges: Any = torch.stack([rows * len(span), rows * len(seen)]), None
+        elif (edges := lister(DocumentEdges(span, seen))) is None:
+            return None
+        operands = (x.contiguous() for x in (queries, k[:, seen.start : seen.stop], v[:, seen.start : seen.stop]))
+        parts.append(_Attention.apply(*operands, *edges, causal, window or 0))
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def _layout(q: Tensor, k: Tensor, edges: Tensor, count: Tensor | None, causal: bool, window: int) -> tuple[Any, ...]:
+    """The kernel's edges, longest lengths and window. A longest query of 1 would mean decoding to it."""
+    used = edges if count is None else edges[:, : count.tolist()[0] + 1]
+    return used[0], used[1], max(2, q.shape[1]), max(2, k.shape[1]), (window - 1, 0 if causal else -1)
+
+
+def _edged_attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, edges: Tensor, count: Tensor | None, causal: bool, window: int
+) -> tuple[Tensor, Tensor]:
+    layout = _layout(q, k, edges, count, causal, window)
+    y, log_sums = flash_forward(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *layout)
+    return y.view(q.shape), log_sums
+
+
+def _edged_attention_backward(
+    dy: Tensor, y: Tensor, log_sums: Tensor, q: Tensor, k: Tensor, v: Tensor, edges: Tensor, count: Tensor | None,
+    causal: bool, window: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    flat = (x.flatten(0, 1) for x in (dy, q, k, v, y))
+    dq, dk, dv = flash_backward(*flat, log_sums, *_layout(q, k, edges, count, causal, window))
+    return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape)
+
+
+def _work(node: fx.Node) -> Work:
+    """As if each row were one document. The backward pass sums the queries' gradient in fp32."""
+    arguments: Any = node.args[-7:]
+    is_backward, q, keys = node.target is edged_backward, value(arguments[0]), value(arguments[1]).shape[1]
+    earlier, (causal, window) = keys - q.shape[1], arguments[-2:]
+    # The queries are the last of a row of `keys`.
+    pairs = keys * keys_seen(keys, causal, window) - (earlier and earlier * keys_seen(earlier, causal, window))
+    work = attention_work(q.numel() * (pairs / q.shape[1] if causal else keys), is_backward)
+    return work._replace(workspace=4 * q.numel() * is_backward)
+
+
+edged_forward = operator(
+    _edged_attention_forward,
+    lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[2], q.shape[0] * q.shape[1], dtype=torch.float32)),
+    work=_work,
+)
+edged_backward = operator(
+    _edged_attention_backward, lambda *given: tuple(x.new_empty(x.shape) for x in given[3:6]), work=_work
+)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+        y, log_sums = edged_forward(q, k, v, *rest)
+        ctx.save_for_backward(y, log_sums, q, k, v)
+        ctx.rest = rest
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *edged_backward(dy.contiguous(), *ctx.saved_tensors, *ctx.rest), *[None] * len(ctx.rest)

@@ -1,0 +1,92 @@
+"""Products that do more in their one pass: give fp32, add to a total, sum with each other, or take fp8."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from ftrain.backends.adding import add_product_, adding_work
+from ftrain.backends.operators import Work, operator, product_flops
+from ftrain.core.nodes import aten, call, name_of, value
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    return torch.mm(a, b, out_dtype=torch.float32)
+
+
+def _add_wide_product_(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        add_product_(total, a, b)
+    else:
+        matrix = total.view(len(a), -1)
+        torch.addmm(matrix, a, b, out_dtype=torch.float32, out=matrix)
+
+
+def _summed_products(lefts: list[Tensor], rights: list[Tensor], bias: Tensor | None) -> Tensor:
+    total = lefts[0] @ rights[0] if bias is None else torch.addmm(bias, lefts[0], rights[0])
+    for a, b in zip(lefts[1:], rights[1:], strict=True):
+        total.addmm_(a, b)
+    return total
+
+
+def _scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    whole = F.ScalingType.TensorWise
+    return F.scaled_mm(a, b.T, a_scale.view(1, 1), whole, b_scale.view(1, 1), whole, output_dtype=dtype)
+
+
+wide_product = operator(
+    _wide_product,
+    lambda a, b: a.new_empty(len(a), b.shape[1], dtype=torch.float32),
+    work=lambda node: Work(product_flops(*node.args)),
+)
+add_wide_product_ = operator(_add_wide_product_, lambda *_: None, ["total"], adding_work)
+summed_products = operator(
+    _summed_products,
+    lambda lefts, rights, bias: lefts[0].new_empty(len(lefts[0]), rights[0].shape[1]),
+    work=lambda node: Work(sum(product_flops(*pair) for pair in _operands(node)[0])),
+)
+scaled_product = operator(
+    _scaled_product,
+    lambda a, b, a_scale, b_scale, dtype: a.new_empty(len(a), len(b), dtype=dtype),
+    work=lambda node: Work(2.0 * value(node).numel() * value(node.all_input_nodes[0]).shape[1]),
+)
+
+
+def sum_in_epilogues(graph: fx.Graph) -> None:
+    """Makes each sum of products one operator, in which each product adds to the one before.
+
+    LoRA's two paths are such a sum, and so is the gradient of an input that several products share. The terms are
+    then never stored, read again or kept for the backward pass.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        terms = [_product_behind(each, node) for each in node.args]
+        if node.kwargs or None in terms or len(set(terms)) < 2 or len({value(each).shape for each in terms}) > 1:
+            continue
+        pairs, biases = zip(*map(_operands, terms), strict=True)
+        if None in biases:
+            # The shallowest goes first: it is bound by memory, and so should not have to read a total as well.
+            ordered = sorted(pairs[0] + pairs[1], key=lambda pair: value(pair[0]).shape[1])
+            arguments = [a for a, _ in ordered], [b for _, b in ordered], biases[0] or biases[1]
+            total = call(summed_products, *arguments, before=node, like=value(terms[0]))
+            node.target, node.args = aten.view.default, (total, list(value(node).shape))
+
+
+def _product_behind(term: Any, total: fx.Node) -> Any:
+    """The product of which `term` is a reshape, if nothing else uses it."""
+    if not isinstance(term, fx.Node) or (value(term).shape, value(term).dtype) != (
+        value(total).shape,
+        value(total).dtype,
+    ):
+        return None
+    while name_of(term) in ("view", "_unsafe_view") and len(term.users) == 1:
+        term = term.args[0]
+    is_product = term.target in (aten.mm.default, aten.addmm.default, summed_products) and not term.kwargs
+    return term if is_product and len(term.users) == 1 else None
+
+
+def _operands(product: Any) -> tuple[list[Any], fx.Node | None]:
+    """Its pairs of matrices, and its bias."""
+    if product.target is summed_products:
+        return list(zip(*product.args[:2], strict=True)), product.args[2]
+    return [product.args[-2:]], product.args[0] if product.target is aten.addmm.default else None

@@ -1,0 +1,65 @@
+"""Stacks: weights that share an input, laid end to end so that one product serves them all.
+
+Only their compute copies are laid out so. A model, its state and its checkpoints keep the separate tensors.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Some of a piece's weights, by their places in its `reads`. A stack of one is the weight itself."""
+
+    members: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    """This rank's, during compute."""
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [prod(shape) for shape in self.shapes]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shapes[0] if len(self.members) == 1 else (sum(self.sizes),)
+
+    def parts(self, stacked: Tensor) -> list[Tensor]:
+        """Each member, as a view of `stacked`."""
+        if len(self.members) == 1:
+            return [stacked]
+        return [part.view(shape) for part, shape in zip(stacked.split(self.sizes), self.shapes, strict=True)]
+
+
+class Projection(NamedTuple):
+    """A call of `linear` with one of the piece's own weights."""
+
+    operand: Hashable
+    """Equal for calls that contract the same values in the same way."""
+    weight: int
+    bias: int | None
+
+
+def find_fusions(calls: Sequence[Projection], kinds: Sequence[Hashable]) -> list[list[Projection]]:
+    """The calls that can be one product. Weights lie together only if their `kinds` are equal, and not None."""
+    uses = Counter(index for call in calls for index in (call.weight, call.bias))
+    groups = defaultdict(list)
+    for call in calls:
+        own = [index for index in (call.weight, call.bias) if index is not None]
+        if all(uses[index] == 1 and kinds[index] is not None for index in own):
+            groups[call.operand, *(kinds[index] for index in own)].append(call)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def stacks_for(fusions: Sequence[Sequence[Projection]], shapes: Sequence[tuple[int, ...]]) -> list[Stack]:
+    """Puts every weight into one stack."""
+    joined = [tuple(call.weight for call in fusion) for fusion in fusions]
+    joined += [biases for each in fusions if (biases := tuple(call.bias for call in each if call.bias is not None))]
+    alone = set(range(len(shapes))).difference(*joined)
+    every = sorted([*joined, *((index,) for index in alone)])
+    return [Stack(members, tuple(shapes[index] for index in members)) for members in every]

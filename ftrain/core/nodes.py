@@ -1,0 +1,76 @@
+"""Reading and annotating the nodes of a traced graph."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+aten = torch.ops.aten
+
+CAUSE, REDONE, USEFUL, PREPARED = "cause", "redone", "useful", "prepared"
+"""Keys of a node's meta: why a collective is there, that a backward graph repeats the node, the share of a product
+that no mask hides, and that a function of weights is worth keeping for as long as they are."""
+
+_FUSED_IN = ("_to_copy", "clone", "cat", "slice_backward", "select_backward", "constant_pad_nd", "embedding", "expand")
+
+
+def because(cause: str) -> AbstractContextManager[None]:
+    return noting(CAUSE, cause)
+
+
+@contextmanager
+def noting(key: str, note: object) -> Iterator[None]:
+    """While tracing: gives the nodes made in the block this note, unless they have one."""
+    mode: Any = get_proxy_mode()
+    before = next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
+    yield
+    for node in takewhile(lambda node: node is not before, reversed(mode.tracer.graph.nodes)) if mode else ():
+        node.meta.setdefault(key, note)
+
+
+def ancestors(roots: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False) -> list[fx.Node]:
+    """`roots` and all that they are computed from, not looking past the nodes where `stop` holds."""
+    found: dict[fx.Node, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        node = stack.pop()
+        if node not in found:
+            found[node] = None
+            if not stop(node):
+                stack += node.all_input_nodes[::-1]
+    return list(found)
+
+
+def value(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The operator behind `node`, which may be one of its several results."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def is_view(node: fx.Node) -> bool:
+    target = producer(node).target
+    return getattr(target, "is_view", False) or "unsafe_view" in str(target)
+
+
+def name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name_of(node) in _FUSED_IN
+
+
+def call(target: Any, *arguments: Any, before: fx.Node, like: Any) -> fx.Node:
+    """Adds a call to a graph. `like` is a tensor with its result's shape and dtype."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, arguments)
+    node.meta["val"] = like
+    return node

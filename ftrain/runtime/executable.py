@@ -1,0 +1,59 @@
+"""All that a rank needs to run batches of one shape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from ftrain.compiler.costs.ledger import piece_costs
+from ftrain.compiler.lowering import IdRange, TableOf
+from ftrain.compiler.pieces import PieceGraphs
+from ftrain.compiler.plan import Plan
+from ftrain.compiler.program import Instruction
+from ftrain.core import tree
+from ftrain.runtime.weights import Stacked
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    plan: Plan
+    pieces: Sequence[PieceGraphs]
+    constants: Sequence[Sequence[Tensor]]
+    program: Sequence[Instruction]
+
+    @cached_property
+    def terms(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the sums that the loss returns."""
+        return {name: each.shape for name, each in tree.flatten(self.pieces[-1].outputs).items()}
+
+    @cached_property
+    def stacks(self) -> list[list[Stacked]]:
+        """Each piece's."""
+        return [
+            [Stacked(tuple(reads[index] for index in stack.members), stack) for stack in piece.stacks]
+            for piece, reads in zip(self.pieces, self.plan.reads, strict=True)
+        ]
+
+    @cached_property
+    def bucket_stacks(self) -> list[list[Stacked]]:
+        led_by = {each.paths[0]: each for stacks in self.stacks for each in stacks}
+        return [[led_by[path] for path in paths if path in led_by] for paths in self.plan.buckets]
+
+    @cached_property
+    def id_ranges(self) -> list[tuple[int, IdRange]]:
+        return list(dict.fromkeys(each for piece in self.pieces for each in piece.id_ranges))
+
+    @cached_property
+    def tables(self) -> list[TableOf]:
+        return list(dict.fromkeys(each for piece in self.pieces for each in piece.tables))
+
+    @cached_property
+    def draws(self) -> bool:
+        graphs = [graph for piece in self.pieces for graph in (piece.forward, piece.backward) if graph]
+        return any(("key", 0) in graph.reads for graph in graphs)
+
+    @cached_property
+    def flops_per_launch(self) -> float:
+        costs = [each for cost in piece_costs(self.pieces, "", fused=True) for each in (cost.forward, cost.backward)]
+        return sum(each.flops + each.attention_flops for each in costs) / max(1, sum(each.calls for each in costs))

@@ -1,0 +1,91 @@
+"""The optimizer's half of a step, on this rank's tensors where they lie."""
+
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ftrain.compiler.plan import Plan
+from ftrain.compiler.treewise import TreeProgram
+from ftrain.compiler.update import compile_init, compile_update, first_counters
+from ftrain.core import tree
+from ftrain.core.state import State
+from ftrain.core.torch_internals import clone_each, copy_each
+from ftrain.core.tree import Tree
+from ftrain.optim import Transform
+from ftrain.runtime.executor import named_range
+from ftrain.runtime.held import Held
+from ftrain.runtime.passes import Inputs, Sums
+from ftrain.runtime.runner import Runner
+from ftrain.runtime.treewise import rounding_keys, run_treewise
+from ftrain.runtime.weights import optimizer_parts, share_updates
+from ftrain.runtime.world import World
+
+
+class Updater:
+    def __init__(self, plan: Plan, optimizer: Transform, world: World, run: Runner) -> None:
+        self.plan, self.optimizer, self.world, self._run = plan, optimizer, world, run
+        self._programs: dict[Hashable, TreeProgram] = {}
+
+    @cached_property
+    def _init(self) -> TreeProgram:
+        return compile_init(self.plan, self.optimizer, self.world.where)
+
+    @property
+    def slots(self) -> Tree:
+        """Where the optimizer's state lies."""
+        return self._init.outputs["opt"]
+
+    def init(self, stored: Mapping[str, Tensor], seed: int) -> Tree[Tensor]:
+        world, program = self.world, self._init
+        tensors = {path: world.empty(slot) for path, slot in tree.flatten(program.outputs).items()}
+        given = tree.flatten(optimizer_parts(self.plan, world, stored), "params")
+        rounding = world.uploaded(rounding_keys(program, seed, 0))
+        for path, x in run_treewise(program, tensors | given, rounding, world, Runner(None)).items():
+            tensors[path].copy_(x)
+        return tree.map_with_path(lambda path, slot: world.placed(tensors[path], slot), program.outputs)["opt"]
+
+    def program(self, terms: Mapping[str, tuple[int, ...]], writes_copies: bool = False) -> TreeProgram:
+        """`terms` has the shapes of the sums that the loss returns."""
+        if (kind := (writes_copies, *terms.items())) not in self._programs:
+            where = self.world.where
+            self._programs[kind] = compile_update(self.plan, self.optimizer, self.slots, terms, where, writes_copies)
+        return self._programs[kind]
+
+    def counters(self, state: State) -> Sums:
+        """The metrics that carry on from step to step."""
+        return {
+            name: state.metrics[name] if name in state.metrics else torch.full((), x, device=self.world.device)
+            for name, x in first_counters(self.plan).items()
+        }
+
+    def inputs(self, program: TreeProgram, state: State) -> Inputs:
+        """What `apply` needs to know of the step, as tensors."""
+        return {"counters": self.counters(state), "rounding": rounding_keys(program, state.seed, state.step)}
+
+    def apply(
+        self, program: TreeProgram, held: Held, inputs: Inputs, totals: Sums, gradients: Sums, copies: Sums
+    ) -> Sums:
+        """Updates `held` and `copies` in place, and returns the step's metrics."""
+        parts = optimizer_parts(self.plan, self.world, held.trained)
+        groups = {
+            "params": parts,
+            "grads": gradients,
+            "totals": totals,
+            "metrics": inputs["counters"],
+            "copies": copies,
+        }
+        tensors = {f"{name}.{path}": x for name, group in groups.items() for path, x in group.items()} | held.opt
+        with named_range("update"):
+            shared = run_treewise(program, tensors, self.world.uploaded(inputs["rounding"]), self.world, self._run)
+            # A result may be one of the old tensors, which are about to be overwritten.
+            old = set(map(id, held.opt.values()))
+            passed_on = [path for path, x in shared.items() if id(x) in old]
+            shared |= zip(passed_on, clone_each([shared[path] for path in passed_on]), strict=True)
+            paths = [path for path in shared if path in held.opt]
+            copy_each([held.opt[path] for path in paths], [shared[path] for path in paths])
+            share_updates(self.plan, self.world, parts, held.trained)
+        if self._run.has_made_graphs():
+            self.plan.backend.after_compiling()
+        return {name: shared[f"metrics.{name}"] for name in program.outputs["metrics"]}

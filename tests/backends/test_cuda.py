@@ -1,0 +1,174 @@
+"""The CUDA backend's kernels against plain arithmetic: on a card if there is one, and on CPU tensors always."""
+
+import random
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ftrain.backends import backend_for
+from ftrain.backends.collectives import Group
+from ftrain.backends.cuda import products
+from ftrain.backends.cuda.attention import DocumentEdges, attend_by_edges
+from ftrain.backends.row_head import plain_softmax
+from ftrain.backends.tables import Listed, RowsWithLoss
+from ftrain.core.torch_internals import flash_backward, flash_forward
+from ftrain.runtime.batches import tabulate
+from tests.support.gpu import INTERPRETS, ON_A_CARD, GpuOnCpu
+from tests.support.kernels import attention_by_definition, with_gradients
+from tests.support.runs import ROOT
+
+
+@pytest.fixture(params=["cpu", pytest.param("card", marks=ON_A_CARD)])
+def cuda(request):
+    backend = backend_for("cuda") if request.param == "card" else GpuOnCpu()
+    torch.manual_seed(0)
+    return backend
+
+
+def error(found, expected):
+    pairs = zip(found, expected, strict=True)
+    return max(float((a.detach().cpu().double() - b.detach()).norm() / b.detach().norm()) for a, b in pairs)
+
+
+def narrow(cuda, *shape):
+    """The same values twice: in bf16 on the device, and in fp64."""
+    x = torch.randn(shape).bfloat16()
+    return x.to(cuda.device).requires_grad_(), x.double().requires_grad_()
+
+
+def lister_of(values, device, spare=0):
+    def lister(table):
+        entries = tabulate(table, values, counts := np.zeros(1, np.int64))
+        return Listed(entries[0].to(device), torch.tensor(counts + spare))
+
+    return lister
+
+
+def test_attention_by_edges_equals_its_definition(cuda):
+    for seed in range(24):
+        r = random.Random(seed)
+        length, size, kv_heads = r.choice([8, 200, 520]), r.choice([8, 64, 72, 128]), r.choice([1, 4])
+        causal, window = r.choice([(True, None), (True, None), (True, 2), (True, 37), (False, None)])
+        documents = r.choice([None, *[(torch.rand(3, length) < rate).cumsum(1) for rate in (0.01, 0.2)]])
+        quarters = [range(n * length // 4, (n + 1) * length // 4) for n in range(4)]
+        spans = r.choice([[range(length)], [quarters[0], quarters[3]], quarters[1:3]])
+        heads = [(sum(map(len, spans)), 4), (length, kv_heads), (length, kv_heads), (sum(map(len, spans)), 4)]
+        (*ours, dy), (*wide, wide_dy) = zip(*(narrow(cuda, 3, *each, size) for each in heads), strict=True)
+        mask, lister = (spans, causal, window, documents), lister_of(documents, cuda.device, spare=1)
+        found = with_gradients(lambda *x, rest=(*mask, lister): attend_by_edges(*x, *rest), ours, dy)
+        expected = with_gradients(lambda *x, mask=mask: attention_by_definition(*x, *mask), wide, wide_dy)
+        assert error(found, expected) < 0.02, seed
+
+
+@pytest.mark.parametrize("window", [(-1, 0), (-1, -1), (4, 0)])
+def test_flash_attention_is_called_as_torchs_varlen_attn_calls_it(window):
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "torch_attn":
+                with self:
+                    return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **(kwargs or {}))
+            if "flash" in func.name():
+                shown = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for x in args]
+                # The last two of the backward pass are dropout's.
+                calls.append((shown[:12], kwargs))
+            return func(*args, **(kwargs or {}))
+
+    calls, edges = [], torch.tensor([0, 3, 9], dtype=torch.int32)
+    q, k, v = (torch.randn(9, 2, 8, dtype=torch.bfloat16, requires_grad=True) for _ in "qkv")
+    with Calls():
+        y = varlen_attn(q, k, v, edges, edges, 9, 9, window_size=window)
+        torch.autograd.grad(y, (q, k, v), torch.ones_like(y))
+        with torch.no_grad():
+            y, log_sums = flash_forward(q, k, v, edges, edges, 9, 9, window)
+            flash_backward(y, q, k, v, y, log_sums, edges, edges, 9, 9, window)
+    assert len(calls) == 4 and calls[:2] == calls[2:]
+
+
+def test_edges_are_refused_for_a_document_that_comes_back():
+    table, counts = DocumentEdges(range(4), range(4)), np.zeros(1, np.int64)
+    assert tabulate(table, torch.tensor([[5, 5, 0, 0], [0, 5, 5, -1]]), counts)[0, 0, :7].tolist() == [
+        0,
+        2,
+        4,
+        5,
+        7,
+        8,
+        8,
+    ]
+    assert tabulate(table, torch.tensor([[0, 0, 0, 0], [5, 0, 5, 5]]), counts) is None
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_head_equals_cross_entropy_in_float64(cuda, compiled):
+    if cuda.device == "cpu":
+        cuda = GpuOnCpu(interprets=compiled and INTERPRETS)
+    for rows, vocab, share in [(5, 7, 1.0), (140, 256, 0.3), (40, 8300, 0.7), (130, 300, 0.01)]:
+        (x, wide_x), (head, wide_head) = narrow(cuda, rows, 16), narrow(cuda, vocab, 16)
+        targets = torch.randint(vocab, (rows,)).masked_fill(torch.arange(rows).flip(0) >= share * rows, -100)
+        ids, lister = targets.to(cuda.device), lister_of(targets[None], cuda.device)
+        rest = ids, ids >= 0, 32, Group("", 1), lister, compiled
+        found = with_gradients(lambda *xs, rest=rest: cuda.cross_entropy(*xs, *rest), (x, head), x.new_full((), 0.5))
+        expected = with_gradients(
+            lambda x, head, targets=targets: F.cross_entropy(x @ head.T, targets, reduction="sum"),
+            (wide_x, wide_head),
+            torch.tensor(0.5),
+        )
+        assert error(found, expected) < 0.03, (rows, vocab)
+
+
+def test_the_head_multiplies_only_the_rows_that_carry_a_loss():
+    targets, cuda = torch.full((1, 2048), -100), GpuOnCpu(interprets=False)
+    targets[0, 100:2000:5] = 1
+    assert int(lister_of(targets, "cpu")(RowsWithLoss()).used) == 512
+    x, head, ids = torch.randn(2048, 8), torch.randn(128, 8), targets[0]
+    with mock.patch("torch.mm", side_effect=torch.mm) as mm:
+        cuda.cross_entropy(x, head, ids, ids >= 0, 1024, Group("", 1), lister_of(targets, "cpu"), False)
+    assert [len(call.args[0]) for call in mm.call_args_list] == [512]
+
+
+def test_the_softmax_kernel_takes_its_sums_from_other_ranks(cuda):
+    if cuda.device == "cpu" and not INTERPRETS:
+        pytest.skip("needs Triton's interpreter")
+    from ftrain.backends.cuda.softmax import softmax
+
+    def in_two_passes(kernel, logits):
+        targets, sums = torch.tensor([0, 199, 200, -5], device=cuda.device), logits.new_empty(4, 2)
+        kernel(logits, 200, targets, sums, True, None)
+        kernel(logits, 200, targets, sums + 0.5, False, torch.arange(1.0, 5, device=cuda.device))
+        return logits, sums
+
+    logits = 30 * torch.randn(4, 256, device=cuda.device)
+    found, expected = in_two_passes(softmax, logits.clone()), in_two_passes(plain_softmax, logits.clone())
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@torch.no_grad()
+def test_products_equal_float64(cuda):
+    (a, wide_a), (b, wide_b), (bias, wide_bias) = narrow(cuda, 48, 64), narrow(cuda, 32, 64), narrow(cuda, 32)
+    exact, total = wide_a @ wide_b.T, torch.ones(48 * 32, device=cuda.device)
+    products.add_wide_product_(total, a, b.T)
+    assert error([products.wide_product(a, b.T), total.view(48, 32) - 1], [exact, exact]) < 1e-5
+    assert (
+        error(
+            [products.summed_products([a, a[:, :8]], [b.T, b.T[:8]], bias)],
+            [exact + wide_a[:, :8] @ wide_b.T[:8] + wide_bias],
+        )
+        < 0.01
+    )
+    scales = [torch.tensor(each, device=cuda.device) for each in (0.5, 4.0)]
+    for kind in (torch.float8_e4m3fn, torch.float8_e5m2):
+        left, right = a.to(kind), b.to(torch.float8_e4m3fn)
+        expected = 2 * left.float().cpu().double() @ right.float().cpu().double().T
+        assert error([cuda.scaled_product(left, right, scales, torch.bfloat16)], [expected]) < 0.01
+
+
+def test_only_the_backends_ask_which_device_they_are_on():
+    asking = re.compile(r"is_cpu|is_cuda|torch\.cuda|torch\.accelerator|[=!]= \"(cpu|cuda)\"")
+    files = [file for file in (ROOT / "ftrain").rglob("*.py") if "backends" not in file.relative_to(ROOT).parts]
+    assert files and not [file.name for file in files if asking.search(file.read_text())]

@@ -1,0 +1,128 @@
+"""Whole steps on a card, against plain autograd on the CPU."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+import ftrain as ft
+from ftrain.backends.cuda import Cuda
+from tests.support.gpu import ON_A_CARD
+from tests.support.parity import Case, assert_close_updates, assert_parity
+from tests.support.replaying import Changing, counting_replays
+from tests.support.runs import ROOT
+
+SIZES = {"width": 128, "ffn": 256, "vocab": 1001, "dropout": 0.1}
+
+
+def on_card(case, **options):
+    return replace(case, options={"device": "cuda", "compile": True, "donate": True} | options)
+
+
+def changing(family="llama", **more):
+    settings = SIZES | ({"context": 256} if family == "gpt2" else {}) | more.pop("settings", {})
+    return Changing(family, settings, rows=4, length=256, steps=8, clip=1.0, **more)
+
+
+@pytest.fixture
+def replays():
+    with counting_replays(torch.cuda.CUDAGraph) as replay:
+        yield replay
+
+
+def only_on_a_card(test):
+    return ON_A_CARD[0](ON_A_CARD[1](test))
+
+
+@only_on_a_card
+def test_fp32_equals_a_cpu_eagerly_and_replayed(replays):
+    for family in ("llama", "gpt2"):
+        assert_parity(on_card(Case(family, SIZES, documents=True), compile=False, microbatch=4), tolerance=2e-4)
+    assert_parity(on_card(Case(settings=SIZES, optimizer="adamw", steps=5)), tolerance=2e-4)
+    assert replays.called
+
+
+@only_on_a_card
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        (changing(), {"precision": "bf16", "microbatch": 2}),
+        (changing("gpt2"), {"precision": "bf16", "donate": False}),
+        (changing(settings={"window": 37}), {"precision": "fp16", "remat": "full"}),
+        (changing(lora={"targets": ["all"]}), {"precision": "bf16"}),
+        (changing(), {"precision": "bf16-pure"}),
+        (changing(), {"precision": "fp8", "microbatch": 2}),
+        (Case("gpt2", SIZES | {"ffn": 2048}, rows=32, length=64, steps=4), {"precision": "bf16"}),
+    ],
+    ids=["packed", "pure", "window", "lora", "bf16-pure", "fp8", "plain rows"],
+)
+def test_a_compiled_and_replayed_run_follows_fp32(case, options, caplog, replays):
+    assert_close_updates(on_card(case, **options))
+    assert replays.called and "could not be captured" not in caplog.text
+
+
+@only_on_a_card
+def test_replayed_evaluation_equals_the_plain_sums(replays):
+    init, step = (case := on_card(changing(), precision="bf16")).compile()
+    state, evaluated = init(seed=1), replace(case, settings=case.settings | {"dropout": 0.0}).model()
+    for number in range(9):
+        sums, (total, count) = (
+            step.evaluate(state, case.batch(number)),
+            evaluated.apply(evaluated.init(1), case.batch(number)),
+        )
+        assert (float(sums["loss"]), int(sums["count"])) == (pytest.approx(float(total), rel=2e-4), int(count))
+    assert replays.called
+
+
+@only_on_a_card
+def test_a_run_goes_on_after_a_capture_fails(caplog):
+    @dataclass(frozen=True, kw_only=True)
+    class Failing(Cuda):
+        def record(self, work, beside):
+            return super().record(lambda: (work(), torch.ones((), device="cuda").item()), beside)
+
+    options = {"device": Failing(), "compile": False, "cuda_graphs": True, "precision": "bf16"}
+    assert_close_updates(on_card(changing(), **options))
+    assert caplog.text.count("could not be captured") == 1
+
+
+@only_on_a_card
+def test_muon_iterates_in_bf16_and_follows_the_cpu():
+    def change(device):
+        model = Case(settings=SIZES).model()
+        init, step = ft.compile(model, ft.optim.muon(model, 1e-2), precision="fp32", device=device, compile=False)
+        before = init()
+        return (
+            step(before, Case().batch(0)).params["blocks"][0]["mlp"]["up"] - before.params["blocks"][0]["mlp"]["up"]
+        ).cpu()
+
+    found, expected = change("cuda"), change("cpu")
+    assert 1e-4 < (found - expected).norm() / expected.norm() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("device", "layouts"),
+    [
+        pytest.param("cpu", "pp=2", marks=pytest.mark.thorough),
+        *(
+            pytest.param("cuda", layouts, marks=ON_A_CARD)
+            for layouts in ("fsdp=2 dp=2,zero1 pp=2", "tp=2 cp=2", "tp=2,compile", "fsdp=2,tp=2 fsdp=2,pp=2 cp=2,dp=2")
+        ),
+    ],
+)
+def test_ranks_on_one_card_follow_one_process_and_end_without_a_warning(device, layouts):
+    ranks = 2 ** layouts.split()[0].count("=")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    done = subprocess.run(
+        [*torchrun, "--local-addr=127.0.0.1", "-m", "tests.support.launched", device, *layouts.split()],
+        cwd=ROOT,
+        env=os.environ | {"NCCL_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0 and done.stdout.count("agrees") == ranks * len(layouts.split()), done.stderr
+    assert "warning" not in done.stderr.lower()
