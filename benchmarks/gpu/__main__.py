@@ -23,7 +23,7 @@ import torch
 
 from benchmarks.gpu.jobs import GIB, JOBS, SPECS
 
-_TEST_GIB, _LARGE_TESTS = 2, {"*ranks*": 6, "*llama_7b*": 66, "*gpt2_124m*": 20}
+_TEST_GIB, _LARGE_TESTS = 2, {"*ranks*": 6, "*llama_7b*": 77, "*gpt2_124m*": 15}
 
 
 class Card:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -15,7 +16,12 @@ _ROUNDS = 6
 def row_number(position: int, count: int, seed: int, shuffle: bool) -> int:
     """Each epoch of `count` positions takes every row once; when shuffled, each in an order of its own."""
     epoch, index = divmod(position, count)
-    return _permuted(index, count, keys.seed_of(seed, "epoch", epoch)) if shuffle else index
+    return _permuted(index, count, _epoch_key(seed, epoch)) if shuffle else index
+
+
+@lru_cache(maxsize=64)
+def _epoch_key(seed: int, epoch: int) -> int:
+    return keys.seed_of(seed, "epoch", epoch)
 
 
 def interleaved(position: int, turns: Sequence[Fraction]) -> tuple[int, int]:

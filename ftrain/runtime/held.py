@@ -60,21 +60,23 @@ class KeptCopies:
                 self.by_path |= each.parts(copy)
         self._state: ref[State] | None = None
         self._stamp: Sequence[object] = ()
+        self._weights: Sequence[Tensor] = ()
 
     def may_be_of(self, state: State) -> bool:
         """Whether the last update gave `state`, and nobody has since taken its weights out, perhaps to change them."""
         return self._state is not None and self._state() is state and not state.is_opened
 
     def bring_up_to(self, params: Tree[Tensor], held: Held, may_be_fresh: bool) -> None:
-        self._state = None
-        if self.by_path and not (may_be_fresh and self._stamp == _stamp(params)):
+        self._state, weights = None, tree.leaves(params) if self.by_path else []
+        if not may_be_fresh or self._stamp != _stamp(weights):
             copy_each(list(self.by_path.values()), [held.trained[path] for path in self.by_path])
+        self._weights = weights
 
-    def note(self, state: State, params: Tree[Tensor]) -> None:
-        """That the update has just written them for `state`, whose weights are `params`."""
-        self._state, self._stamp = ref(state), _stamp(params) if self.by_path else ()
+    def note(self, state: State) -> None:
+        """That the update has just written them, and the same weights, for `state`."""
+        self._state, self._stamp, self._weights = ref(state), _stamp(self._weights), ()
 
 
-def _stamp(params: Tree[Tensor]) -> list[tuple[int, int]]:
+def _stamp(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
     """It changes if someone writes to a tensor that they kept from an earlier state."""
-    return [(id(x), version(x)) for x in tree.leaves(params)]
+    return [(id(x), version(x)) for x in weights]

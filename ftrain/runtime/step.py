@@ -93,7 +93,7 @@ class Step:
             held = self._scratch = held.copied(into=self._scratch)
             metrics = self._replay(feed, held.tensors, lambda feed: work(feed, held, lambda: held))
         following = State(*self._placed(params, opt, target()), state.step + 1, metrics, state.seed)
-        copies.note(following, params)
+        copies.note(following)
         return following
 
     @_computes
