@@ -121,7 +121,7 @@ def assemble(generated):
     """Builds each of its kernels into a binary for the card, with the first of Inductor's block sizes."""
     for name, source in _KERNEL.findall(generated.source):
         with _pretending():
-            kernel = getattr(PyCodeCache.load(source, set_sys_modules=False), name)
+            kernel = getattr(PyCodeCache.load(source), name)
         first, meta = kernel.configs[0], kernel.triton_meta
         build(kernel.fn, meta["signature"], meta["constants"] | first.kwargs, first.num_warps)
 
