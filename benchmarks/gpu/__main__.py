@@ -23,7 +23,8 @@ import torch
 
 from benchmarks.gpu.jobs import GIB, JOBS, SPECS
 
-_TEST_GIB, _LARGE_TESTS = 2, {"*ranks*": 6, "*llama_7b*": 77, "*gpt2_124m*": 15}
+_TEST_GIB, _LARGE_TESTS = 2, {"*ranks*": 6, "*llama_7b*": 77, "*gpt2_124m*": 26}
+_ROOT = Path(__file__).parents[2]
 
 
 class Card:
@@ -32,9 +33,10 @@ class Card:
         self.gib = self.whole = torch.cuda.get_device_properties(0).total_memory / 2**30 - 3 if has_card else 1000
         self.cores, self.logs = len(os.sched_getaffinity(0)), logs
         self.running, self.freed, self.turn = set(), asyncio.Condition(), asyncio.Lock()
+        self.unpausable = []
 
     @asynccontextmanager
-    async def process(self, name, gib, *arguments):
+    async def process(self, name, gib, *arguments, **pipes):
         gib = min(gib, self.whole)
         async with self.freed:
             await self.freed.wait_for(lambda: gib <= self.gib and self.cores)
@@ -42,7 +44,7 @@ class Card:
         try:
             with self.log(name).open("w") as log:
                 async with self.turn:
-                    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+                    pipes = {"stdout": log, "stderr": log} | pipes
                     child = await asyncio.create_subprocess_exec(sys.executable, "-m", *arguments, **pipes)
                     self.running.add(child)
             try:
@@ -58,6 +60,8 @@ class Card:
 
     @asynccontextmanager
     async def alone(self, child):
+        # NCCL's kernels would spin on the card for as long as their paused hosts do not answer.
+        await asyncio.gather(*map(asyncio.shield, self.unpausable), return_exceptions=True)
         async with self.turn:
             others = self.running - {child}
             for other in others:
@@ -86,14 +90,13 @@ def _signal(child, number):
 async def run_test(card, name):
     gib = next((gib for glob, gib in _LARGE_TESTS.items() if fnmatch(name, glob)), _TEST_GIB)
     async with card.process(name, gib, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", name) as child:
-        said, _ = await child.communicate()
-    with card.log(name).open("ab") as log:
-        log.write(said)
-    return child.returncode == 0 and b" passed" in said
+        await child.wait()
+    return child.returncode == 0 and b" passed" in card.log(name).read_bytes()
 
 
 async def run_contender(card, job, way):
-    async with card.process(f"{job} {way}", GIB[job], "benchmarks.gpu.contender", job, way) as child:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    async with card.process(f"{job} {way}", GIB[job], "benchmarks.gpu.contender", job, way, **pipes) as child:
         while (line := await child.stdout.readline()) and line != b"ready\n":
             pass
         if not line:
@@ -134,10 +137,13 @@ async def main(options):
     if not find_spec("liger_kernel"):
         print("liger-kernel is not installed, so that peer is left out.")
         pairs = [pair for pair in pairs if pair[1] != "liger"]
-    works = {name: lambda name=name: run_test(card, name) for name in gpu_tests()}
+    # Work is admitted in this order. One that needs the whole card would otherwise wait until the end.
+    tests = sorted(gpu_tests(), key=lambda name: ("llama_7b" not in name, "ranks" not in name))
+    works = {name: lambda name=name: run_test(card, name) for name in tests}
     works |= {pair: lambda pair=pair: run_contender(card, *pair) for pair in pairs}
     names = {key: key if isinstance(key, str) else " ".join(key) for key in works}
     tasks = {key: asyncio.create_task(work()) for key, work in works.items() if fnmatch(names[key], options.only)}
+    card.unpausable = [task for key, task in tasks.items() if "ranks" in names[key]]
     _, late = await asyncio.wait(tasks.values(), timeout=options.seconds - (time.monotonic() - started))
     for task in late:
         task.cancel()
@@ -146,6 +152,8 @@ async def main(options):
     print_table({key: found for key, found in results.items() if key in pairs})
     for key in (failed := [key for key, found in results.items() if not found]):
         print(f"{'Cut off' if tasks[key] in late else 'Failed'}: {names[key]}; see {card.log(names[key])}")
+        with suppress(FileNotFoundError):
+            print(card.log(names[key]).read_text(errors="replace")[-1000:])
     print(f"{len(results) - len(failed)} passed, {len(failed)} failed")
     return bool(failed)
 
@@ -162,4 +170,8 @@ if __name__ == "__main__":
         os.environ.update(
             HF_HUB_OFFLINE="1", FTRAIN_CACHE=cache, TORCHINDUCTOR_COMPILE_THREADS="2", OMP_NUM_THREADS="1"
         )
+        # The packages that an install would rename.
+        for folder in ("cli", "specs"):
+            Path(cache, f"ftrain_{folder}").symlink_to(_ROOT / folder)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), cache, os.environ.get("PYTHONPATH")]))
         sys.exit(asyncio.run(main(chosen)))

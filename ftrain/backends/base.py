@@ -99,8 +99,8 @@ class Backend:
         transfer.wait()
 
     def pinned(self, x: Tensor) -> Tensor:
-        """`x`, in memory that the device can copy from and to while the host goes on."""
-        return x.pin_memory() if x.is_cpu else x
+        """A copy that the device can read and write while the host goes on, and perhaps refills `x`."""
+        return (x.clone() if x.is_pinned() else x).pin_memory() if x.is_cpu else x
 
     # Graphs
 
@@ -155,8 +155,11 @@ class Backend:
 
     # Replay
 
-    def record(self, work: Callable[[], None], beside: Recording | None) -> Recording:
-        """Notes what `work` asks of the device, and runs none of it. It shares scratch memory with `beside`."""
+    def has_room_to_record(self) -> bool:
+        return True
+
+    def record(self, work: Callable[[], None]) -> Recording:
+        """Notes what `work` asks of the device, and runs none of it. Recordings share their scratch memory."""
         raise NotImplementedError
 
     def drop_recordings(self) -> None:

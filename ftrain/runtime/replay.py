@@ -75,7 +75,7 @@ class Replayer:
         counts, fixed = tuple(most), self._fixed(track, feed, most)
         if counts not in track.recordings:
             track.runs[counts] += 1
-            if track.runs[counts] <= _WARM_UP or not self._record(track, counts, lambda: work(fixed)):
+            if track.runs[counts] != _WARM_UP + 1 or not self._record(track, counts, lambda: work(fixed)):
                 return _copied(work(fixed))
         recording, results = track.recordings[counts]
         recording.replay()
@@ -93,14 +93,14 @@ class Replayer:
         )
 
     def _record(self, track: _Track, counts: Counts, work: Callable[[], Sums]) -> bool:
-        others = [recording for each in self._tracks.values() if each for recording, _ in each.recordings.values()]
-        if len(others) >= _MOST_RECORDINGS:
+        made = sum(len(each.recordings) for each in self._tracks.values() if each)
+        if made >= _MOST_RECORDINGS or self._agreed(not self.world.backend.has_room_to_record())[0]:
             return False
         results: Sums = {}
         try:
             # A collection might free an older recording, which the device does not allow meanwhile.
             with without_collection():
-                recording = self.world.backend.record(lambda: results.update(work()), others[0] if others else None)
+                recording = self.world.backend.record(lambda: results.update(work()))
             track.recordings[counts] = recording, results
         except Exception as error:
             cause = str(error).strip().partition("\n")[0].rstrip(".")

@@ -31,7 +31,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 def _computes(method: Method) -> Method:
     @wraps(method)
     def computing(self: "Step", *arguments: Any, **keywords: Any) -> Any:
-        with torch.no_grad(), self.plan.backend.computing():
+        # What a step makes outlives the call, and tensors made in inference mode could not be written later.
+        with torch.inference_mode(False), torch.no_grad(), self.plan.backend.computing():
             return method(self, *arguments, **keywords)
 
     return cast(Method, computing)

@@ -81,12 +81,13 @@ def test_replayed_evaluation_equals_the_plain_sums(replays):
 def test_a_run_goes_on_after_a_capture_fails(caplog):
     @dataclass(frozen=True, kw_only=True)
     class Failing(Cuda):
-        def record(self, work, beside):
-            return super().record(lambda: (work(), torch.ones((), device="cuda").item()), beside)
+        def record(self, work):
+            return super().record(lambda: (work(), torch.ones((), device="cuda").item()))
 
     options = {"device": Failing(), "compile": False, "cuda_graphs": True, "precision": "bf16"}
     assert_close_updates(on_card(changing(), **options))
     assert caplog.text.count("could not be captured") == 1
+    assert torch.randn(1000, device="cuda").std() > 0.5
 
 
 @only_on_a_card
@@ -122,7 +123,6 @@ def test_ranks_on_one_card_follow_one_process_and_end_without_a_warning(device, 
         env=os.environ | {"NCCL_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
-        timeout=400,
     )
     assert done.returncode == 0 and done.stdout.count("agrees") == ranks * len(layouts.split()), done.stderr
     assert "warning" not in done.stderr.lower()

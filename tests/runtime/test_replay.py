@@ -87,9 +87,31 @@ def test_ranks_record_and_replay_together(mesh):
 def test_a_capture_that_fails_is_reported_once_and_the_run_goes_on(caplog):
     @dataclass(frozen=True, kw_only=True)
     class Failing(GpuOnCpu):
-        def record(self, work, beside):
+        def record(self, work):
             return Tape(lambda: (work(), torch.ones(()).item()))
 
     options = {"device": Failing(interprets=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
     assert_close_updates(Changing(settings={"layers": 1}, options=options, rows=2, steps=8))
     assert caplog.text.count("could not be captured as a CUDA graph: operation not permitted") == 1
+
+
+def test_a_step_that_has_no_room_for_a_recording_runs_as_usual():
+    @dataclass(frozen=True, kw_only=True)
+    class Full(GpuOnCpu):
+        def has_room_to_record(self):
+            return False
+
+    options = {"device": Full(interprets=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
+    case = Changing(settings={"layers": 1}, options=options, rows=2, steps=6)
+    result, replays = trained_and_replays(case)
+    assert_close_updates(case, results=[result])
+    assert not replays
+
+
+def test_evaluation_is_the_same_in_inference_mode_and_after_it():
+    case = Changing(settings={"layers": 1}, options={"device": QUICK, "cuda_graphs": True}, rows=2)
+    init, step = case.compile()
+    state = init()
+    with torch.inference_mode():
+        inside = [step.evaluate(state, case.batch(0))["loss"] for _ in range(4)]
+    assert len({float(loss) for loss in [*inside, step.evaluate(state, case.batch(0))["loss"]]}) == 1

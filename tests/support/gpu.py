@@ -44,7 +44,10 @@ class GpuOnCpu(Cuda):
     def free_memory(self):
         return 1 << 40
 
-    def record(self, work, beside):
+    def has_room_to_record(self):
+        return True
+
+    def record(self, work):
         return Tape(work)
 
 

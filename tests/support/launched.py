@@ -1,5 +1,6 @@
 """Under torchrun, with a device and layouts such as "fsdp=2,tp=2,compile": each, replayed, against one process."""
 
+import faulthandler
 import os
 import sys
 from dataclasses import replace
@@ -16,6 +17,7 @@ os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
 
 device, *layouts = sys.argv[1:]
 for layout in layouts:
+    faulthandler.dump_traceback_later(180, exit=True)
     words = dict(word.partition("=")[::2] for word in layout.split(","))
     options = {
         "device": GpuOnCpu(interprets=False) if device == "cpu" else device,

@@ -111,8 +111,11 @@ class Cuda(Backend):
         """Kernels that do not depend on each other, as those of different tensors, share a launch."""
         return {"combo_kernels": True}
 
-    def record(self, work: Callable[[], None], beside: Recording | None) -> Recording:
-        return graphs.capture(work, beside)
+    def has_room_to_record(self) -> bool:
+        return graphs.has_room()
+
+    def record(self, work: Callable[[], None]) -> Recording:
+        return graphs.capture(work)
 
     def drop_recordings(self) -> None:
         graphs.drop_all()

@@ -2,6 +2,7 @@
 
 import atexit
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -10,19 +11,35 @@ import torch
 _live: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
 
-def capture(work: Callable[[], None], beside: Any) -> torch.cuda.CUDAGraph:
-    """Graphs that share a pool may be replayed in any order, provided that each one's results are read at once."""
-    # A graph's pool is closed to other work, so there must be room for what the step needs twice.
-    if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved() - torch.cuda.memory_allocated():
-        raise MemoryError("there is too little free memory on the GPU")
-    graph, pool = torch.cuda.CUDAGraph(), beside.pool() if beside else None
+def has_room() -> bool:
+    """The graphs' pool is closed to other work, so what the last steps took outside it must fit twice."""
+    before = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    needed, idle = before - torch.cuda.memory_reserved(), torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return torch.cuda.mem_get_info()[0] + idle >= 2 * needed
+
+
+def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """All graphs share a pool, and cuBLAS's workspace in it. So a replay's results must be read before the next."""
+    try:
+        graph = _captured(work, next((each.pool() for each in _live), None))
+    except RuntimeError as error:
+        # Until some capture ends well, torch's generator believes that one is under way.
+        with suppress(RuntimeError):
+            _captured(lambda: torch.zeros((), device="cuda"), None)
+        # Ending a broken capture raises too, and hides what broke it.
+        raise error.__context__ or error from None
+    _live.add(graph)
+    return graph
+
+
+def _captured(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
     # The outer block restores the stream, which a failed capture does not. Other threads save checkpoints meanwhile.
     with (
         torch.cuda.stream(torch.cuda.current_stream()),
-        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+        torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, capture_error_mode="thread_local"),
     ):
         work()
-    _live.add(graph)
     return graph
 
 
