@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ftrain.core.errors import RunError, UserError
+from ftrain.core.redaction import redacted
 from ftrain.trainer.report import plain_console, printable
 
 app = typer.Typer(
@@ -198,5 +200,7 @@ def main() -> None:
     try:
         app(prog_name="ftrain")
     except (UserError, RunError, OSError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {printable(redacted(str(error)))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except Exception:
+        sys.exit(printable(redacted(traceback.format_exc())))

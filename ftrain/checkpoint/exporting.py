@@ -1,6 +1,8 @@
 """`ftrain export`: a checkpoint's weights in a form that other tools load."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ from ftrain.checkpoint.manifest import read_manifest
 from ftrain.checkpoint.peft import write_adapter
 from ftrain.checkpoint.pretrained import Tensors
 from ftrain.checkpoint.tensor_files import DTYPES, header, raw
-from ftrain.core.errors import UserError, unknown
+from ftrain.core.errors import RunError, UserError, unknown
 from ftrain.data.tokenizers import load_tokenizer
 from ftrain.models import Transformer
 
@@ -31,11 +33,7 @@ def export(run: str, target: Path, format: str = "hf", base: str | None = None, 
     manifest, weights = read_manifest(checkpoint), read_checkpoint(checkpoint, base, code)
     saved = (DTYPES[entry.dtype] for path, entry in manifest.tensors.items() if path.startswith("params."))
     dtype = max(saved, key=lambda each: each.itemsize)
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        folder = Path(scratch, "export")
-        folder.mkdir()
+    with _appearing(target.resolve()) as folder:
         if weights.tokenizer and format != "llmc":
             load_tokenizer(weights.tokenizer).export(folder)
         if not isinstance(weights.config, Transformer):
@@ -46,8 +44,20 @@ def export(run: str, target: Path, format: str = "hf", base: str | None = None, 
             write_llmc(folder / LLMC_FILE, weights.config, weights.merged().tensors() or {}, dtype)
         else:
             write_huggingface(folder, weights.config, weights.merged().tensors() or {}, dtype, weights.hints)
-        folder.replace(target)
     return manifest.step
+
+
+@contextmanager
+def _appearing(target: Path) -> Iterator[Path]:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            (folder := Path(scratch, "export")).mkdir()
+            yield folder
+            folder.replace(target)
+    except OSError as error:
+        cause = error.strerror or error
+        raise RunError(f"Could not export to {target}: {cause}. Make room there, or choose another folder.") from error
 
 
 def _write_own(folder: Path, tensors: Tensors, dtype: torch.dtype, format: str) -> None:

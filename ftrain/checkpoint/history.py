@@ -8,8 +8,7 @@ from upath import UPath
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.manifest import NAME
 from ftrain.core.errors import UserError
-
-SUPERSEDED = "superseded-"
+from ftrain.core.run_files import home_of
 
 _STEP = re.compile(r"step-(\d{8,})")
 
@@ -41,19 +40,8 @@ class History:
         storage.move(self.at(step), target)
         return target
 
-    def prune(self, newest: int, keep: int) -> None:
-        """Called once `newest` is committed; leaves it, and `keep` - 1 before it. 0 keeps all."""
-        for step in [step for step in self.committed() if step <= newest][:-keep]:
-            # The manifest goes last, so that the next pruning finishes one that was cut short.
-            for file in sorted(storage.children(self.at(step)), key=lambda file: file.name == NAME):
-                if file.name == NAME or file.suffix == ".safetensors":
-                    file.unlink()
-            storage.remove_if_empty(self.at(step))
-
     def _shared(self, kind: str, name: str) -> UPath:
-        """Checkpoints that were put aside still find these in the run that they came from."""
-        run = self.folder.parent
-        return (run.parent if run.name.startswith(SUPERSEDED) else run) / kind / UPath(name).name
+        return home_of(self.folder.parent) / kind / UPath(name).name
 
 
 def require_checkpoint(run: str) -> UPath:

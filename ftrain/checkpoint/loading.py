@@ -10,8 +10,9 @@ from torch import Tensor
 from upath import UPath
 
 from ftrain.backends import backend_for
-from ftrain.checkpoint.manifest import Damaged, Manifest, Shard, checksum, read_manifest
+from ftrain.checkpoint.manifest import Damaged, Manifest, Shard, checksum
 from ftrain.checkpoint.reading import Stored, fill
+from ftrain.checkpoint.storage import open_exactly
 from ftrain.checkpoint.tensor_files import DTYPES, raw
 from ftrain.core import tree
 from ftrain.core.box import Box
@@ -26,12 +27,11 @@ def state_tensors(state: State) -> dict[str, Tensor]:
     return tree.flatten({"params": state.params, "opt": state.opt, "metrics": state.metrics})
 
 
-def load_into(folder: UPath, state: State, frozen: Mapping[str, Stored] | None = None) -> State:
+def load_into(folder: UPath, manifest: Manifest, state: State, frozen: Mapping[str, Stored]) -> State:
     """Overwrites the tensors of `state`, on any mesh, and returns the state that the checkpoint holds.
 
     `frozen` has the parameters that the checkpoint leaves out.
     """
-    manifest = read_manifest(folder)
     device = tree.leaves(state.params)[0].device
     metrics = {
         path.removeprefix("metrics."): torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device=device)
@@ -40,7 +40,7 @@ def load_into(folder: UPath, state: State, frozen: Mapping[str, Stored] | None =
     }
     state = replace(state, step=manifest.step, seed=manifest.seed, metrics=metrics)
     targets, source = state_tensors(state), stored_tensors(folder, manifest)
-    source = {f"params.{path}": each for path, each in (frozen or {}).items()} | source
+    source = {f"params.{path}": each for path, each in frozen.items()} | source
     require_same_tensors(f"The checkpoint {folder}", source, {path: x.shape for path, x in targets.items()})
     fill(targets, source, _THREADS)
     return state
@@ -67,14 +67,14 @@ def stored_tensors(folder: UPath, manifest: Manifest) -> dict[str, Stored]:
             raise Damaged(folder, f"{name} is missing") from error
         if size != expected.size:
             raise Damaged(folder, f"{name} has {size:,} bytes, not {expected.size:,}")
-        with path.open("rb") as file:
+        with open_exactly(path) as file:
             if checksum(file.read(expected.header_size)) != expected.header_checksum:
                 raise Damaged(folder, f"the header of {name} does not match its checksum")
         return path
 
     def read(shard: Shard, dtype: torch.dtype, box: Box, out: Tensor) -> None:
         bands = Box.whole(shard.sizes).bands(shard.band)
-        with checked(shard.file).open("rb") as file:
+        with open_exactly(checked(shard.file)) as file:
             for band, expected in zip(bands, shard.checksums, strict=True):
                 wanted = band.overlap(box)
                 if not wanted.numel:

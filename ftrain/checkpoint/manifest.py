@@ -67,6 +67,10 @@ class Manifest:
 _MANIFEST = TypeAdapter(Manifest)
 
 
+def is_shard(file: UPath) -> bool:
+    return file.name.startswith("shard-")
+
+
 def _digest(content: dict[str, Any]) -> str:
     return checksum(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from ftrain.checkpoint.hf_names import Foreign, by_full_name
@@ -129,9 +129,8 @@ def write_adapter(folder: Path, config: Transformer, weights: Pretrained, dtype:
         raise UserError(f"PEFT cannot hold both an adapter and trained weights for {module}. Export the merged model.")
     everything = {**(weights.tensors() or {}), **own} if saved else {}
     tensors |= {name: each.join(everything, dtype) for name, each in named.items() if name.rpartition(".")[0] in saved}
-    save_file(
-        {_ROOT + name: x.to(dtype).contiguous() for name, x in tensors.items()}, folder / _WEIGHTS[0], {"format": "pt"}
-    )
+    content = save({_ROOT + name: x.to(dtype).contiguous() for name, x in tensors.items()}, {"format": "pt"})
+    (folder / _WEIGHTS[0]).write_bytes(content)
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if config.is_classifier else "CAUSAL_LM",

@@ -1,22 +1,17 @@
-"""Fills sharded tensors from any source of boxes. torch's distributed checkpoint works out the overlaps."""
+"""Fills sharded tensors from any source of boxes."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    TensorProperties,
-    TensorStorageMetadata,
-)
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ftrain.core.box import Box
+from ftrain.core.errors import UserError
+from ftrain.runtime.hosts import hosts
+from ftrain.runtime.world import local
 
 Read = Callable[[Box, Tensor], None]
 """Copies a box, counted from the corner of its part, into a tensor."""
@@ -36,71 +31,48 @@ class Stored:
 
         return Stored(tuple(shape), [(Box.whole(shape), read)])
 
+    def read(self, box: Box, out: Tensor) -> Tensor:
+        """Copies `box` of the whole into `out`."""
+        for part, read in self.parts:
+            if (shared := part.overlap(box)).numel:
+                read(shared.within(part), out[shared.within(box).slices])
+        return out
+
     def whole(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=dtype)
-        for box, read in self.parts:
-            read(Box.whole(box.sizes), tensor[box.slices])
-        return tensor
+        return self.read(Box.whole(self.shape), torch.empty(self.shape, dtype=dtype))
 
 
 def is_distributed(tensors: Mapping[str, Tensor]) -> bool:
     return any(isinstance(x, DTensor) for x in tensors.values())
 
 
-def run_dcp(operation: Callable[..., Any], tensors: Mapping[str, Tensor], **storage: Any) -> None:
-    """An error on any rank is raised, as itself, on all."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            operation(dict(tensors), no_dist=not is_distributed(tensors), **storage)
-    except dcp.CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
+def own_box(path: str, x: Tensor) -> Box | None:
+    """The part of `x` that this rank holds; None if it holds nothing."""
+    box = Box.whole(x.shape)
+    if isinstance(x, DTensor):
+        if (place := x.device_mesh.get_coordinate()) is None:
+            return None
+        for placement, parts, index in zip(x.placements, x.device_mesh.shape, place, strict=True):
+            if type(placement) is Shard:
+                box = box.chunk(placement.dim, parts, index)
+            elif not isinstance(placement, Replicate):
+                raise UserError(f"{path} is placed as {placement}. Redistribute it to Shard or Replicate.")
+    return box if box.numel else None
 
 
 def fill(targets: Mapping[str, Tensor], source: Mapping[str, Stored], threads: int = 1) -> None:
     """Each rank reads its own part of each of `targets`, and nothing else."""
-    run_dcp(dcp.load, targets, storage_reader=_Reader(source, threads))
 
+    @torch.no_grad()
+    def read(run: Sequence[str]) -> None:
+        for path in run:
+            if box := own_box(path, targets[path]):
+                source[path].read(box, local(targets[path]))
 
-class _Reader(dcp.StorageReader):
-    def __init__(self, source: Mapping[str, Stored], threads: int) -> None:
-        self.source, self.threads = source, threads
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        def describe(stored: Stored) -> TensorStorageMetadata:
-            chunks = [ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box, _ in stored.parts]
-            return TensorStorageMetadata(TensorProperties(), torch.Size(stored.shape), chunks)
-
-        return dcp.Metadata({path: describe(stored) for path, stored in self.source.items()})
-
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future:
-        def read(run: Sequence[tuple[dcp.ReadItem, Tensor]]) -> None:
-            for item, out in run:
-                _, read_part = self.source[item.storage_index.fqn].parts[item.storage_index.index or 0]
-                read_part(Box(tuple(item.storage_offsets), tuple(item.lengths)), out)
-
-        items = [(item, planner.resolve_tensor(item).detach()) for item in plan.items if item.lengths.numel()]
+    def read_all() -> None:
         # Each thread takes neighbouring tensors, which lie side by side in a file and so are read ahead.
-        size = len(items) // self.threads + 1
-        with ThreadPoolExecutor(self.threads) as pool:
-            list(pool.map(read, (items[start : start + size] for start in range(0, len(items), size))))
-        return done(None)
+        paths, size = list(targets), len(targets) // threads + 1
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, (paths[start : start + size] for start in range(0, len(paths), size))))
 
-    def reset(self, checkpoint_id: Any = None) -> None: ...
-
-    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None: ...
-
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
-
-
-def done(result: Any) -> torch.futures.Future:
-    future: torch.futures.Future = torch.futures.Future()
-    future.set_result(result)
-    return future
+    hosts(is_distributed(targets)).on_all(read_all)

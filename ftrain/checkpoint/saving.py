@@ -4,57 +4,46 @@ import secrets
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from pydantic import TypeAdapter
 from upath import UPath
 
-from ftrain.backends import backend_for
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.loading import state_tensors
 from ftrain.checkpoint.manifest import (
     NAME,
+    Damaged,
     Entry,
     File,
     Manifest,
     Shard,
     checksum,
+    is_shard,
     read_manifest,
     write_manifest,
 )
-from ftrain.checkpoint.reading import done, is_distributed, run_dcp
+from ftrain.checkpoint.snapshot import Part, Snapshots, own_parts
 from ftrain.checkpoint.tensor_files import DTYPE_NAMES, header, raw
 from ftrain.core.box import Box
 from ftrain.core.errors import RunError, UserError
+from ftrain.core.redaction import redacted
 from ftrain.core.state import State
+from ftrain.runtime.hosts import Hosts
 
-_BAND, _FILE_BYTES, _WRITERS = 1 << 20, 256 << 20, 2
-
-
-@dataclass(frozen=True)
-class _Part:
-    path: str
-    shape: tuple[int, ...]
-    box: Box
-    values: Tensor
-
+_BAND, _FILE_BYTES, _WRITERS, _LIST_READERS = 1 << 20, 256 << 20, 2, 16
 
 Written = tuple[dict[str, File], list[tuple[str, Entry]]]
+LIST = TypeAdapter(list[Written])
 
 
 class Saver:
     """On a mesh, every rank makes the same calls. One save is under way at a time."""
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
+    def __init__(self, ranks: Hosts | None = None) -> None:
+        """For saves in the background, `ranks` must be for this use alone."""
+        self._ranks, self._thread, self._snapshots = ranks or Hosts(), ThreadPoolExecutor(1, "checkpoint"), Snapshots()
         self._pending: Future[None] | None = None
-        self._buffers: dict[str, Tensor] = {}
-        self._group: Any = None
 
     def save(
         self,
@@ -63,20 +52,19 @@ class Saver:
         run: dict[str, Any] | None = None,
         *,
         background: bool = False,
+        check: Callable[[], None] = lambda: None,
         before_commit: Callable[[], None] = lambda: None,
         after_commit: Callable[[], None] = lambda: None,
     ) -> None:
-        """With `background`, returns once this rank's share is copied aside. The callbacks run on rank 0."""
+        """With `background`, returns once this rank's share is copied aside.
+
+        The callbacks run on rank 0; `check` before anything is written, and again before the commit.
+        """
         self.wait()
-        tensors = state_tensors(state)
-        if is_distributed(tensors) and self._group is None:
-            # A group of its own, since the training step is using the others meanwhile.
-            self._group = dist.new_group(backend="gloo")
-        share = _Share()
-        run_dcp(dcp.save, tensors, storage_writer=share)
-        parts = [self._copied(part) for part in share.parts] if background else share.parts
-        manifest = Manifest(state.step, state.seed, run or {}, {}, {})
-        self._pending = self._thread.submit(self._write, folder, parts, manifest, before_commit, after_commit)
+        parts = own_parts(state_tensors(state), self._ranks.rank)
+        parts = self._snapshots.take(parts) if background else parts
+        manifest = Manifest(state.step, state.seed, redacted(run or {}), {}, {})
+        self._pending = self._thread.submit(self._write, folder, parts, manifest, check, before_commit, after_commit)
         if not background:
             self.wait()
 
@@ -86,85 +74,96 @@ class Saver:
             pending, self._pending = self._pending, None
             pending.result()
 
-    def _copied(self, part: _Part) -> _Part:
-        # Buffers are kept, because a copy into fresh memory spends most of its time on page faults.
-        values, buffer = part.values, self._buffers.get(part.path)
-        if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
-            # numpy asks the kernel for huge pages, which makes even the first copy quick.
-            memory = torch.from_numpy(np.empty(values.nbytes, np.uint8)).view(values.dtype).view(values.shape)
-            buffer = self._buffers[part.path] = backend_for(values.device.type).pinned(memory)
-        return _Part(part.path, part.shape, part.box, buffer.copy_(values))
+    def _write(self, folder: UPath, parts: list[Part], manifest: Manifest, *callbacks: Callable[[], None]) -> None:
+        ranks, (check, before, after) = self._ranks, callbacks
+        replaced: set[str] = set()
+        own: list[str] = []
 
-    def _write(
-        self,
-        folder: UPath,
-        parts: list[_Part],
-        manifest: Manifest,
-        before: Callable[[], None],
-        after: Callable[[], None],
-    ) -> None:
-        rank = dist.get_rank() if self._group else 0
-        # Names that no earlier save has used leave a checkpoint in this folder whole until the commit.
-        token = secrets.token_hex(4)
-        files = {f"shard-{rank:05}-{n:03}-{token}.safetensors": each for n, each in enumerate(_into_files(parts))}
+        def begin() -> str:
+            check()
+            replaced.update(_files_to_replace(folder))
+            # Names that no earlier save has used leave a checkpoint in this folder whole until the commit.
+            return secrets.token_hex(4)
+
+        def list_of(rank: int) -> UPath:
+            return folder / f"shard-{rank:05}-list-{token}.json"
 
         def write_shards() -> list[Written]:
+            files = {f"shard-{ranks.rank:05}-{n:03}-{token}.safetensors": p for n, p in enumerate(_into_files(parts))}
+            own.extend([*files, list_of(ranks.rank).name])
             storage.make_folder(folder)
             with ThreadPoolExecutor(_WRITERS) as pool:
-                return list(pool.map(_write_file, [folder / name for name in files], files.values()))
+                written = list(pool.map(_write_file, [folder / name for name in files], files.values()))
+            # Through the folder, so that no rank but the first ever has another's list.
+            if ranks.rank:
+                list_of(ranks.rank).write_bytes(LIST.dump_json(written))
+            return written
 
-        def commit(written: list[list[Written]]) -> set[str]:
-            for described, entries in (each for ranks in written for each in ranks):
-                manifest.files.update(described)
-                for path, entry in entries:
-                    manifest.tensors.setdefault(path, Entry(entry.shape, entry.dtype, [])).shards.extend(entry.shards)
+        def taken(rank: int) -> list[Written]:
+            found = LIST.validate_json(list_of(rank).read_bytes())
+            list_of(rank).unlink()
+            return found
+
+        def commit() -> None:
+            with ThreadPoolExecutor(_LIST_READERS) as pool:
+                for each in (written, *pool.map(taken, range(1, ranks.size))):
+                    add_to(manifest, each)
+            check()
             before()
-            replaced = _files_of(folder)
             write_manifest(folder, manifest)
-            return replaced
 
         try:
-            written = self._on_all_ranks(write_shards)
-            replaced = self._on_all_ranks(lambda: commit(written) if rank == 0 else set())[0]
-        except OSError as error:
-            with suppress(OSError):
-                for name in {*files, f".{NAME}.partial"} - _files_of(folder):
-                    (folder / name).unlink(missing_ok=True)
-                storage.remove_if_empty(folder)
+            token = ranks.on_first(begin)
+            written = ranks.on_all(write_shards)
+            ranks.on_first(commit)
+        except UserError:
+            raise
+        except Exception as error:  # Each store's client has errors of its own.
+            # A rank that has lost touch with the first cannot know whether that has committed.
+            if ranks.size == 1 or isinstance(error, OSError | RunError):
+                _remove_unused(folder, own)
+            if isinstance(error, RunError):
+                raise
             raise RunError(
-                f"Could not save the checkpoint {folder}: {error.strerror or error}. Earlier checkpoints are "
-                "whole. Make room there, or mend the access, and run again."
+                f"Could not save the checkpoint {folder}: {getattr(error, 'strerror', None) or error}. Earlier "
+                "checkpoints are whole. Make room there, or mend the access, and run again."
             ) from error
-        if rank == 0:
+        if ranks.rank == 0:
             storage.sync(folder.parent)
             for name in replaced:
                 (folder / name).unlink(missing_ok=True)
             after()
 
-    def _on_all_ranks(self, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result; or one rank's error, raised on all, so that none is left waiting."""
-        try:
-            outcome = work()
-        except Exception as error:
-            outcome = error if isinstance(error, OSError | RunError) else OSError(repr(error))
-        outcomes = [outcome] * (self._group.size() if self._group else 1)
-        if self._group:
-            dist.all_gather_object(outcomes, outcome, self._group)
-        for each in outcomes:
-            if isinstance(each, Exception):
-                raise each
-        return outcomes
+
+def add_to(manifest: Manifest, written: list[Written]) -> None:
+    for described, entries in written:
+        manifest.files.update(described)
+        for path, entry in entries:
+            manifest.tensors.setdefault(path, Entry(entry.shape, entry.dtype, [])).shards.extend(entry.shards)
 
 
-def _files_of(folder: UPath) -> set[str]:
+def _files_to_replace(folder: UPath) -> set[str]:
+    """Those of the checkpoint that is there. A manifest that is no checkpoint's is someone else's file."""
+    if not (folder / NAME).exists():
+        return set()
     try:
         return set(read_manifest(folder).files)
-    except UserError:
-        return set()
+    except Damaged:
+        if any(map(is_shard, storage.children(folder))):
+            return set()
+    raise UserError(f"{folder / NAME} is no checkpoint's, and saving would replace it. Choose another folder.")
 
 
-def _into_files(parts: list[_Part]) -> list[list[_Part]]:
-    files: list[list[_Part]] = []
+def _remove_unused(folder: UPath, names: list[str]) -> None:
+    with suppress(Exception):
+        used = _files_to_replace(folder)
+        for name in {*names, f".{NAME}.partial"} - used if names else ():
+            (folder / name).unlink(missing_ok=True)
+        storage.remove_if_empty(folder)
+
+
+def _into_files(parts: list[Part]) -> list[list[Part]]:
+    files: list[list[Part]] = []
     room = 0
     # The widest first, which keeps every tensor aligned.
     for part in sorted(parts, key=lambda part: -part.values.itemsize):
@@ -176,7 +175,7 @@ def _into_files(parts: list[_Part]) -> list[list[_Part]]:
     return files
 
 
-def _write_file(path: UPath, parts: list[_Part]) -> Written:
+def _write_file(path: UPath, parts: list[Part]) -> Written:
     opening = header({part.path: (part.box.sizes, part.values.dtype) for part in parts})
     entries, start = [], len(opening)
     with storage.durable(path) as file:
@@ -191,35 +190,3 @@ def _write_file(path: UPath, parts: list[_Part]) -> Written:
             entries.append((part.path, Entry(part.shape, DTYPE_NAMES[part.values.dtype], [shard])))
             start += part.values.nbytes
     return {path.name: File(start, len(opening), checksum(opening))}, entries
-
-
-class _Share(dcp.StorageWriter):
-    """Learns from torch's planner what this rank is to write: each replica once, spread evenly."""
-
-    parts: list[_Part]
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
-        self.parts = []
-        for item in plan.items:
-            values, where = planner.resolve_data(item), item.tensor_data
-            assert isinstance(values, Tensor) and where is not None
-            if values.numel():
-                box = Box(tuple(where.chunk.offsets), tuple(where.chunk.sizes))
-                self.parts.append(_Part(item.index.fqn, tuple(where.size), box, values.detach()))
-        return done([])
-
-    def reset(self, checkpoint_id: Any = None) -> None: ...
-
-    def set_up_storage_writer(self, *args: Any, **kwargs: Any) -> None: ...
-
-    def finish(self, metadata: dcp.Metadata, results: Any) -> None: ...
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False

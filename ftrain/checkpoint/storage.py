@@ -9,6 +9,7 @@ from typing import IO
 from upath import UPath
 
 from ftrain.core.errors import UserError
+from ftrain.core.files import require_whole_url
 
 Location = str | PathLike[str] | UPath
 
@@ -19,6 +20,7 @@ def locate(location: Location) -> UPath:
     text = os.fspath(location).removeprefix("file://")
     if "://" not in text:
         return UPath(text)
+    require_whole_url(text)
     try:
         path = UPath(text, use_listings_cache=False)
         path.fs  # noqa: B018 - loads the store's client
@@ -39,6 +41,11 @@ def durable(path: UPath) -> Iterator[IO[bytes]]:
         if is_local(path):
             file.flush()
             os.fsync(file.fileno())
+
+
+def open_exactly(path: UPath) -> IO[bytes]:
+    """For reading. A store's client would fetch far ahead of each read."""
+    return path.open("rb") if is_local(path) else path.fs.open(path.path, "rb", cache_type="none")
 
 
 def write_atomically(path: UPath, content: bytes) -> None:

@@ -25,6 +25,8 @@ def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement],
     strides = [1] * len(shape)
     for dim in reversed(range(len(shape) - 1)):
         strides[dim] = strides[dim + 1] * shape[dim + 1]
+    # DTensor takes the shape () for none, and would go by the empty tensor that another stage has.
+    local = local if len(shape) or local.numel() else local.new_empty(())
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides))
 
 

@@ -1,13 +1,24 @@
-"""The one error that means "mend your input", as opposed to a fault in ftrain."""
+"""Errors whose cause is known, as opposed to faults in ftrain. Their messages hold no secret."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from ftrain.core.redaction import redacted
+
 _LISTED = 30
 
 
-class UserError(ValueError):
+class _Explained(Exception):
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
+
+
+class UserError(_Explained, ValueError):
     """Wrong input. The message names the cause and the mend; the command line exits with 2."""
+
+
+class Unavailable(UserError):
+    """The input may be right, and out of reach for now."""
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> UserError:
@@ -22,5 +33,14 @@ def unknown(what: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(f"Unknown {what} {name!r}. {mend}")
 
 
-class RunError(RuntimeError):
+class RunError(_Explained, RuntimeError):
     """A failure whose cause is known, such as a full disk, so that a traceback would add nothing."""
+
+
+class Diverged(RunError):
+    """The gradient has stayed infinite or NaN."""
+
+
+def is_incurable(error: BaseException) -> bool:
+    """Whether a restart would only meet it again."""
+    return isinstance(error, Diverged | UserError) and not isinstance(error, Unavailable)

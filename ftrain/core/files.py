@@ -5,10 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ftrain.core.errors import UserError
+from ftrain.core.errors import Unavailable, UserError
+from ftrain.core.redaction import HIDDEN
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_HUB_DATASET = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(:[\w.-]+){0,2}")
+_HUB_DATASET = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(@[\w./-]+)?(:[\w.-]+){0,2}")
 _FILE_ENDING = re.compile(r"\.[a-z]+\d?$", re.IGNORECASE)
 
 
@@ -38,9 +39,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_hub_dataset(source: str) -> bool:
-    """Written as owner/name, then perhaps :split or :config:split. What could be a mistyped path is not."""
+    """Written as owner/name[@revision][[:config]:split]. What could be a mistyped path is not."""
     found = _HUB_DATASET.fullmatch(source)
-    return bool(found and not Path(found[1]).exists() and not _FILE_ENDING.search(source))
+    return bool(found and not Path(found[1]).exists() and (found[2] or not _FILE_ENDING.search(source)))
+
+
+def require_whole_url(url: str) -> None:
+    if f"{HIDDEN}@" in url or f"={HIDDEN}" in url:
+        raise UserError(f"{url} lacks its secret, which a run does not store. Give the whole URL on the command line.")
 
 
 def model_file(source: str, name: str, unless: str | None = None) -> Path | None:
@@ -62,7 +68,7 @@ def model_file(source: str, name: str, unless: str | None = None) -> Path | None
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
         if isinstance(error, errors.EntryNotFoundError) and (status == 404 or not unknown):
             return None
-        raise UserError(
+        raise Unavailable(
             f"{source} is no folder here, and the Hugging Face hub did not give its {name} "
             f"({type(error).__name__}). Check the name, your access to it, and the network."
         ) from error

@@ -87,6 +87,10 @@ def process_group(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
+def default_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 

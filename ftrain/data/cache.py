@@ -2,13 +2,17 @@
 
 import os
 import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 from platformdirs import user_cache_path
+from upath import UPath
+
+from ftrain.core import locks
 
 
 def cached(key: object, make: Callable[[Path], object]) -> Path:
@@ -16,22 +20,36 @@ def cached(key: object, make: Callable[[Path], object]) -> Path:
     folder = _folder(key)
     if folder.exists():
         return folder
-    # The cache holds the user's text in another form, so it is theirs alone to read.
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    partial = folder.with_suffix(".partial")
-    with FileLock(folder.with_suffix(".lock")):
+    with _alone(folder):
         if not folder.exists():
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
+            # Where there is no flock, two may get here at once. The first to finish serves both.
+            partial = Path(tempfile.mkdtemp(prefix=f"{folder.name}.partial", dir=folder.parent))
             try:
                 make(partial)
                 for file in partial.iterdir():
                     with file.open("rb") as written:
                         os.fsync(written.fileno())
                 partial.rename(folder)
+            except OSError:
+                if not folder.exists():
+                    raise
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                for each in folder.parent.glob(f"{folder.name}.partial*") if folder.exists() else [partial]:
+                    shutil.rmtree(each, ignore_errors=True)
     return folder
+
+
+@contextmanager
+def note(key: object) -> Iterator[Path]:
+    """A small file for `key`, which may not exist yet. It is this process's alone until the block ends."""
+    with _alone(folder := _folder(key)):
+        yield folder.with_suffix(".json")
+
+
+def _alone(folder: Path) -> AbstractContextManager[object]:
+    # The cache holds the user's text in another form, so it is theirs alone to read.
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return locks.held(UPath(folder.with_suffix(".lease")), UPath(folder.with_suffix(".lock")), None)
 
 
 def is_cached(key: object) -> bool:

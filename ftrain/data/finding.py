@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 import fsspec
 
-from ftrain.core.errors import UserError
-from ftrain.core.files import is_hub_dataset, read_json
+from ftrain.core.errors import Unavailable, UserError
+from ftrain.core.files import is_hub_dataset, read_json, require_whole_url
+from ftrain.core.redaction import redacted
 from ftrain.data.cache import cached
 from ftrain.data.file import DataFile
 from ftrain.data.hub import SPLITS, hub_files
@@ -38,7 +39,7 @@ def find_files(source: str, split: str) -> list[DataFile]:
             for name in sorted(listed.difference(names)):
                 raise UserError(f"{name} is missing, though {root}state.json lists it. Copy the dataset again.")
             names = [name for name in names if not name.startswith(root) or name in listed]
-    return [DataFile(fetch(name), name.partition("?")[0] if remote else name) for name in names]
+    return [DataFile(fetch(name), redacted(name).partition("?")[0] if remote else name) for name in names]
 
 
 def _local_names(source: str) -> list[str]:
@@ -77,6 +78,7 @@ def _download(url: str) -> Path:
 
 
 def _store(url: str) -> tuple[Any, str]:
+    require_whole_url(url)
     # Without being told, fsspec's web client would ignore the proxy settings.
     options = {"client_kwargs": {"trust_env": True}} if url.startswith("http") else {}
     try:
@@ -87,4 +89,5 @@ def _store(url: str) -> tuple[Any, str]:
 
 def _unreachable(url: str, error: Exception) -> UserError:
     cause = type(error.__cause__ or error).__name__
-    return UserError(f"Cannot fetch {url.partition('?')[0]} ({cause}). Check the address, your access and the network.")
+    shown = redacted(url).partition("?")[0]
+    return Unavailable(f"Cannot fetch {shown} ({cause}). Check the address, your access and the network.")

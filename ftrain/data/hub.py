@@ -1,24 +1,49 @@
-"""Datasets on the Hugging Face hub: "owner/name", "owner/name:split" or "owner/name:config:split"."""
+"""Datasets on the Hugging Face hub: "owner/name", then perhaps "@revision", and ":split" or ":config:split"."""
 
+import json
+import os
 import re
+import time
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ftrain.core.errors import UserError, unknown
+from ftrain.core.errors import Unavailable, UserError, unknown
+from ftrain.data.cache import note
 from ftrain.data.file import DataFile
 
 SPLITS = {"train": ("train",), "valid": ("validation", "valid", "val", "dev", "test")}
 
+_FRESH_SECONDS = 120
 _DATA = re.compile(r"\.(parquet|arrow|jsonl?|ndjson|csv|tsv|txt)(\.(gz|bz2|xz|zst))?$")
 
 
 def hub_files(source: str, split: str) -> list[DataFile]:
+    """The hub's answer is noted. It serves the other ranks, and any start at which the hub is out of reach."""
+    with note(("hub", source, split)) as answer:
+        known = []
+        with suppress(OSError, ValueError):
+            known = [DataFile(Path(path), name) for path, name in json.loads(answer.read_text())]
+        is_at_hand = bool(known) and all(each.path.exists() for each in known)
+        if is_at_hand and "RANK" in os.environ and time.time() - answer.stat().st_mtime < _FRESH_SECONDS:
+            return known
+        try:
+            known = _fetched(source, split)
+        except Unavailable:
+            if not is_at_hand:
+                raise
+        answer.write_text(json.dumps([(str(each.path), each.name) for each in known]))
+        return known
+
+
+def _fetched(source: str, split: str) -> list[DataFile]:
     from huggingface_hub import dataset_info, hf_hub_download
 
-    name, *choice = source.split(":")
+    named, *choice = source.split(":")
+    name, _, revision = named.partition("@")
     try:
-        info = dataset_info(name)
+        info = dataset_info(name, revision=revision or None)
         names = sorted(each.rfilename for each in info.siblings or ())
         configs = (info.card_data.get("configs") if info.card_data else None) or []
         splits = _splits([each for each in names if _DATA.search(each)], configs, choice[:-1], name)
@@ -29,7 +54,7 @@ def hub_files(source: str, split: str) -> list[DataFile]:
     except UserError:
         raise
     except Exception as error:  # The hub's client passes on those of its transport.
-        raise UserError(
+        raise Unavailable(
             f"No file matches {source}, and the Hugging Face hub gave no such dataset ({type(error).__name__}). "
             "Check the name, your access to it, and the network."
         ) from error

@@ -18,6 +18,7 @@ from ftrain.data.formats.token_files import read_tokens
 from ftrain.data.stream import Stream
 from ftrain.data.text import tokenize_builtin, tokenize_documents
 from ftrain.data.tokenizers import Tokenizer
+from ftrain.data.tokens import TokenFile
 
 BUILTIN, RANDOM = "builtin", "random"
 
@@ -68,7 +69,7 @@ class Source:
                     return first
         return None
 
-    def _parts(self, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    def _parts(self, tokenizer: Tokenizer) -> Iterator[np.ndarray | TokenFile]:
         indexes = {r.file.name.rpartition(".")[0]: r.file for r in self._readers if r.file.suffix == ".idx"}
         rest = [reader for reader in self._readers if reader.file.suffix != ".idx"]
         for stem in indexes.keys() - {reader.file.name.rpartition(".")[0] for reader in rest}:

@@ -1,4 +1,4 @@
-"""Memory-mapped arrays read as one sequence of tokens."""
+"""Arrays and files read as one sequence of tokens."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -8,12 +8,14 @@ from itertools import accumulate
 import numpy as np
 import xxhash
 
+from ftrain.data.tokens import TokenFile
+
 _SAMPLE, _SAMPLES = 1 << 16, 1 << 10
 
 
 class Stream:
-    def __init__(self, parts: Sequence[np.ndarray]) -> None:
-        self._parts = [np.asarray(part) for part in parts if len(part)]
+    def __init__(self, parts: Sequence[np.ndarray | TokenFile]) -> None:
+        self._parts = [part for part in parts if len(part)]
         self._starts = [0, *accumulate(map(len, self._parts))]
 
     def __len__(self) -> int:
@@ -41,7 +43,7 @@ class Stream:
             largest = max(largest, int(sample.max()))
         return digest.hexdigest(), largest
 
-    def _between(self, start: int, stop: int) -> list[np.ndarray]:
+    def _between(self, start: int, stop: int) -> list[np.ndarray | TokenFile]:
         first, last = bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop)
         pairs = zip(self._parts[first:last], self._starts[first:last], strict=False)
         return [part[max(0, start - offset) : stop - offset] for part, offset in pairs]

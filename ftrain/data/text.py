@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -19,11 +18,9 @@ from ftrain.data.file import DataFile
 from ftrain.data.formats.reading import Reader, not_text
 from ftrain.data.progress import Reading
 from ftrain.data.tokenizers import Tokenizer
+from ftrain.data.tokenizers.base import LAST_GAP
 
 _BLOCK = 1 << 16
-
-# The last place that no tokenizer's pattern joins across: after a lone newline, or before a lone space.
-_LAST_GAP = re.compile(r".*(?:\S\n(?=\w)|\w(?= \w))", re.DOTALL)
 
 
 class _Block(NamedTuple):
@@ -108,7 +105,7 @@ def _blocks(text: IO[str], file: DataFile | None) -> Iterator[_Block]:
     while block := text.read(_BLOCK):
         if file and "\0" in block:
             raise not_text(file)
-        gap = _LAST_GAP.match(block)
+        gap = LAST_GAP.match(block)
         cut = gap.end() if gap else len(block)
         yield _Block(rest + block[:cut], lead)
         rest, lead = block[cut:], block[cut - 1]

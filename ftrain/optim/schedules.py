@@ -14,7 +14,7 @@ def _warm_then_decay(peak: float, warmup: int, start: int, end: int, floor: floa
         done = count.float()
         progress = ((done - start) / max(1, end - start)).clamp(0, 1)
         decayed = floor + (1 - floor) * decay(progress)
-        return peak * torch.where(done < warmup, (done + 1) / max(1, warmup), decayed)
+        return peak * torch.where(done < warmup, ((done + 1) / max(1, warmup)).clamp(max=1), decayed)
 
     return rate
 

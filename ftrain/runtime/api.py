@@ -10,9 +10,10 @@ from ftrain.compiler.schedule import Pipeline
 from ftrain.core.model import Model
 from ftrain.core.state import State
 from ftrain.optim import Transform
+from ftrain.runtime.hosts import TIMEOUT_SECONDS
 from ftrain.runtime.runner import Compiler, choose_compiler
 from ftrain.runtime.step import Step
-from ftrain.runtime.world import TIMEOUT_SECONDS, join, started_ranks
+from ftrain.runtime.world import join, started_ranks
 
 
 def mesh(*, dp: int = 1, fsdp: int = 1, tp: int = 1, cp: int = 1, pp: int = 1) -> Mesh:

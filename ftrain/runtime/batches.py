@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import xxhash
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -21,6 +20,7 @@ from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import IGNORED
 from ftrain.core.tree import Tree
+from ftrain.runtime.hosts import hosts
 from ftrain.runtime.world import World, join, local
 
 _ROWS = (("dp", "fsdp"),)
@@ -137,9 +137,7 @@ def check_same_on_all_ranks(batch: Tree[Tensor]) -> None:
         digest.update(repr(x.shape).encode())
         if not isinstance(x, DTensor):
             digest.update(x.detach().cpu().contiguous().view(torch.uint8).numpy().data)
-    found: list[int | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(found, digest.intdigest())
-    if len(set(found)) > 1:
+    if sum(hosts().largest(digest.intdigest(), -digest.intdigest())):
         raise UserError(
             "The ranks gave step() different batches. Give each the whole global batch, or "
             "turn each rank's own rows into one with ft.place(rows, mesh)."

@@ -43,8 +43,7 @@ class Parameters:
             param = tensor.param
             if path not in but and isinstance(param.init, Tensor) and self.plan.mesh.size > 1:
                 # Each rank made these values by itself, perhaps from another seed.
-                dist.broadcast(values := param.init.to("cpu", copy=True).contiguous(), 0)
-                param = param.starting_at(values)
+                param = param.starting_at(self.world.hosts.broadcast(param.init.detach().to("cpu", copy=True)))
             if path not in but and path in stored:
                 box = self.world.where.box(self._slots[path])
                 param.fill(stored[path], box, seed, path, self.plan.backend.fill_elements)

@@ -1,5 +1,7 @@
 """A batch through the model, forward and perhaps backward. Each shape of batch is traced once."""
 
+import logging
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,6 +29,8 @@ from ftrain.runtime.runner import Runner
 from ftrain.runtime.weights import Paths, Weights
 from ftrain.runtime.world import World
 
+_MANY_SHAPES, _MOST_SHAPES = 32, 128
+
 Sums = dict[str, Tensor]
 Inputs = dict[str, Any]
 """Trees of tensors, by what they are for."""
@@ -49,7 +53,7 @@ class Feed:
 class Passes:
     def __init__(self, plan: Plan, world: World, run: Runner) -> None:
         self.plan, self.world, self._run = plan, world, run
-        self._traces: dict[Hashable, list[PieceGraphs]] = {}
+        self._traces: OrderedDict[Hashable, list[PieceGraphs]] = OrderedDict()
         self._executables: dict[Hashable, Executable] = {}
         self._compared: set[bool] = set()
 
@@ -115,7 +119,17 @@ class Passes:
             microbatches, rows = self.plan.split(tree.leaves(batch)[0].shape[0])
             site, described = replace(self.site, has_tables=has_tables), microbatch_like(self.plan, batch, rows)
             self._traces[kind] = trace_pieces(self.plan, site, described, microbatches, train)
+            self._limit_shapes()
         return self._traces[kind]
+
+    def _limit_shapes(self) -> None:
+        if len(self._traces) == _MANY_SHAPES and self.world.rank == 0:
+            logging.getLogger("ftrain").warning(
+                f"step() has been given {_MANY_SHAPES} shapes of batch. Each takes time and memory, and only the last "
+                f"{_MOST_SHAPES} are kept. Pad or pack the rows to a few lengths."
+            )
+        if len(self._traces) > _MOST_SHAPES:
+            self._executables.pop(self._traces.popitem(last=False)[0], None)
 
     def _executable(
         self, batch: Tree[Tensor], share: batches.Share, train: bool, has_tables: bool = True
@@ -127,6 +141,7 @@ class Passes:
             made = {graph: graph.module() for graph in {piece.constants for piece in pieces}}
             instructions = program(plan, self.world.place["pp"], share.microbatches, train)
             self._executables[kind] = Executable(plan, pieces, [made[each.constants] for each in pieces], instructions)
+        self._traces.move_to_end(kind)
         return self._executables[kind]
 
 

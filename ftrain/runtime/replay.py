@@ -8,10 +8,10 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ftrain.backends.base import Recording
@@ -51,7 +51,7 @@ class Replayer:
         is_ours = world.mesh.size == 1 or started_the_group()
         wanted = is_compiled and is_ours if setting == "auto" else setting
         self.world, self._is_on, self._is_forced = world, bool(wanted and world.backend.replay_flops), setting is True
-        self._tracks: dict[Executable, _Track | None] = {}
+        self._tracks: WeakKeyDictionary[Executable, _Track | None] = WeakKeyDictionary()
 
     def suits(self, executable: Executable, copied: Callable[[], int] = lambda: 0) -> bool:
         """Whether to run it through here. `copied` gives the bytes of a copy of the state that this would take."""
@@ -94,7 +94,7 @@ class Replayer:
 
     def _record(self, track: _Track, counts: Counts, work: Callable[[], Sums]) -> bool:
         made = sum(len(each.recordings) for each in self._tracks.values() if each)
-        if made >= _MOST_RECORDINGS or self._agreed(not self.world.backend.has_room_to_record())[0]:
+        if self._agreed(made >= _MOST_RECORDINGS or not self.world.backend.has_room_to_record())[0]:
             return False
         results: Sums = {}
         try:
@@ -115,10 +115,7 @@ class Replayer:
 
     def _agreed(self, *notes: int) -> list[int]:
         """The largest of each over all ranks. Only their hosts take part, so no device waits."""
-        if self.world.mesh.size == 1:
-            return [int(each) for each in notes]
-        dist.all_reduce(largest := torch.tensor([int(each) for each in notes]), dist.ReduceOp.MAX)
-        return largest.tolist()
+        return self.world.hosts.largest(*map(int, notes))
 
 
 def _copied(results: Sums) -> Sums:

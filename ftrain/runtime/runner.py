@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -42,17 +43,19 @@ def choose_compiler(compile: bool | Compiler, backend: Backend) -> Compiler | No
 class Runner:
     def __init__(self, compiler: Compiler | None) -> None:
         self.compiler = compiler
-        self._by_signature: dict[Hashable, Callable[..., Sequence[Tensor]]] = {}
         self._made = False
-        self._by_graph: dict[Graph, Callable[..., Sequence[Tensor]]] = {}
+        # What was compiled goes with the last graph that uses it.
+        self._by_graph: WeakKeyDictionary[Graph, Callable[..., Sequence[Tensor]]] = WeakKeyDictionary()
+        self._by_signature: WeakValueDictionary[Hashable, Callable[..., Sequence[Tensor]]] = WeakValueDictionary()
 
     def __call__(self, graph: Graph, environment: Environment, options: Options | None = None) -> Sequence[Tensor]:
         """`options` are for Inductor, when it compiles the graph."""
-        if graph not in self._by_graph:
-            if graph.signature not in self._by_signature:
-                self._by_signature[graph.signature], self._made = self._compile(graph, options), True
-            self._by_graph[graph] = self._by_signature[graph.signature]
-        return self._by_graph[graph](*[environment[group][name] for group, name in graph.reads])
+        if (compiled := self._by_graph.get(graph)) is None:
+            if (compiled := self._by_signature.get(graph.signature)) is None:
+                compiled = self._by_signature[graph.signature] = self._compile(graph, options)
+                self._made = True
+            self._by_graph[graph] = compiled
+        return compiled(*[environment[group][name] for group, name in graph.reads])
 
     def eagerly(self, graph: Graph, environment: Environment) -> Sequence[Tensor]:
         return graph.module.forward(*[environment[group][name] for group, name in graph.reads])

@@ -20,6 +20,7 @@ from ftrain.core.errors import UserError
 from ftrain.core.model import Piece
 from ftrain.core.tree import Tree
 from ftrain.runtime.batches import place_on
+from ftrain.runtime.hosts import hosts
 from ftrain.runtime.passes import Passes
 
 
@@ -82,10 +83,8 @@ class FirstNonFinite:
 
     def culprit(self, loss_is_finite: bool) -> str:
         """All ranks call it."""
-        count, order = len(self.plan.reads), torch.tensor(self.order)
-        if self.plan.mesh.size > 1:
-            torch.distributed.all_reduce(order, torch.distributed.ReduceOp.MIN)
-        first = int(order) if loss_is_finite else min(int(order), count - 1)
+        count, order = len(self.plan.reads), hosts(self.plan.mesh.size > 1).combine(self.order, min)
+        first = order if loss_is_finite else min(order, count - 1)
         if first == 2 * count:
             return "a weight's gradient"
         name = self.plan.piece_name(first if first < count else 2 * count - 1 - first)

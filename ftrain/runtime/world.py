@@ -2,10 +2,10 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,10 +22,8 @@ from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import set_timeout
 from ftrain.core.tree import Tree
-
-TIMEOUT_SECONDS = 1800.0
-
-Result = TypeVar("Result")
+from ftrain.runtime import meeting
+from ftrain.runtime.hosts import LAZY_GLOO, TIMEOUT_SECONDS, Hosts, forget_hosts, hosts
 
 _started: dict[object, Backend] = {}
 
@@ -49,15 +47,18 @@ def join(mesh: Mesh, backend: Backend, timeout: float = TIMEOUT_SECONDS) -> "Wor
     if not dist.is_initialized():
         start_process_group("env://", backend, timeout)
         atexit.register(leave)
+    hosts().timeout = timedelta(seconds=timeout)
     return _shared_world(mesh, backend, timeout, dist.group.WORLD)
 
 
-def start_process_group(meeting: str, backend: Backend, timeout: float) -> None:
+def start_process_group(place: str, backend: Backend, timeout: float) -> None:
     _take_device(backend)
+    meeting.choose_interface()
+    if not backend.is_host:
+        # gloo would connect every pair of ranks in every group, and here it carries no tensors.
+        os.environ.update(LAZY_GLOO)
     # Joining has its own, generous limit: ranks reach it at very different times.
-    store, rank, size = next(dist.rendezvous(meeting, timeout=timedelta(seconds=max(timeout, TIMEOUT_SECONDS))))
-    # torchrun keeps its store through a restart, and the dead ranks' addresses with it.
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store, rank, size = meeting.meet(place, max(timeout, TIMEOUT_SECONDS))
     dist.init_process_group(backend.transport(), store=store, rank=rank, world_size=size)
     assert dist.group.WORLD is not None
     set_timeout(dist.group.WORLD, timedelta(seconds=timeout))
@@ -73,24 +74,9 @@ def _take_device(backend: Backend) -> torch.device:
     return backend.take_device(int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None)
 
 
-def from_rank_zero(mesh: Mesh, work: Callable[[], Result]) -> Result:
-    """What `work` gives on rank 0, on every rank; likewise if it finds the user's input wrong."""
-    if mesh.size == 1:
-        return work()
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome = [work()]
-        except UserError as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], UserError):
-        raise outcome[0]
-    return outcome[0]
-
-
 def leave() -> None:
     _shared_world.cache_clear()
+    forget_hosts()
     while _started:
         _started.popitem()[1].drop_recordings()
     if dist.is_initialized():
@@ -115,6 +101,10 @@ class World:
         if mesh.pp > 1:
             # NCCL takes batched sends between two ranks only once all have met.
             dist.all_reduce(torch.zeros(1, device=self.device))
+
+    @property
+    def hosts(self) -> Hosts:
+        return hosts(self.mesh.size > 1)
 
     def form(self, owners: Iterable[tuple[int, ...]]) -> None:
         """Making a mesh is a collective, so all ranks make all of them, in one order."""

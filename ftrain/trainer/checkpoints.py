@@ -1,10 +1,10 @@
 """What a run puts into its checkpoints, and what it writes only once: the tokenizer and frozen weights."""
 
-import secrets
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,44 +12,56 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from ftrain.checkpoint import storage
-from ftrain.checkpoint.frozen import Base, checksum_of
 from ftrain.checkpoint.history import History
 from ftrain.checkpoint.pretrained import describe
+from ftrain.checkpoint.retention import Retention, Terms
 from ftrain.checkpoint.saving import Saver
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.data.tokenizers import BYTES
+from ftrain.runtime.hosts import hosts
 from ftrain.trainer.job import Job
+from ftrain.trainer.resume import Start
+from ftrain.trainer.run_folder import RunFolder
 
 
 class Checkpoints:
-    def __init__(self, job: Job, saved: int, base: Base | None, before_commit: Callable[[], None]) -> None:
-        """`saved` is the step of the checkpoint that the run starts from."""
-        self.job, self.saved, self.base, self.before_commit = job, saved, base, before_commit
-        self.history, self._saver = History(storage.locate(job.spec.out)), Saver()
+    def __init__(self, job: Job, start: Start, folder: RunFolder | None) -> None:
+        """Rank 0 has the `folder`."""
+        self.job, self.base, self.weights, self.folder = job, start.base, start.weights, folder
+        self.saved = start.state.step
+        """The newest checkpoint's step."""
+        self.history, wanted = History(storage.locate(job.spec.out)), job.spec.checkpoint
+        self._retention = Retention(self.history, wanted.keep, wanted._keep_was_given)
+        ranks = hosts(job.plan.mesh.size > 1, "saving")
+        ranks.timeout = max(ranks.timeout, timedelta(seconds=job.spec.train.timeout))
+        self._saver = Saver(ranks)
 
-    def save(self, state: State, rows: int, tokens: int, background: bool) -> None:
-        step, base = state.step, self.base
+    def save(self, state: State, rows: int, tokens: int, background: bool, is_sound: bool) -> None:
+        """One that is not sound, as after a failure, displaces none."""
+        step, base, terms = state.step, self.base, Terms(self._retention.keep, is_sound)
+        check = self.folder.hold.check if self.folder else lambda: None
         if step > self.saved:
             if base and base.kept and not self.saved:
                 kept = _only(state.params, set(base.kept).__contains__)
-                self._saver.save(State(kept, {}, 0, {}, state.seed), self.history.frozen_at(base.folder))
+                self._saver.save(State(kept, {}, 0, {}, state.seed), self.history.frozen_at(base.folder), check=check)
             frozen = {*base.taken, *base.kept} if base else set()
             self._saver.save(
                 replace(state, params=_only(state.params, lambda path: path not in frozen)),
                 self.history.at(step),
-                self._record() | {"rows": rows, "tokens": tokens},
+                self._record() | {"rows": rows, "tokens": tokens, "sound": is_sound},
                 background=background,
+                check=check,
                 before_commit=self._commit,
-                after_commit=lambda: self.history.prune(step, self.job.spec.checkpoint.keep),
+                after_commit=lambda: self._retention.prune(step, terms),
             )
             self.saved = step
         self._saver.wait(block=not background)
 
-    def check(self) -> None:
+    def wait(self, block: bool = True) -> None:
         """Raises the error of a background save that has failed."""
-        self._saver.wait(block=False)
+        self._saver.wait(block)
 
     def _record(self) -> dict[str, Any]:
         job, architecture = self.job, self.job.architecture
@@ -63,6 +75,8 @@ class Checkpoints:
             "tokenizer_copy": self._tokenizer_copy,
             "chat": job.data.is_chat,
             "hints": job.hints,
+            "first_batch": job.pace.first_batch,
+            "weights": self.weights,
         }
 
     @cached_property
@@ -77,7 +91,8 @@ class Checkpoints:
         return None
 
     def _commit(self) -> None:
-        self.before_commit()
+        assert self.folder is not None
+        self.folder.flush()
         tokenizer, target = (
             self.job.architecture.origin.tokenizer,
             self.history.tokenizer_at(self._tokenizer_copy or ""),
@@ -90,17 +105,6 @@ class Checkpoints:
                 for file in folder.iterdir():
                     storage.sync(storage.locate(file))
                 folder.rename(str(target))
-
-
-def base_of(job: Job) -> Base | None:
-    """For a run that starts now. Another run's checkpoint is no lasting source, since retention removes it."""
-    architecture, pretrained = job.architecture, job.architecture.origin.pretrained
-    if not (frozen := [path for path, tensor in job.plan.tensors.items() if not tensor.trainable]):
-        return None
-    source, own = pretrained.source if pretrained else None, architecture.base_weights
-    taken = [path for path in frozen if source and path in own and path not in architecture.adapter_weights]
-    kept = sorted({*frozen} - {*taken})
-    return job.from_rank_zero(lambda: Base(source, taken, checksum_of(own, taken), secrets.token_hex(4), kept))
 
 
 def _only(params: tree.Tree, is_wanted: Callable[[str], bool]) -> tree.Tree:

@@ -10,8 +10,10 @@ from ftrain.core.state import State
 from ftrain.data.mixture import Batch
 from ftrain.runtime.step import Step
 from ftrain.trainer import resume
+from ftrain.trainer.datasets import Datasets
 from ftrain.trainer.job import Job
 from ftrain.trainer.report import Report
+from ftrain.trainer.saved_spec import TrainedOn
 from ftrain.trainer.signals import StopRequest
 
 
@@ -32,13 +34,27 @@ def _contents(fingerprint: str) -> list[str]:
     return [part.partition("*")[0] for part in fingerprint.split()]
 
 
-def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int, trained_on: str | None) -> None:
-    stop.quit_on_request()
-    if trained_on and _contents(trained_on) != _contents(job.data.train.fingerprint):
+def _require_held_out(job: Job, run: TrainedOn) -> None:
+    if not isinstance(share := job.spec.data.valid, float) or job.data.is_endless:
+        return
+    spec = job.spec.model_copy(update={"data": job.spec.data.model_copy(update={"valid": run.held_out})})
+    data = job.data if share == run.held_out else Datasets(job.architecture.origin.changed_to(spec))
+    is_same = _contents(run.fingerprint) == _contents(data.train.fingerprint)
+    if run.has_same_name and run.has_same_tokenizer and not is_same:
         raise UserError(
             "data.train has changed since the run, so its share data.valid may now hold what was trained on. "
             "Put the data back, or give data.valid=FILE."
         )
+    if (is_same or run.has_same_name) and share > (run.held_out or 0):
+        raise UserError(
+            f"data.valid = {share} would score what was trained on, since the run held out {run.held_out or 'none'} of "
+            "data.train. Give no more than that, or data.valid=FILE."
+        )
+
+
+def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int, trained_on: TrainedOn) -> None:
+    stop.quit_on_request()
+    _require_held_out(job, trained_on)
     step = job.make_step()
     means = validate(step, state := resume.fresh_state(job, step), job.valid_batches())
     assert means is not None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -17,14 +17,16 @@ from ftrain.data.chat import end_of_reply
 from ftrain.data.mixture import Batch
 from ftrain.data.tokenizers import BYTES, ByteTokenizer
 from ftrain.optim import Transform
+from ftrain.runtime.hosts import hosts
 from ftrain.runtime.runner import check_compiler, choose_compiler
 from ftrain.runtime.step import Step
-from ftrain.runtime.world import from_rank_zero, join, started_ranks
+from ftrain.runtime.world import join, started_ranks
 from ftrain.trainer.architecture import Architecture
 from ftrain.trainer.datasets import Datasets
 from ftrain.trainer.optimizer import make_optimizer, own_settings
 from ftrain.trainer.origin import Origin
 from ftrain.trainer.outline import batch_rows, stated_mesh, with_mesh
+from ftrain.trainer.pace import Pace
 from ftrain.trainer.prompting import Prompting, stated_ends
 from ftrain.trainer.spec import MeshSpec, Spec
 
@@ -37,17 +39,28 @@ class Job:
     architecture: Architecture
     data: Datasets
     plan: Plan
-    batch: int
+    pace: Pace
+
+    @property
+    def batch(self) -> int:
+        return self.pace.batch
 
     @cached_property
     def steps(self) -> int:
+        return self.spec.train.steps or self.pace.steps(self._budget)
+
+    @property
+    def _budget(self) -> float:
+        """In rows."""
         train = self.spec.train
-        if train.steps:
-            return train.steps
         if train.epochs and self.data.is_endless:
             raise UserError('"random" data has no epochs. Set train.steps or train.tokens.')
-        rows = (train.epochs or 0) * self.data.train.count or (train.tokens or 0) / self.data.train.tokens_a_row
-        return math.ceil(rows / self.batch)
+        return (train.epochs or 0) * self.data.train.count or (train.tokens or 0) / self.data.train.tokens_a_row
+
+    def resumed(self, step: int, run: Mapping[str, Any]) -> "Job":
+        """This job, going on from a checkpoint's record. A budget in steps needs no conversion."""
+        pace = Pace.resumed(self.batch, step, run) if step and not self.spec.train.steps else self.pace
+        return self if pace == self.pace else replace(self, pace=pace)
 
     @property
     def last_step(self) -> int:
@@ -55,7 +68,8 @@ class Job:
 
     @cached_property
     def optimizer(self) -> Transform:
-        return make_optimizer(self.spec.optimizer, self.steps, self.plan.model)
+        steps = self.spec.train.steps or self.pace.schedule_steps(self._budget)
+        return make_optimizer(self.spec.optimizer, steps, self.plan.model, self.pace)
 
     @cached_property
     def tokenizer_name(self) -> str | None:
@@ -100,7 +114,7 @@ class Job:
         return {str(name): float(x) for name, x in found.items()} if isinstance(found, Mapping) else {}
 
     def from_rank_zero(self, work: Callable[[], Result]) -> Result:
-        return from_rank_zero(self.plan.mesh, work)
+        return hosts(self.plan.mesh.size > 1).on_first(work)
 
     def make_step(self, donate: bool = True) -> Step:
         train = self.spec.train
@@ -168,7 +182,7 @@ def make_job(spec: Spec, training: bool = True) -> Job:
     }
     if spec.lora and (lora := architecture.lora):
         resolved["lora"] = spec.lora.model_copy(update=asdict(lora) | {"targets": list(lora.targets)})
-    job = Job(spec.model_copy(update=resolved), architecture, data, plan, batch)
+    job = Job(spec.model_copy(update=resolved), architecture, data, plan, Pace(batch, batch))
     _ = (job.data.train, job.optimizer, job.hooks) if training else None, job.data.valid
     for prompt in spec.eval.prompts:
         if len(job.prompting.encode(prompt)) > getattr(origin.config, "context", math.inf):

@@ -1,14 +1,21 @@
 """Runs a task in this process, on ranks of our own, or as one of those that torchrun or Slurm has started."""
 
+import atexit
 import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from ftrain.trainer.launch_environment import adopt_slurm, is_rank
+import psutil
+
+from ftrain.core.errors import is_incurable
+from ftrain.trainer.launch_environment import adopt_slurm, is_rank, torchrun_agent
 from ftrain.trainer.own_ranks import run_own_ranks, start_forkserver
 from ftrain.trainer.signals import StopRequest
 from ftrain.trainer.spec import Spec
@@ -59,13 +66,31 @@ def run(make_spec: Callable[[], tuple[Spec, Task]]) -> None:
 
 
 def _run_under_launcher(spec: Spec, task: Task, stop: StopRequest) -> None:
+    if agent := torchrun_agent():
+        threading.Thread(target=_stop_after, args=(agent, stop), daemon=True).start()
     try:
         _run_rank(spec, task, stop, "env://")
-    except Exception:
+    except Exception as error:
         # A launcher stops the other ranks when one ends. Waiting for that lets one of them speak for all.
-        if not stop and stop.event.wait(0.5 if os.environ["RANK"] == "0" else 5):
+        if not stop and stop.event.wait(0.5 if os.environ.get("LOCAL_RANK", os.environ["RANK"]) == "0" else 5):
             os._exit(1)
+        if agent and is_incurable(error) and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+            # torchrun restarts after any exit code. This comes once the error has been shown.
+            atexit.register(_terminate, agent)
         raise
+
+
+def _stop_after(agent: psutil.Process, stop: StopRequest) -> None:
+    """A signal that torchrun does not handle, as SIGUSR1, ends it and leaves its ranks running."""
+    with suppress(psutil.NoSuchProcess):
+        while agent.is_running() and agent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    stop.request()
+
+
+def _terminate(agent: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        agent.terminate()
 
 
 def _run_rank(spec: Spec, task: Task, stop: StopRequest, meeting: str) -> None:

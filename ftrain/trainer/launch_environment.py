@@ -2,6 +2,9 @@
 
 import os
 import re
+from contextlib import suppress
+
+import psutil
 
 from ftrain.core.errors import UserError
 
@@ -17,13 +20,32 @@ def restart_count() -> int:
 def adopt_slurm() -> None:
     """Makes each of several tasks of `srun` look like a rank of torchrun. A single task starts its own."""
     env = os.environ
-    if is_rank() or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+    if is_rank() or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _is_in_slurms_shell():
         return
     env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"], LOCAL_RANK=env["SLURM_LOCALID"])
     env["LOCAL_WORLD_SIZE"] = str(-(-int(env["WORLD_SIZE"]) // int(env.get("SLURM_STEP_NUM_NODES", 1))))
     if "MASTER_ADDR" not in env:
         env["MASTER_ADDR"] = first_host(env.get("SLURM_STEP_NODELIST", ""))
     env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
+
+
+def _is_in_slurms_shell() -> bool:
+    """`srun -n 8 --pty bash` gives one task a terminal, and what is typed there runs in no other."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    return psutil.Process().terminal() is not None
+
+
+def torchrun_agent() -> psutil.Process | None:
+    """The one that started this rank, perhaps through a script."""
+    with suppress(psutil.Error):
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            return next((each for each in psutil.Process().parents() if not _is_worker(each)), None)
+    return None
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    return "TORCHELASTIC_RUN_ID" in process.environ()
 
 
 def first_host(nodes: str) -> str:

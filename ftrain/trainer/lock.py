@@ -1,82 +1,45 @@
-"""Keeps two runs out of one folder. A killed run's hold ends by itself."""
+"""Keeps two runs out of one folder."""
 
-import secrets
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
-from filelock import FileLock, Timeout
 from upath import UPath
 
 from ftrain.checkpoint.storage import is_local, make_folder
-from ftrain.core.errors import RunError, UserError
+from ftrain.core import locks
+from ftrain.core.errors import RunError, Unavailable, UserError
 
 # Long enough for the ranks of a launcher that was just killed to follow it.
 _WAIT_SECONDS = 2.0
-BEAT_SECONDS, _MISSED_BEATS = 3.0, 4
+
+
+@dataclass(frozen=True)
+class Hold:
+    lease: locks.Lease
+
+    def check(self, looks: bool = True) -> None:
+        """Comes before each write by path. Unless it `looks`, it costs nothing, and knows what the last beat found."""
+        if self.lease.is_lost or (looks and not self.lease.is_held()):
+            raise RunError(
+                f"{self.lease.path.parent} has been moved, or another run has taken it over, so this run stops and "
+                "writes nothing more there. Its checkpoints are whole: run the spec.toml that lies beside them."
+            )
 
 
 @contextmanager
-def hold(folder: UPath) -> Iterator[Callable[[], None]]:
-    """Yields a check that raises if the hold has been lost."""
-    busy = UserError(f"Another run is writing to {folder}. Wait for it, stop it, or choose another `out`.")
-    if not is_local(folder):
-        with _lease(folder / ".lock", busy) as check:
-            yield check
-        return
-    try:
-        make_folder(folder)
-        # The kernel drops this lock with the process, however that ends.
-        held = FileLock(str(folder / ".lock"), thread_local=False).acquire(_WAIT_SECONDS)
-    except Timeout:
-        raise busy from None
-    except OSError as error:
-        raise UserError(f"Cannot write to out = {folder}: {error.strerror}. Choose another folder.") from error
-    with held:
-        yield lambda: None
-
-
-@contextmanager
-def _lease(path: UPath, busy: UserError) -> Iterator[Callable[[], None]]:
-    """An object store has no locks. The holder rewrites a file, and one that stops changing is free."""
-
-    def read() -> str:
+def hold(folder: UPath) -> Iterator[Hold]:
+    lease_file, lock_file = (folder / ".lease", folder / ".lock") if is_local(folder) else (folder / ".lock", None)
+    with ExitStack() as stack:
         try:
-            return path.fs.cat_file(path.path).decode()
-        except FileNotFoundError:
-            return ""
-
-    if seen := read():
-        for _ in range(_MISSED_BEATS):
-            time.sleep(BEAT_SECONDS)
-            if read() not in (seen, ""):
-                raise busy
-    owner, released = secrets.token_hex(8), threading.Event()
-    try:
-        path.write_text(owner)
-    except OSError as error:
-        raise UserError(f"Cannot write to out = {path.parent}: {error}. Check the bucket and your access.") from error
-
-    def beat() -> None:
-        for number in count():
-            if released.wait(BEAT_SECONDS):
-                return
-            with suppress(OSError):
-                if read().startswith(owner):
-                    path.write_text(f"{owner} {number}")
-
-    def check() -> None:
-        if not read().startswith(owner):
-            raise RunError(f"Another run has taken over {path.parent}, so this one stops. Give each its own `out`.")
-
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
-    try:
-        yield check
-    finally:
-        released.set()
-        heart.join()
-        if read().startswith(owner):
-            path.unlink()
+            make_folder(folder)
+            lease = stack.enter_context(locks.held(lease_file, lock_file, _WAIT_SECONDS))
+        except locks.BusyError:
+            raise Unavailable(
+                f"Another run is writing to {folder}. Wait for it, stop it, or choose another `out`."
+            ) from None
+        except Exception as error:  # Each store's client has errors of its own.
+            cause = getattr(error, "strerror", None) or error
+            kind = UserError if is_local(folder) else Unavailable
+            raise kind(f"Cannot write to out = {folder}: {cause}. Check your access, or choose another.") from None
+        yield Hold(lease)

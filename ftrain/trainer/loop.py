@@ -4,30 +4,42 @@ import gc
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from math import prod
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ftrain.checkpoint.storage import locate
 from ftrain.compiler.mesh import AXES
-from ftrain.core.errors import RunError
+from ftrain.core.errors import Diverged, RunError, UserError
+from ftrain.core.run_files import RESULTS
 from ftrain.data.mixture import Batch, real_tokens
+from ftrain.runtime.hosts import hosts
 from ftrain.runtime.step import Step
 from ftrain.runtime.taps import FirstNonFinite
-from ftrain.trainer import lock, resume
+from ftrain.trainer import resume
 from ftrain.trainer.checkpoints import Checkpoints
 from ftrain.trainer.checkups import Checkups
 from ftrain.trainer.fit import check_fit
+from ftrain.trainer.identity import changes
 from ftrain.trainer.job import Job
+from ftrain.trainer.lock import hold
 from ftrain.trainer.meter import AGREE_SECONDS, Line, Meter
+from ftrain.trainer.ownership import require_own
 from ftrain.trainer.profiling import check_profile, profiling
 from ftrain.trainer.report import Report
-from ftrain.trainer.run_folder import RESULTS, RunFolder
+from ftrain.trainer.run_folder import RunFolder
 from ftrain.trainer.signals import StopRequest
 from ftrain.trainer.spec_file import dump_spec
 from ftrain.trainer.trackers import Track, check_trackers, tracking
+
+# The others may be waiting, in a collective of the user's, for the rank that has failed.
+_PATIENCE_SECONDS = 60.0
+
+Result = TypeVar("Result")
 
 
 def train(job: Job, stop: StopRequest) -> None:
@@ -40,13 +52,22 @@ def train(job: Job, stop: StopRequest) -> None:
     rank, meter = step.world.rank, Meter(job.plan, check_fit(job, step).flops, spec.log.peak_tflops)
     report = Report(job.steps, spec.log.every, quiet=rank > 0)
     with ExitStack() as stack:
-        checks: list[Callable[[], None]] = [lambda: None]
-        job.from_rank_zero(lambda: checks.append(stack.enter_context(lock.hold(out))))
+        folders: list[RunFolder] = []
+        job.from_rank_zero(lambda: require_own(out))
+        job.from_rank_zero(lambda: folders.append(RunFolder(out, stack.enter_context(hold(out)))))
         stack.enter_context(report.live())
-        loop = _Loop(job, step, RunFolder(out) if rank == 0 else None, report, meter, stop, checks[-1])
+        start = resume.start(job, step, folder := next(iter(folders), None), report)
+        if (resumed := job.resumed(start.state.step, start.run)) is not job:
+            job, step = resumed, resumed.make_step()
+            report.steps = job.steps
+        loop = _Loop(job, step, start, folder, report, meter, stop)
+        del start
         try:
             loop.run(stack)
         except Exception as error:
+            # A save that is under way can still finish, unless it needs ranks that may be gone.
+            with suppress(RunError):
+                loop.checkpoints.wait(block=job.plan.mesh.size == 1)
             error.add_note(f"This was rank {rank}, in step {loop.current}.")
             if "Timed out" in str(error):
                 raise RunError(
@@ -73,25 +94,21 @@ class _Loop:
         self,
         job: Job,
         step: Step,
+        start: resume.Start,
         folder: RunFolder | None,
         report: Report,
         meter: Meter,
         stop: StopRequest,
-        check_lock: Callable[[], None],
     ) -> None:
         self.job, self.step, self.folder, self.report, self.meter, self.stop = job, step, folder, report, meter, stop
         for line in _introduction(job):
             report.say(line)
-
-        def before_commit() -> None:
-            assert folder is not None
-            check_lock()
-            folder.flush()
-
-        start = resume.start(job, step, folder, report)
-        self.state, self.rows, self.tokens = start.state, start.rows, start.tokens
+        self.state, self.rows, self.tokens = start.state, start.run.get("rows", 0), start.run.get("tokens", 0)
         self.first = self.current = self.state.step
-        self.checkpoints = Checkpoints(job, self.first, start.base, before_commit)
+        self.changes = ", ".join(changes(job, start.run)) if start.run else ""
+        self.checkpoints = Checkpoints(job, start, folder)
+        self.failures = hosts(job.plan.mesh.size > 1, "failures")
+        self.failures.timeout = step.world.timeout
         self.checkups = Checkups(job, step, folder, report, self._record, self._is_stopped)
         self.trackers: list[Track] = []
         self.reader = ThreadPoolExecutor(1, "batches")
@@ -101,8 +118,15 @@ class _Loop:
     def run(self, stack: ExitStack) -> None:
         job, spec, first, out = self.job, self.job.spec, self.first, locate(self.job.spec.out)
         if first >= job.last_step and job.from_rank_zero((out / RESULTS).exists):
+            if self.changes:
+                raise UserError(
+                    f"{spec.out} has ended at step {first}, so changing {self.changes} would do nothing. Choose "
+                    'another `out`, make the run longer, or set checkpoint.resume = "never" to start again.'
+                )
             self.report.say(f"Nothing to do: the run is at step {first}. A longer run would carry on from there.")
             return
+        if self.changes:
+            self.report.say(f"From here on, this changes: {self.changes}.")
         if self.folder:
             self.folder.begin(dump_spec(spec), first)
         job.from_rank_zero(lambda: self.trackers.extend(stack.enter_context(tracking(spec, out, first))))
@@ -127,16 +151,20 @@ class _Loop:
 
     def _train_step(self) -> None:
         job, started, self.current = self.job, time.perf_counter(), self.state.step + 1
-        self.batch, self.rows = self.next_batch.result(), self.rows + job.batch
+        # On a mesh, the ranks would have to wait for each other in every step to know of a failure.
+        self.batch = self.next_batch.result() if job.plan.mesh.size > 1 else self._guarded(self.next_batch.result)
+        self.rows += job.batch
         self.next_batch, waited = self.reader.submit(job.train_batch, self.rows), time.perf_counter() - started
         self.state = self.step(self.state, self.batch)
         self.stop.then = lambda: None
         self.tokens += (tokens := real_tokens(self.batch))
         facts = {"step": self.state.step, "tokens": self.tokens, "epoch": self.rows / job.data.train.count}
-        facts |= job.call_hook("step", self.state, dict(facts))
-        self.meter.add(self.state.metrics, facts | {"data_wait_seconds": waited}, tokens)
+        hook = partial(job.call_hook, "step", self.state, dict(facts))
+        added, failure = self.failures.attempt(hook, _PATIENCE_SECONDS) if "step" in job.hooks else ({}, None)
+        self.meter.add(self.state.metrics, facts | (added or {}) | {"data_wait_seconds": waited}, tokens)
         if self.state.step >= self.next_agreement:
             self._agree(time.perf_counter() - started)
+        self._save_and_raise(failure)
         self.cut_short = self.stopping and self.step.compiler is not None and self.state.step == self.first + 1
         self._read_meter()
 
@@ -145,15 +173,30 @@ class _Loop:
         if self._is_due(spec.eval.every) and not self.stopping:
             self._read_meter(drain=True)
             with self.meter.paused():
-                self.checkups.validate(self.state)
-                self.checkups.sample(self.state)
+                self._guarded(partial(self.checkups.validate, self.state))
+                self._guarded(partial(self.checkups.sample, self.state))
         if self._is_due(spec.checkpoint.every) and self.state.step < self.job.last_step and not self.stopping:
             self._read_meter(drain=True)
             self._save(background=True)
         if self._ends_epoch() and (spec.train.epochs or "epoch" in (spec.checkpoint.every, spec.eval.every)):
             self._read_meter(drain=True)
             self.checkups.sum_up_epoch(self.state.step, self.rows // self.job.data.train.count)
-        self.checkpoints.check()
+        self.checkpoints.wait(block=False)
+        if self.folder:
+            self.folder.hold.check(looks=False)
+
+    def _guarded(self, work: Callable[[], Result]) -> Result:
+        """For work that leaves the state whole if it fails. The run is then saved before it ends."""
+        result, failure = self.failures.attempt(work, _PATIENCE_SECONDS)
+        self._save_and_raise(failure)
+        return result
+
+    def _save_and_raise(self, failure: Exception | None) -> None:
+        if failure:
+            self._read_meter(drain=True)
+            self.checkpoints.save(self.state, self.rows, self.tokens, background=False, is_sound=False)
+            self.report.say(f"The run has failed, and is saved at step {self.state.step}.")
+            raise failure
 
     def _read_meter(self, drain: bool = False) -> None:
         for line in self.meter.lines(drain):
@@ -163,13 +206,15 @@ class _Loop:
         if self.skips >= self.job.spec.train.max_skips:
             if not drain:
                 return self._read_meter(drain=True)
-            self._save(background=False)
+            if not self.checkpoints.saved or self.state.step - self.skips > self.checkpoints.saved:
+                self._save(background=False)
+            self.checkpoints.wait()
             means, _ = self.step.value_and_grad(self.state, self.batch, watch := FirstNonFinite(self.job.plan))
-            raise RunError(
+            raise Diverged(
                 f"The gradient was not finite in {self.skips} steps in a row, first in "
                 f"{watch.culprit(bool(means['loss'].isfinite()))}. None of them changed the weights, which are saved "
-                f"in {self.checkpoints.history.at(self.state.step)}. Lower optimizer.lr or use a wider precision, "
-                "perhaps with checkpoint.resume set to an earlier step."
+                f"in {self.checkpoints.history.at(self.checkpoints.saved)}. Lower optimizer.lr or use a wider "
+                "precision, perhaps with checkpoint.resume set to an earlier step."
             )
 
     def _record(self, line: Line) -> None:
@@ -197,7 +242,7 @@ class _Loop:
     def _save(self, background: bool) -> None:
         # A hook is told of a checkpoint only once that is whole.
         is_new, hooked = self.state.step > self.checkpoints.saved, "checkpoint" in self.job.hooks
-        self.checkpoints.save(self.state, self.rows, self.tokens, background and not hooked)
+        self.checkpoints.save(self.state, self.rows, self.tokens, background and not hooked, is_sound=not self.skips)
         if is_new:
             self.job.call_hook("checkpoint", self.state, {"path": str(self.checkpoints.history.at(self.state.step))})
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ftrain.backends.base import Moment
 from ftrain.compiler.plan import Plan
+from ftrain.runtime.hosts import hosts
 
 Line = dict[str, Any]
 
@@ -87,10 +87,8 @@ class Meter:
         if self.plan.mesh.size == 1 and time.perf_counter() - self._gauged < AGREE_SECONDS:
             return stop, 0
         gauges, self._gauged = self.plan.backend.gauges(), time.perf_counter()
-        notes = torch.tensor([stop, max(step_seconds, self._last_seconds), *gauges.values()], dtype=torch.float64)
-        if self.plan.mesh.size > 1:
-            dist.all_reduce(notes, dist.ReduceOp.MAX)
-        stopping, slowest, *most = notes.tolist()
+        notes = stop, max(step_seconds, self._last_seconds), *gauges.values()
+        stopping, slowest, *most = hosts(self.plan.mesh.size > 1).largest(*notes)
         self._gauges = dict(zip(gauges, most, strict=True))
         if (utilization := self.plan.backend.utilization()) is not None:
             self._gauges["gpu_utilization"] = utilization

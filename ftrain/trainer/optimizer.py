@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from ftrain import optim
 from ftrain.compiler.rules import require_matches
 from ftrain.core import tree
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import Model
 from ftrain.core.user_code import call_with, names_code
+from ftrain.trainer.pace import Pace
 from ftrain.trainer.spec import OptimizerSpec
 
 _ADAMW = {"betas": [0.9, 0.95], "eps": 1e-8}
@@ -35,23 +38,28 @@ def own_settings(spec: OptimizerSpec) -> dict[str, Any]:
     return _OWN_KEYS[spec.name] | given
 
 
-def make_optimizer(spec: OptimizerSpec, steps: int, model: Model) -> optim.Transform:
-    descent = _descent(spec, steps, model)
+def make_optimizer(spec: OptimizerSpec, steps: int, model: Model, pace: Pace) -> optim.Transform:
+    """`steps` is the schedule's length, by the clock of `pace`."""
+    descent = _descent(spec, steps, model, pace)
     if spec.groups:
         require_matches("optimizer.groups", spec.groups, tree.flatten(model.params))
         changed = {
             glob: spec.model_copy(update=each.model_dump(exclude_none=True)) for glob, each in spec.groups.items()
         }
-        descent = optim.by_path({glob: _descent(each, steps, model) for glob, each in changed.items()}, descent)
+        descent = optim.by_path({glob: _descent(each, steps, model, pace) for glob, each in changed.items()}, descent)
     return optim.chain(*([optim.clip_by_global_norm(spec.clip)] if spec.clip else []), descent)
 
 
-def _descent(spec: OptimizerSpec, steps: int, model: Model) -> optim.Transform:
+def _descent(spec: OptimizerSpec, steps: int, model: Model, pace: Pace) -> optim.Transform:
     settings, decay = own_settings(spec), spec.model_dump(include=set(_DECAY))
     if spec.schedule == "constant":
-        rate = optim.constant(spec.lr, spec.warmup)
+        schedule = optim.constant(spec.lr, spec.warmup)
     else:
-        rate = getattr(optim, spec.schedule)(spec.lr, steps, spec.warmup, spec.floor or 0.0)
+        schedule = getattr(optim, spec.schedule)(spec.lr, steps, spec.warmup, spec.floor or 0.0)
+
+    def rate(count: Tensor) -> Tensor:
+        return schedule(pace.clock(count))
+
     if names_code(spec.name):
         # It must take whatever the spec has changed, or that would be parsed and ignored.
         changed = _changed(spec, ("lr", "schedule", "warmup", "floor", *_DECAY))

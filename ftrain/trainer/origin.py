@@ -13,11 +13,13 @@ from ftrain.checkpoint.storage import locate
 from ftrain.checkpoint.trust import trust
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.core.redaction import redacted
 from ftrain.core.user_code import names_code
 from ftrain.data.tokenizers import BYTES, Tokenizer, load_tokenizer
 from ftrain.models import Config, Transformer
 from ftrain.models.own import OwnModel
 from ftrain.nn import RopeScaling
+from ftrain.trainer.moving import as_moved
 from ftrain.trainer.spec import Spec
 
 _FIXED_BY_WEIGHTS = (
@@ -40,16 +42,24 @@ class Origin:
 
     @cached_property
     def pretrained(self) -> Pretrained | None:
+        return self._found[0]
+
+    @property
+    def has_its_weights(self) -> bool:
+        return self._found[1]
+
+    @cached_property
+    def _found(self) -> tuple[Pretrained | None, bool]:
         """A run under way no longer needs the weights that it started from, so its own stand in if they are gone."""
         try:
-            return self._opened()
+            return self._opened(), True
         except UserError:
             own = newest_checkpoint(locate(self.spec.out)) if self.spec.checkpoint.resume != "never" else None
-            run = read_manifest(own).run if own else {}
-            needs_base = (run.get("base") or {}).get("taken")
-            if not own or needs_base or run.get("identity", {}).get("model.weights") != self.spec.model.weights:
+            run = as_moved(read_manifest(own).run, self.spec.out) if own else {}
+            needs_base, began_with = (run.get("base") or {}).get("taken"), run.get("identity", {}).get("model.weights")
+            if not own or needs_base or began_with != redacted(self.spec.model.weights):
                 raise
-            return read_checkpoint(own)
+            return read_checkpoint(own), False
 
     def _opened(self) -> Pretrained | None:
         """An adapter that comes with the weights trains on under [lora], and is merged in without it."""

@@ -20,6 +20,7 @@ from ftrain.trainer.architecture import Architecture
 from ftrain.trainer.datasets import Datasets
 from ftrain.trainer.optimizer import make_optimizer
 from ftrain.trainer.origin import Origin
+from ftrain.trainer.pace import Pace
 from ftrain.trainer.spec import MAX_ROWS, MeshSpec, Spec
 
 _DEFAULT_BATCH = 32
@@ -47,7 +48,7 @@ class Outline:
 
     @cached_property
     def optimizer(self) -> Transform:
-        return make_optimizer(self.spec.optimizer, self.spec.train.steps or 1, self.architecture.model)
+        return make_optimizer(self.spec.optimizer, self.spec.train.steps or 1, self.architecture.model, Pace(1, 1))
 
     @cached_property
     def estimator(self) -> Estimator:

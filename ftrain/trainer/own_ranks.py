@@ -17,7 +17,8 @@ from multiprocessing import connection, forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from ftrain.core.errors import RunError, UserError
+from ftrain.core.errors import RunError, UserError, is_incurable
+from ftrain.core.redaction import redacted
 from ftrain.trainer.launch_environment import restart_count
 from ftrain.trainer.signals import STOP_SIGNALS, StopRequest
 
@@ -25,6 +26,7 @@ Work = Callable[[StopRequest, str], None]
 """What a rank does, given where the ranks meet."""
 
 _ERRORS: dict[str, type[Exception]] = {"input": UserError, "failure": RunError}
+_INCURABLE = "incurable"
 _LOST_A_PEER = re.compile("Connection (closed|reset)|Broken pipe")
 
 
@@ -77,7 +79,7 @@ def run_own_ranks(work: Work, ranks: int, restarts: int, stop: StopRequest) -> N
         thread = threading.Thread(target=agent)
         thread.start()
         started = _pass_on_stop(stop, thread, Path(scratch))
-        if failures and isinstance(failures[0], ChildFailedError):
+        if Path(scratch, _INCURABLE).exists() or (failures and isinstance(failures[0], ChildFailedError)):
             raise _first_failure(Path(scratch), {rank.pid: rank.exitcode for rank in started})
         if failures:
             raise failures[0]
@@ -115,6 +117,9 @@ def _first_failure(scratch: Path, exit_codes: Mapping[int | None, int | None]) -
 
 
 def _run_own_rank(work: Work, scratch: str) -> None:
+    if Path(scratch, _INCURABLE).exists():
+        # The agent restarts after any failure, and stops only once its ranks end well.
+        return
     stop = StopRequest()
     threading.Thread(target=_follow_launcher, daemon=True).start()
     import torch
@@ -132,8 +137,11 @@ def _run_own_rank(work: Work, scratch: str) -> None:
         kind = "input" if isinstance(error, UserError) else "failure"
         known = isinstance(error, UserError | RunError)
         text = str(error) if known else f"Rank {rank} failed:\n{traceback.format_exc()}"
-        Path(scratch, f"error.{time.time_ns()}.{rank}.{kind}").write_text(text)
-        sys.stdout.flush()
+        Path(scratch, f"error.{time.time_ns()}.{rank}.{kind}").write_text(redacted(text))
+        if is_incurable(error):
+            Path(scratch, _INCURABLE).touch()
+        with suppress(OSError, AttributeError):
+            sys.stdout.flush()
         os._exit(1)
 
 

@@ -1,6 +1,7 @@
 """What a run shows: a live line on a terminal, and plain lines everywhere."""
 
 import io
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,8 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from ftrain.core.redaction import redacted
 
 _ROWS, _COLUMNS = 8, 52
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -28,6 +31,15 @@ def plain_console(**options: Any) -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)
 
 
+@contextmanager
+def _reader_may_be_gone() -> Iterator[None]:
+    """A closed pipe or terminal must not end a run."""
+    try:
+        yield
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class Report:
     def __init__(self, steps: int, every: int, quiet: bool) -> None:
         self.steps, self.every = steps, every
@@ -40,15 +52,20 @@ class Report:
 
     @contextmanager
     def live(self) -> Iterator[None]:
-        with self._progress:
+        self._progress.start()
+        try:
             yield
+        finally:
+            with _reader_may_be_gone():
+                self._progress.stop()
 
     def say(self, text: str) -> None:
-        if not self._progress.disable:
-            self._console.print(printable(text))
-        elif not self._console.quiet:
-            # With no live display to keep in step with, this takes a tenth of the time.
-            print(printable(text), flush=True)
+        with _reader_may_be_gone():
+            if not self._progress.disable:
+                self._console.print(printable(redacted(text)))
+            elif not self._console.quiet:
+                # With no live display to keep in step with, this takes a tenth of the time.
+                print(printable(redacted(text)), flush=True)
 
     def busy(self, text: str) -> None:
         self._progress.update(self._task, description=text)

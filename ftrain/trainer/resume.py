@@ -1,46 +1,42 @@
 """Where a run starts: its newest good checkpoint, else its starting weights."""
 
-import json
-from dataclasses import dataclass, replace
+import secrets
+from dataclasses import dataclass, field, replace
 
-import torch
-import torch.distributed as dist
-
-from ftrain.checkpoint.frozen import Base
+from ftrain.checkpoint import storage
+from ftrain.checkpoint.excerpts import own_excerpt
+from ftrain.checkpoint.frozen import Base, checksum_of
 from ftrain.checkpoint.history import History
 from ftrain.checkpoint.importing import frozen_tensors
-from ftrain.checkpoint.loading import load_into
-from ftrain.checkpoint.manifest import Damaged, Manifest, read_manifest
+from ftrain.checkpoint.loading import load_into, state_tensors
+from ftrain.checkpoint.manifest import NAME, Damaged, is_shard, read_manifest
 from ftrain.checkpoint.reading import fill
-from ftrain.checkpoint.storage import locate
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.core.run_files import RESULTS
 from ftrain.core.state import State
 from ftrain.runtime.step import Step
-from ftrain.trainer.checkpoints import base_of
+from ftrain.trainer.identity import Record, changes, require_same_run, weights_mark
 from ftrain.trainer.job import Job
-from ftrain.trainer.launch_environment import restart_count
 from ftrain.trainer.report import Report
 from ftrain.trainer.run_folder import RunFolder
-
-_TOLD_BY_CONTENT = ("data.train", "data.tokenizer", "train.trainable", "optimizer.momentum")
 
 
 @dataclass(frozen=True)
 class Start:
     state: State
     base: Base | None
-    rows: int = 0
-    """The place in the data."""
-    tokens: int = 0
+    weights: Record | None
+    """The mark of the weights that the run began with."""
+    run: Record = field(default_factory=dict)
+    """The checkpoint's record; empty for a fresh start."""
 
 
 def candidates(job: Job) -> list[int]:
     """The steps to try to resume from, best first."""
-    history, wanted = History(locate(job.spec.out)), job.spec.checkpoint.resume
+    history, wanted = History(storage.locate(job.spec.out)), job.spec.checkpoint.resume
     steps = history.steps()
-    # A restart carries on the attempt that died, which has already put aside what it was told to.
-    if wanted == "latest" or (restart_count() and (wanted == "never" or wanted < max(steps, default=0))):
+    if wanted == "latest" or _is_under_way(job, history):
         return steps[::-1]
     if wanted == "never":
         return []
@@ -50,11 +46,27 @@ def candidates(job: Job) -> list[int]:
     return [int(wanted)]
 
 
+def _is_under_way(job: Job, history: History) -> bool:
+    """Whether this same command has already gone back, and was stopped on its way, as before a requeue."""
+    if (history.folder.parent / RESULTS).exists():
+        return False
+    for step in reversed(history.committed()):
+        try:
+            require_same_run(job, run := read_manifest(history.at(step)).run)
+        except Damaged:
+            continue
+        except UserError:
+            return False
+        went_back = run.get("spec", {}).get("checkpoint", {}).get("resume") == job.spec.checkpoint.resume
+        return went_back and not changes(job, run, with_length=True)
+    return False
+
+
 def check_resumable(job: Job) -> bool:
     """Whether there is a checkpoint to try; one of another run is refused."""
     for step in candidates(job):
         try:
-            _require_same_run(job, read_manifest(History(locate(job.spec.out)).at(step)))
+            require_same_run(job, read_manifest(History(storage.locate(job.spec.out)).at(step)).run)
         except Damaged:
             continue
         return True
@@ -63,35 +75,49 @@ def check_resumable(job: Job) -> bool:
 
 def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Start:
     """Rank 0 has the `folder`, and alone moves anything in it."""
-    history = History(locate(job.spec.out))
-    state = None
+    history, state, damaged = History(storage.locate(job.spec.out)), None, {}
     for number in job.from_rank_zero(lambda: candidates(job)):
+        state = state or step.start(job.spec.seed, step.parameters.blank())
         try:
-            manifest = read_manifest(history.at(number))
-            _require_same_run(job, manifest)
-            state = state or step.start(job.spec.seed, step.parameters.blank())
-            base = _base_now(job, manifest)
-            state = load_into(
-                history.at(number), state, frozen_tensors(history.at(number), manifest, base.source if base else None)
-            )
-            found = Start(state, base, manifest.run["rows"], manifest.run["tokens"])
+            found = _loaded(job, state, history, number)
         except Damaged as damage:
             if number == job.spec.checkpoint.resume or damage.folder != history.at(number):
                 raise
-            # No rank may still be looking at it when it moves. On a GPU, torch's barrier would warn.
-            if job.plan.mesh.size > 1:
-                dist.all_reduce(torch.zeros(1))
-            if folder:
-                report.say(f"{damage.folder} is damaged: {damage.cause}. It is now {history.set_aside(number).name}.")
+            damaged[number] = damage
         else:
-            report.say(f"Resuming from {history.at(number)}.")
             break
     else:
+        job.from_rank_zero(lambda: _require_nothing_lost(history, damaged))
         del state
-        found = Start(fresh_state(job, step), base_of(job))
+        found = Start(fresh_state(job, step), _base_of(job), job.from_rank_zero(lambda: weights_mark(job, True)))
+    # Every rank has agreed on each failure, so none is still looking at what moves.
+    for number, each in damaged.items() if folder else ():
+        report.say(f"{each.folder} is damaged: {each.cause}. It is now {history.set_aside(number).name}.")
+    if found.run:
+        report.say(f"Resuming from {history.at(found.state.step)}.")
     if folder and (moved := folder.supersede(found.state.step)):
-        report.say(f"The checkpoints after step {found.state.step} are now in {moved}.")
+        report.say(f"What came after step {found.state.step} is now in {moved}.")
     return found
+
+
+def _loaded(job: Job, state: State, history: History, number: int) -> Start:
+    folder = history.at(number)
+    manifest = own_excerpt(folder, state_tensors(state))
+    job.from_rank_zero(lambda: require_same_run(job, manifest.run))
+    base = _base_now(job, manifest.run)
+    state = load_into(folder, manifest, state, frozen_tensors(folder, manifest, base.source if base else None))
+    return Start(state, base, manifest.run.get("weights"), manifest.run)
+
+
+def _require_nothing_lost(history: History, damaged: dict[int, Damaged]) -> None:
+    """Only a first save that was cut short leaves a run with nothing to lose by starting again."""
+    files = [file for step in damaged for file in storage.children(history.at(step))]
+    if len(damaged) > 1 or not all(is_shard(file) or file.name == f".{NAME}.partial" for file in files):
+        step, newest = next(iter(damaged.items()))
+        raise UserError(
+            f"Every checkpoint in {history.folder} is damaged; of step {step}, {newest.cause}. Copy them again, or set "
+            'checkpoint.resume = "never" to put them aside and start again.'
+        )
 
 
 def fresh_state(job: Job, step: Step) -> State:
@@ -102,22 +128,19 @@ def fresh_state(job: Job, step: Step) -> State:
     return step.start(job.spec.seed, params)
 
 
-def _base_now(job: Job, manifest: Manifest) -> Base | None:
-    if not manifest.run.get("base"):
+def _base_of(job: Job) -> Base | None:
+    """For a run that starts now. Another run's checkpoint is no lasting source, since retention removes it."""
+    architecture, pretrained = job.architecture, job.architecture.origin.pretrained
+    if not (frozen := [path for path, tensor in job.plan.tensors.items() if not tensor.trainable]):
         return None
-    base, pretrained = Base(**manifest.run["base"]), job.architecture.origin.pretrained
+    source, own = pretrained.source if pretrained else None, architecture.base_weights
+    taken = [path for path in frozen if source and path in own and path not in architecture.adapter_weights]
+    kept = sorted({*frozen} - {*taken})
+    return job.from_rank_zero(lambda: Base(source, taken, checksum_of(own, taken), secrets.token_hex(4), kept))
+
+
+def _base_now(job: Job, run: Record) -> Base | None:
+    if not run.get("base"):
+        return None
+    base, pretrained = Base(**run["base"]), job.architecture.origin.pretrained
     return replace(base, source=pretrained.source) if pretrained and pretrained.source else base
-
-
-def _require_same_run(job: Job, manifest: Manifest) -> None:
-    saved = dict(manifest.run.get("identity", {}))
-    if (manifest.run.get("base") or {}).get("taken") and job.spec.model.weights:
-        # They may have moved, since their checksum tells them.
-        del saved["model.weights"]
-    for key, now in json.loads(json.dumps(job.identity)).items():
-        if saved.get(key, now) != now:
-            change = "differs" if key in _TOLD_BY_CONTENT else f"was {saved[key]!r}, and is now {now!r}"
-            raise UserError(
-                f"{job.spec.out} holds another run: {key} {change}. Choose another `out`, or "
-                'set checkpoint.resume = "never" to put that run aside.'
-            )

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
 from itertools import count, islice
 from platform import python_version
@@ -11,21 +11,22 @@ from typing import IO, Any
 from upath import UPath
 
 from ftrain.checkpoint import storage
-from ftrain.checkpoint.history import SUPERSEDED, History
-
-SPEC, METRICS, SAMPLES, RESULTS = "spec.toml", "metrics.jsonl", "samples.jsonl", "results.json"
+from ftrain.checkpoint.history import History
+from ftrain.core.run_files import METRICS, RESULTS, SAMPLES, SPEC, SUPERSEDED
+from ftrain.trainer.lock import Hold
 
 Line = Mapping[str, Any]
 
 # The first steps compile and warm up, so mean and peak throughput leave them out.
 _WARM_UP = 1
+_OPENING = b'{"step": '
 
 
 class RunFolder:
     """Only the rank that holds the folder's lock makes one."""
 
-    def __init__(self, path: UPath) -> None:
-        self.path, self.history = path, History(path)
+    def __init__(self, path: UPath, hold: Hold) -> None:
+        self.path, self.hold, self.history = path, hold, History(path)
         self._lines: list[bytes] = []
         self._samples: list[bytes] = []
         self._file: IO[bytes] | None = None
@@ -33,8 +34,9 @@ class RunFolder:
     def supersede(self, after: int) -> UPath | None:
         """Moves the checkpoints past step `after` out of the way, with a copy of the files that tell of them."""
         later = [step for step in self.history.steps() if step > after]
-        if not later:
+        if not later and (after or not (self.path / RESULTS).exists()):
             return None
+        self.hold.check()
         target = next(path for n in count(1) if not (path := self.path / f"{SUPERSEDED}{n}").exists())
         storage.make_folder(target)
         for name in (SPEC, METRICS, SAMPLES, RESULTS):
@@ -46,8 +48,9 @@ class RunFolder:
 
     def begin(self, spec: str, step: int) -> None:
         """Continues from `step`: the lines of later steps, whose weights are gone, will be written again."""
+        self.hold.check()
         metrics = self.path / METRICS
-        self._lines, self._samples = _up_to(step, metrics), _up_to(step, self.path / SAMPLES)
+        self._lines, self._samples = _up_to(step, metrics, is_metrics), _up_to(step, self.path / SAMPLES, is_sample)
         if (self.path / SAMPLES).exists():
             storage.write_atomically(self.path / SAMPLES, b"".join(self._samples))
         storage.write_atomically(self.path / SPEC, spec.encode())
@@ -57,7 +60,7 @@ class RunFolder:
             self._file = metrics.open("ab", buffering=0)
 
     def lines(self) -> Iterator[Line]:
-        return (json.loads(line) for line in self._lines)
+        return filter(is_metrics, map(parsed, self._lines))
 
     def record(self, line: Line) -> None:
         # JSON has no NaN.
@@ -67,15 +70,17 @@ class RunFolder:
             self._file.write(self._lines[-1])
 
     def last_steps(self, count: int) -> list[Line]:
-        lines = (json.loads(line) for line in reversed(self._lines))
+        lines = filter(is_metrics, map(parsed, reversed(self._lines)))
         return list(islice((line for line in lines if "loss" in line), count))
 
     def record_sample(self, sample: Line) -> None:
+        self.hold.check()
         self._samples.append(json.dumps(sample).encode() + b"\n")
         storage.write_atomically(self.path / SAMPLES, b"".join(self._samples))
 
     def flush(self) -> None:
         """Comes before each commit, so that no checkpoint is ahead of the metrics. A store cannot append."""
+        self.hold.check()
         if self._file:
             storage.sync(self.path / METRICS)
         else:
@@ -109,14 +114,29 @@ class RunFolder:
         return results
 
 
-def _up_to(step: int, file: UPath) -> list[bytes]:
-    old = file.read_bytes().splitlines() if step and file.exists() else []
-    return [line + b"\n" for line in old if (_parsed(line) or {}).get("step", math.inf) <= step]
+def is_metrics(line: Line) -> bool:
+    is_validation = len(line) > 1 and all(name == "step" or name.startswith("valid_") for name in line)
+    return isinstance(line.get("step"), int) and ("step_seconds" in line or is_validation)
 
 
-def _parsed(line: bytes) -> Line | None:
-    """A kill can leave half a line."""
+def is_sample(line: Line) -> bool:
+    return line.keys() == {"step", "prompt", "text"} and isinstance(line["step"], int)
+
+
+def parsed(line: bytes) -> Line:
+    """Empty for what is no JSON object."""
     try:
-        return json.loads(line)
+        return found if isinstance(found := json.loads(line), dict) else {}
     except ValueError:
-        return None
+        return {}
+
+
+def _up_to(step: int, file: UPath, is_ours: Callable[[Line], bool]) -> list[bytes]:
+    """Others' lines stay. The half of one of ours, which a kill can leave, does not."""
+
+    def stays(line: bytes) -> bool:
+        if is_ours(found := parsed(line)):
+            return 0 < step >= found["step"]
+        return bool(found) or not (line.startswith(_OPENING) or _OPENING.startswith(line.rstrip(b"\0")))
+
+    return [line + b"\n" for line in (file.read_bytes().splitlines() if file.exists() else ()) if stays(line)]

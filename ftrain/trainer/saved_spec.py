@@ -1,13 +1,24 @@
 """The spec that takes a finished run's checkpoint as its model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ftrain.checkpoint.history import require_checkpoint
 from ftrain.checkpoint.manifest import read_manifest
 from ftrain.core.errors import UserError
+from ftrain.core.redaction import redacted
+from ftrain.core.run_files import home_of
+from ftrain.trainer.moving import as_moved
 from ftrain.trainer.spec import Spec
 from ftrain.trainer.spec_file import spec_from
+
+
+class TrainedOn(NamedTuple):
+    fingerprint: str
+    held_out: float | None
+    """The share."""
+    has_same_name: bool
+    has_same_tokenizer: bool
 
 
 def spec_for_evaluation(
@@ -18,7 +29,8 @@ def spec_for_evaluation(
     manifest = read_manifest(checkpoint)
     if "spec" not in manifest.run:
         raise UserError(f"{checkpoint} was written by ft.save, so it names no model or data. Read it with ft.load.")
-    saved = manifest.run["spec"]
+    is_in_run = checkpoint.parent.name == "checkpoints"
+    saved = (as_moved(manifest.run, str(home_of(checkpoint.parent.parent))) if is_in_run else manifest.run)["spec"]
     classes = manifest.run["model"].get("classes")
     table = {
         "seed": saved["seed"],
@@ -31,13 +43,12 @@ def spec_for_evaluation(
         "data": {key: value for key, value in saved["data"].items() if key != "tokenizer"}
         | {"classify": bool(classes)},
         "train": {"steps": 1, "compile": False},
+        "checkpoint": {"resume": "never"},
     }
     spec = spec_from(table, [*([f"model.name={code}"] if code else []), *overrides])
     if spec.data.valid is None:
         raise UserError(f"{run} has no validation data. Give some: data.valid=FILE.")
-    is_own_share = isinstance(spec.data.valid, float) and spec.data.valid == saved["data"].get("valid")
-    is_own_share &= spec.model_dump()["data"]["train"] == saved["data"]["train"] and spec.data.tokenizer is None
-    return spec, {
-        "step_number": manifest.step,
-        "trained_on": manifest.run["identity"]["data.train"] if is_own_share else None,
-    }
+    is_own = redacted(spec.model_dump()["data"]["train"]) == saved["data"]["train"]
+    share = saved["data"].get("valid") if isinstance(saved["data"].get("valid"), float) else None
+    trained_on = TrainedOn(manifest.run["identity"]["data.train"], share, is_own, spec.data.tokenizer is None)
+    return spec, {"step_number": manifest.step, "trained_on": trained_on}

@@ -1,4 +1,4 @@
-"""SIGTERM, SIGUSR1 and Ctrl-C, as a request to stop. A second Ctrl-C quits at once."""
+"""SIGTERM, SIGUSR1, SIGHUP and Ctrl-C, as a request to stop. A second Ctrl-C quits at once."""
 
 import os
 import signal
@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+# `nohup` has asked for it to be ignored.
+STOP_SIGNALS |= set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else {signal.SIGHUP}
 
 
 class StopRequest:
@@ -24,6 +26,10 @@ class StopRequest:
     def __bool__(self) -> bool:
         return self.event.is_set()
 
+    def request(self) -> None:
+        self.event.set()
+        self.then()
+
     def quit_on_request(self) -> None:
         """For work that has nothing to save."""
         self.then = lambda: os._exit(128 + signal.SIGINT)
@@ -34,5 +40,4 @@ class StopRequest:
             if number == signal.SIGINT and interrupted:
                 os._exit(128 + number)
             interrupted |= number == signal.SIGINT
-            self.event.set()
-            self.then()
+            self.request()

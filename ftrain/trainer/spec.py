@@ -155,6 +155,8 @@ class CheckpointSpec(Section):
     every: NonNegativeInt | Literal["epoch"] = 500
     keep: NonNegativeInt = 3
     resume: Literal["latest", "never"] | PositiveInt = "latest"
+    _keep_was_given: bool = False
+    """On the command line, so that it is meant for the checkpoints that are already there."""
 
 
 class EvalSpec(Section):

@@ -15,10 +15,10 @@ from pydantic import ValidationError
 
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.files import is_hub_dataset, read_text
+from ftrain.core.redaction import redacted
 from ftrain.core.user_code import anchored_code, names_code
+from ftrain.trainer.moving import Table, at_home, movable
 from ftrain.trainer.spec import BATCH_SIZES, RUN_LENGTHS, ModelSpec, OptimizerSpec, Section, Spec, WeightedSource
-
-Table = dict[str, Any]
 
 _LIMIT = 1 << 20
 _PATHS = {
@@ -39,7 +39,8 @@ def load_spec(file: str | Path, overrides: Sequence[str] = ()) -> Spec:
 
 
 def spec_from(table: Table, overrides: Sequence[str]) -> Spec:
-    table = reduce(_merge, (_anchored(_override(text), Path.cwd()) for text in overrides), table)
+    layers = [_anchored(_override(text), Path.cwd()) for text in overrides]
+    table = reduce(_merge, layers, table)
     for name, section in (("model", ModelSpec), ("optimizer", OptimizerSpec)):
         if isinstance(keys := table.get(name), dict) and names_code(keys.get("name")):
             own = {key: keys.pop(key) for key in list(keys) if key not in section.model_fields}
@@ -55,11 +56,13 @@ def spec_from(table: Table, overrides: Sequence[str]) -> Spec:
             raise UserError(f"The spec sets {' and '.join(given)}. Keep one of them.")
     if not any(getattr(spec.train, key) for key in RUN_LENGTHS):
         raise UserError("The spec has no run length. Set train.steps, train.tokens or train.epochs.")
+    spec.checkpoint._keep_was_given = any("keep" in each.get("checkpoint", ()) for each in layers)
     return spec if "://" in spec.out else spec.model_copy(update={"out": os.path.abspath(Path(spec.out).expanduser())})
 
 
 def dump_spec(spec: Spec) -> str:
-    return tomli_w.dumps(spec.model_dump(exclude_none=True))
+    """As the run's folder keeps it."""
+    return tomli_w.dumps(movable(redacted(spec.model_dump(exclude_none=True))))
 
 
 def _read(file: Path, extending: tuple[Path, ...]) -> list[Table]:
@@ -74,7 +77,8 @@ def _read(file: Path, extending: tuple[Path, ...]) -> list[Table]:
     if not isinstance(base, str | None):
         raise UserError(f"`extends` in {file} must be the path of one spec, in quotes.")
     bases = _read(file.parent / base, (*extending, file.resolve())) if base else []
-    return [*bases, _anchored(table, file.parent)]
+    meant, folder = at_home(file, table)
+    return [*bases, _anchored(meant, folder)]
 
 
 def _override(text: str) -> Table:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,8 +12,9 @@ from typing import Any
 from upath import UPath
 
 from ftrain.checkpoint import storage
-from ftrain.core.errors import UserError
+from ftrain.core.errors import Unavailable
 from ftrain.core.extras import optional
+from ftrain.core.redaction import redacted
 from ftrain.trainer.spec import Spec
 
 Track = Callable[[dict[str, Any]], None]
@@ -78,17 +80,19 @@ def _wandb(spec: Spec, out: UPath, step: int) -> Iterator[Track]:
     if not (step and (out / WANDB_ID).exists()):
         storage.write_atomically(out / WANDB_ID, secrets.token_hex(6).encode())
     try:
+        # It records the command line too.
+        sys.argv[:] = redacted(sys.argv)
         run = wandb.init(
             project=spec.log.wandb,
             name=out.name,
             id=(out / WANDB_ID).read_text(),
             resume="allow",
             dir=str(out) if storage.is_local(out) else None,
-            config=spec.model_dump(exclude_none=True),
+            config=redacted(spec.model_dump(exclude_none=True)),
             settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:
-        raise UserError(f"log.wandb cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+        raise Unavailable(f"log.wandb cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
     with run:
         # Its own counter cannot go back, and a resumed run's steps may.
         run.define_metric("*", step_metric="step")

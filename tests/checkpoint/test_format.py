@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import threading
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ from safetensors.torch import load_file
 
 import ftrain as ft
 from ftrain.checkpoint import saving
+from ftrain.checkpoint.exporting import export
 from ftrain.checkpoint.loading import state_tensors
+from ftrain.checkpoint.snapshot import slabs
 from ftrain.checkpoint.storage import locate
 from ftrain.core.errors import RunError
 from tests.support import on_each_rank
@@ -135,3 +138,19 @@ def test_a_run_stored_by_the_first_release_resumes_and_ends_as_it_did(tmp_path):
     out = run(stored / "spec.toml", str(tmp_path / "run"))
     np.testing.assert_allclose(curve(out), curve(stored / "stored"), atol=1e-5)
     assert checkpoints(out) == ["step-00000002", "step-00000004"]
+    assert export(str(out / "checkpoints/step-00000002"), tmp_path / "hf") == 2
+
+
+def test_a_scalar_parameter_comes_back_under_pp(tmp_path):
+    ((saved, loaded), other) = on_ranks(2, on_each_rank.scalar_saved_and_loaded, tmp_path)
+    assert saved == loaded != 1 and other == [saved, loaded]
+
+
+def test_buffers_for_a_snapshot_are_powers_of_two_with_little_to_spare():
+    sizes = [4 * param.numel // 8 for param in ft.tree.leaves(ft.models.named("llama2-7b").build().params)] * 3
+    packed = slabs(sizes)
+    assert sorted(number for _, members in packed for number, _ in members) == list(range(len(sizes)))
+    for size, members in packed:
+        assert size.bit_count() == 1
+        assert all(start + sizes[n] <= end for (n, start), (_, end) in pairwise([*members, (None, size)]))
+    assert sum(size for size, _ in packed) < 1.02 * sum(sizes)

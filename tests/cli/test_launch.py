@@ -1,17 +1,30 @@
 """Real processes: launchers, signals and deaths."""
 
 import os
+import pty
 import signal
-import socket
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 from benchmarks.drill import drill, is_saving
-from tests.support.runs import assert_same_run, checkpoints, lines, ranks_of, run, start, wait_until, write_spec
+from tests.support.runs import (
+    DIVERGING,
+    TORCHRUN,
+    assert_same_run,
+    checkpoints,
+    free_port,
+    lines,
+    ranks_of,
+    run,
+    start,
+    two_agents,
+    wait_until,
+    write_spec,
+)
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 LONG = "mesh.fsdp=2", "train.steps=60", "checkpoint.every=7", "checkpoint.keep=1", "data.valid=random", "eval.every=5"
 
 
@@ -23,11 +36,6 @@ def spec(tmp_path):
 @pytest.fixture(scope="module")
 def straight(tmp_path_factory):
     return run(write_spec(tmp_path_factory.mktemp("straight")), "run", *LONG)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def finish(process, status=0):
@@ -97,8 +105,8 @@ def test_a_dead_rank_restarts_from_the_newest_checkpoint(spec, straight, launche
 
 
 @pytest.mark.thorough
-def test_kills_at_random_moments_lose_nothing(tmp_path):
-    assert len(drill(tmp_path, kills=2, kills_a_run=2)) == 2
+def test_mishaps_at_random_moments_lose_nothing(tmp_path):
+    assert len(drill(tmp_path, draws=3, draws_a_run=3)) == 3
 
 
 @pytest.mark.parametrize("axis", ["dp", pytest.param("pp", marks=pytest.mark.thorough)])
@@ -131,3 +139,60 @@ def test_slurms_tasks_train_one_run(spec):
     for task in [start("run", spec, f"out={spec.parent}/run", env=environment) for environment in tasks]:
         finish(task)
     assert_same_run(spec.parent / "run", run(spec, "straight"), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("launcher", ["own", pytest.param("torchrun", marks=pytest.mark.thorough)])
+def test_a_divergence_is_not_restarted(spec, launcher):
+    arguments = "run", spec, f"out={spec.parent}/run", "mesh.dp=2", "train.steps=30", *DIVERGING
+    torchrun = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=3", "-m", "ftrain_cli"]
+    process = start(*arguments, launcher=torchrun) if launcher == "torchrun" else start(*arguments, "train.restarts=3")
+    output = finish(process, status=1)
+    assert "not finite" in output and output.count("Training ") == 1
+
+
+def test_ranks_meet_again_when_only_one_agent_has_counted_a_restart(tmp_path):
+    (script := tmp_path / "ranks.py").write_text("""
+import os, pathlib, time
+from ftrain.runtime.meeting import meet
+store, rank, size = meet("env://", 60)
+is_first = not (mark := pathlib.Path(f"started-{rank}")).exists()
+mark.touch()
+store.set(str(rank), str(is_first))
+assert store.get(str(1 - rank)).decode() == str(is_first)
+if is_first:
+    os._exit(1) if rank else time.sleep(100)
+print("met")
+""")
+    assert all("met" in finish(agent) for agent in two_agents(script, cwd=tmp_path))
+
+
+@pytest.mark.thorough
+def test_ranks_save_and_stop_when_a_signal_ends_torchrun(spec):
+    out, torchrun = spec.parent / "run", [*TORCHRUN, "--standalone", "--nproc-per-node=2", "-m", "ftrain_cli"]
+    process = start("run", spec, f"out={out}", "mesh.dp=2", "train.steps=9999", launcher=torchrun)
+    wait_until(lambda: len(lines(out)) > 2, process)
+    process.send_signal(signal.SIGUSR1)
+    assert "which is saved" in finish(process, -signal.SIGUSR1)
+    assert checkpoints(out)[-1] == f"step-{len(lines(out)):08}"
+
+
+def test_a_run_whose_reader_has_gone_goes_on_and_saves_at_a_hang_up(spec):
+    out = spec.parent / "run"
+    process = start("run", spec, f"out={out}", "train.steps=9999", "log.every=1")
+    wait_until(lambda: lines(out), process)
+    process.stdout.close()
+    goal = len(lines(out)) + 5
+    wait_until(lambda: len(lines(out)) > goal, process)
+    process.send_signal(signal.SIGINT if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else signal.SIGHUP)
+    assert process.wait(60) == 0 and checkpoints(out)[-1] == f"step-{len(lines(out)):08}"
+
+
+def test_what_is_typed_in_slurms_shell_waits_for_no_other_task():
+    shell = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1"}
+    code = "from ftrain.trainer.launch_environment import *; os.login_tty(0); adopt_slurm(); exit(10 + is_rank())"
+    for more, is_rank in (({}, True), ({"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": "1"}, False)):
+        ours, theirs = pty.openpty()
+        assert (
+            subprocess.call([sys.executable, "-c", code], stdin=theirs, env=os.environ | shell | more) == 10 + is_rank
+        )
+        os.close(ours), os.close(theirs)

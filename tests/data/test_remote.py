@@ -11,6 +11,8 @@ import huggingface_hub
 import pytest
 
 import ftrain as ft
+from ftrain.core.redaction import redacted
+from tests.support.runs import contents, invoke, run, write_spec
 from tests.support.sources import tokens
 
 COMMIT = "c" * 40
@@ -28,6 +30,7 @@ class Handler(SimpleHTTPRequestHandler):
 @pytest.fixture
 def address(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("FTRAIN_CACHE", str(tmp_path / "ours"))
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
@@ -60,16 +63,18 @@ CONFIGS = [
         (None, ":test", "train", "en/test.jsonl"),
         (CONFIGS[:1], "", "train", "en/train-0.jsonl"),
         (CONFIGS, ":fr:train", "train", "fr/train-0.jsonl"),
+        (CONFIGS, "@v1.0:fr:train", "train", "fr/train-0.jsonl"),
         (CONFIGS, "", "train", None),
     ],
 )
-def test_a_hub_dataset_gives_the_files_of_one_config_and_split(
+def test_a_hub_dataset_gives_the_files_of_one_config_and_split_and_then_needs_no_hub(
     tmp_path, address, monkeypatch, configs, choice, split, expected
 ):
     names = ["README.md", "en/train-0.jsonl", "en/test.jsonl", "fr/train-0.jsonl"]
     about = {"id": "owner/set", "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]}
     files = {f"datasets/owner/set/resolve/{COMMIT}/{name}": {"text": name} for name in names}
-    for name, content in (files | {"api/datasets/owner/set": about | {"cardData": {"configs": configs}}}).items():
+    api = "api/datasets/owner/set" + "/revision/v1.0" * ("@" in choice)
+    for name, content in (files | {api: about | {"cardData": {"configs": configs}}}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(json.dumps(content))
     hub = huggingface_hub.HfApi(endpoint=address, token=False)
@@ -77,6 +82,39 @@ def test_a_hub_dataset_gives_the_files_of_one_config_and_split(
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(hub.hf_hub_download, cache_dir=tmp_path / "cache"))
     if expected:
         assert bytes(tokens(f"owner/set{choice}", split=split)).decode() == expected
+        (tmp_path / api).unlink()
+        assert bytes(tokens(f"owner/set{choice}", split=split)).decode() == expected
     else:
         with pytest.raises(ft.UserError, match="has the configs en, fr"):
             tokens("owner/set")
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:pw@host/a.txt", "https://***@host/a.txt"),
+        ("https://token@host:8080/a?X-Amz-Signature=ab%2F&raw=1", "https://***@host:8080/a?X-Amz-Signature=***&raw=1"),
+        ("s3://key:se/cr+et@bucket/run", "s3://key:***@bucket/run"),
+        ("sftp://me:p@ss@host/a", "sftp://me:***@host/a"),
+        ("abfs://container@account/a", "abfs://container@account/a"),
+        ("http://host:80/a@b", "http://host:80/a@b"),
+    ],
+)
+def test_a_url_loses_its_secrets_and_nothing_else(url, shown):
+    assert redacted({"key": [f"See {url}."]}) == {"key": [f"See {shown}."]} and redacted(shown) == shown
+
+
+def test_a_urls_secrets_reach_no_file_and_no_message(tmp_path, address, monkeypatch, capsys):
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    spec, source = write_spec(tmp_path), f"data.train={address.replace('//', '//me:hunter2@')}/text.txt?sig=hunter2"
+    monkeypatch.setattr("sys.argv", ["ftrain", source])
+    out = run(spec, "run", source, "log.wandb=mine", "train.stop_at=3")
+    with pytest.raises(ft.UserError, match="lacks its secret"):
+        invoke("run", out / "spec.toml")
+    assert "Resuming" in invoke("run", out / "spec.toml", source, "train.stop_at=4")
+    with pytest.raises(ft.UserError, match="Cannot fetch") as refusal:
+        run(spec, "other", source.replace("text", "missing"))
+    assert not [name for name, content in contents(tmp_path).items() if b"hunter2" in content]
+    assert "hunter2" not in f"{refusal.value} {capsys.readouterr()}"

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ftrain as ft
+from ftrain.runtime import passes
 from tests.support.parity import Case
 
 
@@ -101,3 +102,16 @@ def test_a_loss_that_returns_a_mean_is_refused():
 def test_a_mesh_without_its_ranks_is_refused():
     with pytest.raises(ft.UserError, match="torchrun --nproc-per-node 2"):
         Case(mesh={"fsdp": 2}).compile()
+
+
+def test_only_the_latest_shapes_of_batch_are_kept_and_many_are_remarked_on(monkeypatch, caplog):
+    monkeypatch.setattr(passes, "_MANY_SHAPES", 2)
+    monkeypatch.setattr(passes, "_MOST_SHAPES", 3)
+    init, step = Case(settings={"layers": 1}).compile()
+    state, losses, graphs = init(), [], []
+    for length in (2, 3, 4, 5, 6, 7, 2):
+        losses.append(step(state, Case(length=length).batch(0)).metrics["loss"])
+        gc.collect()
+        graphs.append(len(step._run._by_graph))
+    assert graphs[1] < graphs[2] == graphs[-1] and losses[0] == losses[-1]
+    assert caplog.text.count("shapes of batch") == 1

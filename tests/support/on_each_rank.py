@@ -4,6 +4,7 @@ import json
 import math
 import random
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -12,6 +13,7 @@ from ftrain.backends.collectives import Group
 from ftrain.backends.cpu.swaps import SwappingGroup
 from ftrain.core.box import Box
 from ftrain.runtime import buckets
+from ftrain.runtime.hosts import hosts
 from tests.support.outside import imported
 from tests.support.parity import whole_tensors
 
@@ -147,3 +149,23 @@ def through_buckets(swaps):
         for found, expected, times in checks
         for path, x in expected.items()
     ]
+
+
+def scalar_saved_and_loaded(folder):
+    first = ft.Piece(lambda p, x, batch, key: ft.nn.linear(batch["x"], p), "w")
+    last = ft.Piece(lambda p, x, batch, key: ((x * p).square().sum(), len(x)), "scale")
+    model = ft.Model({"w": ft.Param(mlp=4, embed=3), "scale": ft.Param(1.0)}, [first, last])
+    init, step = ft.compile(model, ft.optim.sgd(0.1, weight_decay=1.0), mesh=ft.mesh(pp=2), compile=False)
+    ft.save(state := step(init(), {"x": torch.ones(4, 3)}), folder)
+    return [float(ft.whole(each.params)["scale"]) for each in (state, ft.load(folder, like=init()))]
+
+
+def talk_and_count_connections():
+    def connections():
+        return sum(each.status == "ESTABLISHED" for each in psutil.Process().net_connections("tcp"))
+
+    before, ranks = connections(), hosts(purpose="test")
+    heard = ranks.broadcast(ranks.rank + 5), ranks.largest(ranks.rank, -ranks.rank), ranks.ask_first(ranks.rank, str)
+    failure = ranks.attempt(lambda: 1 / (ranks.rank - 6))[1]
+    # A rank that left would close its connections.
+    return heard, type(failure), ranks.largest(connections() - before)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -28,6 +29,8 @@ from tests.support.ranks import on_ranks
 
 ROOT = Path(__file__).resolve().parents[2]
 FTRAIN = [sys.executable, "-m", "ftrain_cli"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+DIVERGING = "optimizer.lr=1e30", "train.max_skips=2"
 
 SPEC = """
 [model]
@@ -139,3 +142,23 @@ def invoke(*arguments, status=0):
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.stdout
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def fail_at_three(state, facts):
+    if state.step == 3 and (not torch.distributed.is_initialized() or torch.distributed.get_rank() == 1):
+        raise ZeroDivisionError("in the hook")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def two_agents(*arguments, **options):
+    """Of one rank each, which may be restarted once."""
+    meeting = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--max-restarts=1"]
+    return [start(*arguments, launcher=[*TORCHRUN, *meeting], **options) for _ in range(2)]

@@ -1,12 +1,19 @@
 """Against a real S3 server, which the test starts on the loopback."""
 
+import time
+from unittest import mock
+
 import fsspec
 import pytest
+import s3fs
+import torch
+from botocore.exceptions import EndpointConnectionError
 from moto.server import ThreadedMotoServer
 
 import ftrain as ft
 from ftrain.checkpoint.exporting import export
 from ftrain.checkpoint.storage import locate
+from ftrain.core import locks
 from ftrain.trainer import lock
 from tests.support.runs import assert_same_run, checkpoints, command, run
 
@@ -43,9 +50,29 @@ def test_ranks_resume_from_a_store(spec, straight):
 
 
 def test_a_live_runs_lease_is_respected_and_a_dead_ones_is_not(monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.2)
     folder = locate("s3://bucket/leased")
     (folder / ".lock").write_text("a killed run")
     with lock.hold(folder), pytest.raises(ft.UserError, match="Another run"), lock.hold(folder):
         pass
     assert not (folder / ".lock").exists()
+
+
+def test_a_lease_outlives_an_outage(monkeypatch):
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.1)
+    with lock.hold(folder := locate("s3://bucket/outage")) as held:
+        with mock.patch.object(locks.Lease, "_read", side_effect=EndpointConnectionError(endpoint_url="s3")) as read:
+            while read.call_count < 2:
+                time.sleep(0.02)
+        with pytest.raises(ft.UserError, match="Another run"), lock.hold(folder):
+            pass
+        held.check()
+
+
+def test_a_load_fetches_little_more_than_it_needs():
+    state = ft.State({str(n): torch.randn(64, 1024) for n in range(16)}, {}, 1, {}, 0)
+    ft.save(state, "s3://bucket/exact")
+    fetched, fetch = [], s3fs.core._fetch_range
+    with mock.patch.object(s3fs.core, "_fetch_range", lambda *a, **k: fetched.append(fetch(*a, **k)) or fetched[-1]):
+        torch.testing.assert_close(ft.load("s3://bucket/exact", like=state).params, state.params, rtol=0, atol=0)
+    assert 1 <= sum(map(len, fetched)) / (4 << 20) < 1.2

@@ -1,14 +1,20 @@
+import json
+import math
 import os
 import shutil
+from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import ftrain as ft
 from ftrain.checkpoint import saving
+from ftrain.checkpoint.exporting import export
 from ftrain.checkpoint.storage import locate
 from ftrain.core.errors import RunError
 from ftrain.trainer import lock
-from tests.support.runs import assert_same_run, checkpoints, curve, lines, run
+from ftrain.trainer.job import Job
+from tests.support.runs import assert_same_run, checkpoints, curve, invoke, lines, run
 
 
 def test_resuming_inside_at_and_after_an_epochs_edge_equals_the_straight_run(spec, straight):
@@ -111,3 +117,70 @@ def test_retention_keeps_the_newest_good_one_through_scrambled_times_and_a_faile
 def test_two_runs_cannot_write_one_folder(spec):
     with lock.hold(locate(spec.parent / "run")), pytest.raises(ft.UserError, match="Another run is writing"):
         run(spec, "run")
+
+
+@pytest.mark.parametrize(("budget", "batches"), [("train.tokens=1152", (12, 6, 12)), ("train.epochs=3", (12, 24, 4))])
+def test_budget_and_rate_go_by_the_rows_consumed_when_the_batch_changes(spec, budget, batches):
+    """Both budgets are 144 rows, or 12 steps of the first batch."""
+    for batch, stop in zip(batches, (3, 5, 99), strict=True):
+        found = lines(run(spec, "run", budget, f"train.batch={batch}", f"train.stop_at={stop}"))
+    assert (found[-1]["tokens"], found[-1]["epoch"]) == (1152, 3)
+    for before, line in pairwise(found[1:]):
+        progress = (before["tokens"] / 96 - 2) / 10
+        assert line["lr"] == pytest.approx(0.005 * (1 + math.cos(math.pi * progress)), abs=1e-8)
+
+
+@pytest.mark.parametrize("resume", ["never", "2"])
+def test_the_same_command_carries_on_after_it_has_gone_back(spec, straight, resume):
+    out = run(spec, "run", "checkpoint.every=2")
+    with pytest.raises(ZeroDivisionError):
+        run(spec, "run", f"checkpoint.resume={resume}", "hooks.step=tests.support.runs:fail_at_three")
+    before = lines(out)
+    assert lines(run(spec, "run", f"checkpoint.resume={resume}"))[:3] == before and len(before) == 3
+    assert_same_run(out, straight)
+    assert not (out / "superseded-2").exists()
+
+
+def test_a_full_fine_tune_knows_its_starting_weights_by_their_values(spec, straight):
+    export(str(straight), base := spec.parent / "base")
+    whole, _ = (run(spec, out, f"model.weights={base}", f"train.stop_at={n}") for out, n in (("whole", 6), ("run", 2)))
+    base.rename(moved := spec.parent / "moved")
+    export(str(whole), base)
+    with pytest.raises(ft.UserError, match="other weights now lie"):
+        run(spec, "run", f"model.weights={base}")
+    assert_same_run(run(spec, "run", f"model.weights={moved}"), whole)
+
+
+@pytest.mark.parametrize("length", [0, 385], ids=["truncated", "rewritten"])
+def test_a_token_file_that_changes_under_a_run_stops_it_saved(spec, monkeypatch, length):
+    file, batch = spec.parent / "ids.bin", Job.train_batch
+    (np.arange(385, dtype="<u2") % 200).tofile(file)
+    os.utime(file, (0, 0))
+
+    def changing(job, position):
+        if position == 36:
+            np.ones(length, "<u2").tofile(file)
+        return batch(job, position)
+
+    monkeypatch.setattr(Job, "train_batch", changing)
+    with pytest.raises(RunError, match=r"ids\.bin has been changed"):
+        run(spec, "run", f"data.train={file}")
+    assert checkpoints(spec.parent / "run") == ["step-00000003"]
+
+
+def test_a_finished_run_names_the_setting_that_would_change_nothing(spec, straight):
+    shutil.copytree(str(straight), spec.parent / "run")
+    with pytest.raises(ft.UserError, match=r"optimizer\.lr from 0\.01 to 0\.5 would do nothing"):
+        run(spec, "run", "optimizer.lr=0.5")
+
+
+def test_eval_scores_no_share_that_was_trained_on(spec, straight):
+    out, copy = run(spec, "run", "data.valid=0.2"), shutil.copy(spec.parent / "text.txt", spec.parent / "copy.txt")
+    for arguments in (
+        (out, "data.valid=0.5"),
+        (out, "data.valid=0.5", f"data.train={copy}"),
+        (straight, "data.valid=0.1"),
+    ):
+        with pytest.raises(ft.UserError, match="would score what was trained on"):
+            invoke("eval", *arguments)
+    assert json.loads(invoke("eval", out, "data.valid=0.1", "--json"))["targets"] == 37

@@ -24,6 +24,10 @@ def read_json_records(file: object, text: IO[str]) -> Iterator[Record]:
         buffer, at = buffer[at:] + more, 0
         return bool(more)
 
+    def require_within_limit(end: int) -> None:
+        if end - at > MAX_RECORD:
+            raise line_fault(file, line, f"the record is past the limit of {MAX_RECORD:,} characters.") from None
+
     while True:
         start = _GAP.match(buffer, at).end()  # type: ignore[union-attr]
         line, at = line + buffer.count("\n", at, start), start
@@ -43,13 +47,13 @@ def read_json_records(file: object, text: IO[str]) -> Iterator[Record]:
             fields, end = _decode(buffer, at)
         except json.JSONDecodeError as error:
             ran_out = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
-            if ran_out and len(buffer) - at > MAX_RECORD:
-                raise line_fault(file, line, f"the record is past the limit of {MAX_RECORD:,} characters.") from None
+            require_within_limit(len(buffer) if ran_out else error.pos)
             if ran_out and read_more():
                 continue
             cause = error.msg.removesuffix(" at").removesuffix(" starting")
             raise line_fault(file, line, f"the record that starts here is not valid JSON ({cause}). Mend it.") from None
         except (RecursionError, ValueError):
             raise line_fault(file, line, "the record nests too deeply, or has too long a number. Mend it.") from None
+        require_within_limit(end)
         yield Record(file, "line", line, fields)
         line, at, started = line + buffer.count("\n", at, end), end, True

@@ -8,6 +8,7 @@ import numpy as np
 from ftrain.core.errors import UserError
 from ftrain.data.cache import mapped
 from ftrain.data.file import DataFile
+from ftrain.data.tokens import TokenFile
 
 LLMC_HEADER_BYTES, LLMC_TOKENIZER = 1024, 20240328
 
@@ -22,8 +23,8 @@ def holds_tokens(file: DataFile, head: bytes) -> bool:
     return file.suffix in (".bin", ".idx") or int.from_bytes(head[:4], "little") in (*_LLMC, *_LLMC_OTHERS)
 
 
-def read_tokens(file: DataFile, index: DataFile | None) -> np.ndarray:
-    """The file's tokens, memory-mapped. `index` is the .idx beside it, if there is one."""
+def read_tokens(file: DataFile, index: DataFile | None) -> TokenFile:
+    """`index` is the .idx beside it, if there is one."""
     path = file.plain()
     if index:
         return _megatron(file, path, index)
@@ -38,10 +39,10 @@ def read_tokens(file: DataFile, index: DataFile | None) -> np.ndarray:
         return _exactly(file, path, dtype, count, LLMC_HEADER_BYTES)
     if size % 2:
         raise UserError(f"{file} has an odd number of bytes, so it is not uint16 tokens. Copy it again.")
-    return mapped(path, "<u2")
+    return TokenFile.at(file.name, path, "<u2")
 
 
-def _megatron(file: DataFile, path: Path, index: DataFile) -> np.ndarray:
+def _megatron(file: DataFile, path: Path, index: DataFile) -> TokenFile:
     header = index.head(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\xff")
     magic, version, code, sequences, _ = _MEGATRON_HEADER.unpack(header)
     listed = mapped(index.plain(), "u1", _MEGATRON_HEADER.size)
@@ -53,7 +54,7 @@ def _megatron(file: DataFile, path: Path, index: DataFile) -> np.ndarray:
     return _exactly(file, path, dtype, int(start[-1]) // np.dtype(dtype).itemsize + int(length[-1]) if sequences else 0)
 
 
-def _exactly(file: DataFile, path: Path, dtype: str, count: int, offset: int = 0) -> np.ndarray:
+def _exactly(file: DataFile, path: Path, dtype: str, count: int, offset: int = 0) -> TokenFile:
     if (size := path.stat().st_size) != offset + count * np.dtype(dtype).itemsize:
         raise UserError(f"{file} should hold {count:,} tokens, but has {size:,} bytes. Copy it again.")
-    return mapped(path, dtype, offset)
+    return TokenFile.at(file.name, path, dtype, offset)

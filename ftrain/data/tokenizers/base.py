@@ -1,6 +1,7 @@
 """What every tokenizer offers."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,6 +13,9 @@ import numpy as np
 from ftrain.core.files import read_json
 
 CONFIG = "tokenizer_config.json"
+
+# The last place that no tokenizer's pattern joins across: after a lone newline, or before a lone space.
+LAST_GAP = re.compile(r".*(?:\S\n(?=\w)|\w(?= \w))", re.DOTALL)
 
 
 class Tokenizer(ABC):

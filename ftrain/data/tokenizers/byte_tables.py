@@ -43,7 +43,7 @@ class ByteTokenizer(_Table):
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.add_special_tokens(list(_SPECIALS.values()))
-        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), "utf-8")
         write_config(folder, _SPECIALS)
 
 

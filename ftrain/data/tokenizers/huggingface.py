@@ -13,8 +13,10 @@ import xxhash
 
 from ftrain.core.errors import UserError
 from ftrain.core.files import model_file, read_json, read_text
-from ftrain.data.tokenizers.base import CONFIG, Tokenizer, write_config
+from ftrain.data.tokenizers.base import CONFIG, LAST_GAP, Tokenizer, write_config
 
+# The library takes over a hundred bytes for each character of a text.
+_LONG = 1 << 20
 _TEMPLATE = "chat_template.jinja"
 _COMPANIONS = (CONFIG, "special_tokens_map.json", _TEMPLATE)
 _USUAL = {
@@ -60,14 +62,34 @@ class HuggingFaceTokenizer(Tokenizer):
         return read_template(self._home)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return _ids(self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False))
+        short = iter(_ids(self._tokenizer.encode_batch_fast(_short(texts), add_special_tokens=False)))
+        return [next(short) if len(text) <= _LONG else self._in_windows(text)[0] for text in texts]
 
     def encode_whole(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return _ids(self._tokenizer.encode_batch_fast(list(texts)))
+        def long(text: str) -> np.ndarray:
+            frame = self._tokenizer.encode("a")
+            own = [number for number, sequence in enumerate(frame.sequence_ids) if sequence is not None]
+            return np.array([*frame.ids[: own[0]], *self._in_windows(text)[0], *frame.ids[own[-1] + 1 :]], np.uint32)
+
+        short = iter(_ids(self._tokenizer.encode_batch_fast(_short(texts))))
+        return [next(short) if len(text) <= _LONG else long(text) for text in texts]
 
     def locate(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
-        return [(np.array(each.ids, np.int64), np.array(each.offsets).reshape(-1, 2)) for each in encodings]
+        short = map(_located, self._tokenizer.encode_batch(_short(texts), add_special_tokens=False))
+        return [next(short) if len(text) <= _LONG else self._in_windows(text) for text in texts]
+
+    def _in_windows(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """As one text. Some tokenizers mark a start, so a window begins a character early, and drops its tokens."""
+        ids, places, start, lead = [], [], 0, 0
+        while start < len(text):
+            gap = LAST_GAP.match(text, start, start + _LONG) if start + _LONG < len(text) else None
+            stop = gap.end() if gap else start + _LONG
+            found, offsets = _located(self._tokenizer.encode(text[start - lead : stop], add_special_tokens=False))
+            is_own = offsets[:, 1] > (lead or -1)
+            ids.append(found[is_own])
+            places.append(offsets[is_own] + start - lead)
+            start, lead = stop, bool(gap)
+        return np.concatenate(ids), np.concatenate(places)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
@@ -82,6 +104,14 @@ class HuggingFaceTokenizer(Tokenizer):
     def _first_known(self, *tokens: str | dict | None) -> int | None:
         texts = (token["content"] if isinstance(token, dict) else token for token in tokens if token)
         return next((id for text in texts if (id := self._tokenizer.token_to_id(text)) is not None), None)
+
+
+def _short(texts: Sequence[str]) -> list[str]:
+    return [text for text in texts if len(text) <= _LONG]
+
+
+def _located(encoding: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
+    return np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2)
 
 
 def _ids(encodings: Sequence[tokenizers.Encoding]) -> list[np.ndarray]:

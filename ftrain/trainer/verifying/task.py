@@ -13,6 +13,7 @@ from ftrain.core.errors import RunError, UserError
 from ftrain.core.tree import Tree
 from ftrain.runtime.step import Step
 from ftrain.trainer.job import Job
+from ftrain.trainer.pace import Pace
 from ftrain.trainer.report import Report
 from ftrain.trainer.resume import fresh_state
 from ftrain.trainer.signals import StopRequest
@@ -42,10 +43,10 @@ def verify(job: Job, stop: StopRequest, **options: object) -> None:
     others = load_findings(chosen.against) if chosen.against else None
     microbatches, rows = plan.split(job.batch)
     if others and (batch := next((each.shape[0] for each in others if each.kind == "input"), None)):
-        job = replace(job, batch=batch)
+        job = replace(job, pace=Pace(batch, batch))
     elif job.batch * job.spec.data.seq_len > _MOST_TOKENS:
         fewer = plan.mesh.data_ranks * rows * min(microbatches, 2 * plan.mesh.pp)
-        job = replace(job, batch=fewer, plan=replace(plan, microbatch=rows))
+        job = replace(job, pace=Pace(fewer, fewer), plan=replace(plan, microbatch=rows))
     step = job.make_step()
     say = Report(0, 1, quiet=step.world.rank > 0).say
     say(

@@ -1,0 +1,55 @@
+"""Which of a run's checkpoints can be spared."""
+
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+from ftrain.checkpoint import storage
+from ftrain.checkpoint.history import History
+from ftrain.checkpoint.manifest import NAME, is_shard, read_manifest
+from ftrain.core.errors import UserError
+
+
+class Terms(NamedTuple):
+    """How a checkpoint was saved."""
+
+    keep: int
+    is_sound: bool
+    """False after a skipped step or a failure. Such a checkpoint is no reason to remove another."""
+
+
+class Retention:
+    def __init__(self, history: History, keep: int, overrules: bool) -> None:
+        """Unless `keep` `overrules` it, the `keep` under which a checkpoint was saved protects it too."""
+        self.history, self.keep, self.overrules = history, keep, overrules
+        self._terms: dict[int, Terms | None] = {}
+
+    def prune(self, newest: int, terms: Terms) -> None:
+        """Called once `newest` is committed."""
+        self._terms[newest], newer = terms, 0
+        if not terms.is_sound or not self.keep:
+            return
+        for step in reversed([step for step in self.history.committed() if step <= newest]):
+            if (own := self._terms_of(step)) is None:
+                continue
+            if newer >= (self.keep if self.overrules else max(self.keep, own.keep or math.inf)):
+                self._remove(step)
+            else:
+                newer += own.is_sound
+
+    def _terms_of(self, step: int) -> Terms | None:
+        """None for what is not this run's to remove: a link, or what cannot be read as a run's checkpoint."""
+        if step not in self._terms:
+            self._terms[step], folder = None, self.history.at(step)
+            with suppress(UserError, KeyError):
+                if not (storage.is_local(folder) and folder.is_symlink()):
+                    run = read_manifest(folder).run
+                    self._terms[step] = Terms(run["spec"]["checkpoint"]["keep"], run.get("sound", True))
+        return self._terms[step]
+
+    def _remove(self, step: int) -> None:
+        folder = self.history.at(step)
+        # The manifest goes last, so that the next pruning finishes one that was cut short.
+        for file in [*filter(is_shard, storage.children(folder)), folder / NAME]:
+            file.unlink()
+        storage.remove_if_empty(folder)

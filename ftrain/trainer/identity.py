@@ -1,0 +1,73 @@
+"""Whether a spec is the run that a checkpoint belongs to, and in what it differs."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ftrain.checkpoint.frozen import sample_of
+from ftrain.checkpoint.history import newest_checkpoint
+from ftrain.checkpoint.storage import locate
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.redaction import redacted
+from ftrain.trainer.job import Job
+from ftrain.trainer.moving import as_moved
+
+Record = Mapping[str, Any]
+"""What a checkpoint says of its run."""
+
+_TOLD_BY_CONTENT = ("data.train", "data.tokenizer", "train.trainable", "optimizer.momentum")
+_TRAINING = ("optimizer.*", "train.batch", "train.batch_tokens", "train.precision", "train.overfit")
+_LENGTH = ("train.steps", "train.tokens", "train.epochs")
+
+
+def require_same_run(job: Job, run: Record) -> None:
+    saved, mark = as_moved(run, job.spec.out).get("identity", {}), weights_mark(job) if run.get("weights") else None
+    is_same_place = saved.get("model.weights") == redacted(job.spec.model.weights)
+    if mark and mark["sample"] != run["weights"]["sample"] and is_same_place and mark["at"] == run["weights"]["at"]:
+        raise _another_run(job, f"other weights now lie at model.weights, {job.spec.model.weights}")
+    # Weights may have moved, where their values tell them.
+    if ((run.get("base") or {}).get("taken") and job.spec.model.weights) or (mark and mark == run["weights"]):
+        del saved["model.weights"]
+    for key, now in _as_stored(job.identity).items():
+        if saved.get(key, now) != now:
+            change = "differs" if key in _TOLD_BY_CONTENT else f"was {saved[key]!r}, and is now {now!r}"
+            raise _another_run(job, f"{key} {change}")
+
+
+def weights_mark(job: Job, may_fetch: bool = False) -> dict[str, Any] | None:
+    """What tells the starting weights from others; None if they are not at hand. A run's newest may move on."""
+    source, origin = job.spec.model.weights, job.architecture.origin
+    if not source or not origin.has_its_weights or not (may_fetch or "://" in source or Path(source).exists()):
+        return None
+    checkpoint, weights = newest_checkpoint(locate(source)), job.architecture.weights
+    return {"sample": sample_of(weights), "at": checkpoint and checkpoint.name} if weights else None
+
+
+def changes(job: Job, run: Record, with_length: bool = False) -> list[str]:
+    """The settings that a resume may change, and that make it train otherwise than the checkpoint's run did."""
+    before, now = (
+        _settings(redacted(run.get("spec", {}))),
+        _settings(_as_stored(job.spec.model_dump(exclude_none=True))),
+    )
+    keys = [key for key in before | now if tree.matches(key, _TRAINING + _LENGTH * with_length)]
+    # A path to code may move; which optimizer it is belongs to the identity.
+    differing = [key for key in keys if before.get(key) != now.get(key) and key != "optimizer.name"]
+    return [f"{key} from {before.get(key, 'unset')} to {now.get(key, 'unset')}" for key in differing]
+
+
+def _settings(spec: Record) -> dict[str, Any]:
+    sections = {name: keys for name, keys in spec.items() if isinstance(keys, dict)}
+    return {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
+
+
+def _as_stored(value: Any) -> Any:
+    return redacted(json.loads(json.dumps(value, default=str)))
+
+
+def _another_run(job: Job, cause: str) -> UserError:
+    return UserError(
+        f"{job.spec.out} holds another run: {cause}. Choose another `out`, or "
+        'set checkpoint.resume = "never" to put that run aside.'
+    )
