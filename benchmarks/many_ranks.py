@@ -117,7 +117,7 @@ def measure(size, scratch):
         ):
             every = [hosts.Hosts(network.group(rank, size)) for rank in range(size)]
             list(pool.map(work, every, [scratch / "all"] * size, range(size)))
-        found["Peers"] = len(network.peers)
+        found["Peers"] = max(found["Peers"], len(network.peers))
         found[f"Bytes received in a {work.__name__}"] = network.received
     # Threads take turns, so seconds are taken alone.
     found["Seconds to write"] = seconds(save, hosts.Hosts(), scratch / "alone", WATCHED)
