@@ -188,11 +188,13 @@ def export(
     format: Annotated[str, typer.Option(help="hf (Hugging Face, adapters merged), peft or llmc.")] = "hf",
     base: Base = None,
     model: Code = None,
+    dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. By default, one that loses nothing.")] = None,
 ) -> None:
     """Write weights that other tools load."""
     from ftrain.checkpoint import exporting
 
-    plain_console().print(printable(f"Exported step {exporting.export(run, folder, format, base, model)} to {folder}."))
+    step = exporting.export(run, folder, format, base, model, dtype)
+    plain_console().print(printable(f"Exported step {step} to {folder}."))
 
 
 def main() -> None:

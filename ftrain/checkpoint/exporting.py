@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,35 +17,62 @@ from ftrain.checkpoint.peft import write_adapter
 from ftrain.checkpoint.pretrained import Tensors
 from ftrain.checkpoint.tensor_files import DTYPES, header, raw
 from ftrain.core.errors import RunError, UserError, unknown
+from ftrain.data.chat import HEADINGS_TEMPLATE
 from ftrain.data.tokenizers import load_tokenizer
 from ftrain.models import Transformer
 
 FORMATS = ("hf", "peft", "llmc")
 LLMC_FILE = "model.bin"
 
+_DTYPES: dict[Any, torch.dtype] = {
+    **dict.fromkeys(("fp32", "float32"), torch.float32),
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp16", "float16"), torch.float16),
+}
 
-def export(run: str, target: Path, format: str = "hf", base: str | None = None, code: str | None = None) -> int:
+
+def export(
+    run: str,
+    target: Path,
+    format: str = "hf",
+    base: str | None = None,
+    code: str | None = None,
+    dtype: str | None = None,
+) -> int:
     """Returns the step that was exported. `target` appears whole or not at all, and replaces nothing."""
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
+    if dtype not in (None, *_DTYPES):
+        raise unknown("dtype", str(dtype), _DTYPES)
     checkpoint = require_checkpoint(run)
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{target} already exists, and an export replaces nothing. Give a new or empty folder.")
     manifest, weights = read_manifest(checkpoint), read_checkpoint(checkpoint, base, code)
     saved = (DTYPES[entry.dtype] for path, entry in manifest.tensors.items() if path.startswith("params."))
-    dtype = max(saved, key=lambda each: each.itemsize)
+    stored = _DTYPES[dtype] if dtype else max(saved, key=lambda each: each.itemsize)
+    narrow = _DTYPES.get(weights.hints.get("dtype"), stored)
+    if not dtype and format == "hf" and narrow.itemsize < stored.itemsize and _fits(weights.merged().tensors(), narrow):
+        stored = narrow
     with _appearing(target.resolve()) as folder:
         if weights.tokenizer and format != "llmc":
-            load_tokenizer(weights.tokenizer).export(folder)
+            tokenizer = load_tokenizer(weights.tokenizer, weights.template)
+            if weights.chat and tokenizer.template is None:
+                tokenizer.template = HEADINGS_TEMPLATE
+            tokenizer.export(folder, pads=weights.config.is_classifier)
         if not isinstance(weights.config, Transformer):
-            _write_own(folder, weights.merged().tensors() or {}, dtype, format)
+            _write_own(folder, weights.merged().tensors() or {}, stored, format)
         elif format == "peft":
-            write_adapter(folder, weights.config, weights, dtype)
+            write_adapter(folder, weights.config, weights, stored)
         elif format == "llmc":
-            write_llmc(folder / LLMC_FILE, weights.config, weights.merged().tensors() or {}, dtype)
+            write_llmc(folder / LLMC_FILE, weights.config, weights.merged().tensors() or {}, stored)
         else:
-            write_huggingface(folder, weights.config, weights.merged().tensors() or {}, dtype, weights.hints)
+            write_huggingface(folder, weights.config, weights.merged().tensors() or {}, stored, weights.hints)
     return manifest.step
+
+
+def _fits(tensors: Tensors | None, dtype: torch.dtype) -> bool:
+    """Whether it holds every value exactly."""
+    return all(torch.equal(x := each.whole(), x.to(dtype).float()) for each in (tensors or {}).values())
 
 
 @contextmanager

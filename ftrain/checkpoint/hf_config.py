@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ftrain.checkpoint.accounting import Keys, unsupported
+from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.models import Bert, Gpt2, Llama, Transformer
 from ftrain.nn import RopeScaling
@@ -56,7 +58,6 @@ _LLAMAS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("Qwen3", _QWEN | {"qk_norm": True, "head_dim": 128}),
 }
 
-# The values that leave the outputs as ours are. An absent setting does too.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
     "hidden_act": ("silu", "swish"),
@@ -74,9 +75,19 @@ _HARMLESS_IN_BERT: dict[str, tuple[object, ...]] = {
     "hidden_act": ("gelu",),
     "position_embedding_type": ("absolute",),
     "is_decoder": (False,),
+    "is_causal": (False,),
     "add_cross_attention": (False,),
     "quantization_config": (),
 }
+_INERT = (
+    *("*drop", "*dropout*", "*_token_id", "initializer_range", "use_cache", "output_*", "return_dict", "*dtype"),
+    *("_*", "*transformers_version", "summary_*", "task_specific_params", "n_ctx", "reorder_and_upcast_attn"),
+    *("label2id", "problem_type", "gradient_checkpointing", "pretraining_tp", "chunk_size_feed_forward", "*.js_config"),
+    *("is_encoder_decoder", "max_position_embeddings", "tie_word_embeddings"),
+)
+_USED = ("model_type", "architectures", "id2label", "num_labels")
+_OF_LLAMAS = ("rope_theta", "rope_scaling", "rope_parameters", "layer_types", "max_window_layers", "*sliding_window")
+_STALE = (*_USED, *_OF_LLAMAS, "_*", "transformers_version", "auto_map", "label2id", "problem_type", "*dtype")
 _ENCODERS = ("bert", "roberta")
 _CLASSIFIER = "ForSequenceClassification"
 
@@ -86,20 +97,16 @@ def from_hf(config: Config, source: str) -> Transformer:
     if kind not in ("gpt2", *_LLAMAS, *_ENCODERS):
         raise UserError(f"{source} is a {kind!r} model. ftrain reads gpt2, {', '.join([*_LLAMAS, *_ENCODERS])}.")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    checked = _HARMLESS_IN_BERT if kind in _ENCODERS else _HARMLESS
-    # RoBERTa's positions start after its padding's id.
-    for name, harmless in (checked | {"pad_token_id": (1,)} if kind == "roberta" else checked).items():
-        found = rope.get(name, config.get(name))
-        if found is not None and found not in harmless and (kind, name) != ("qwen2", "attention_bias"):
-            raise _unsupported(source, name, found)
+    unread_keys(config, source)
     if kind in _LLAMAS:
         defaults, names = _LLAMAS[kind][1], _LLAMA_NAMES
     else:
         defaults, names = (_GPT2, _GPT2_NAMES) if kind == "gpt2" else (_BERT, _BERT_NAMES)
     settings: dict[str, Any] = defaults | {ours: config[theirs] for ours, theirs in names.items() if theirs in config}
     for name, value in settings.items():
-        if not isinstance(value, int | float | None):
-            raise UserError(f"The config of {source} gives {value!r} as the model's {name}. Make it a number.")
+        kinds = (bool,) if name in ("tie", "qkv_bias", "qk_norm") else (int, float)
+        if type(value) not in kinds and not (value is None and name in ("ffn", "kv_heads", "head_dim")):
+            raise UserError(f"The config of {source} gives {value!r} as the model's {name}. Mend it.")
     if any(name.endswith(_CLASSIFIER) for name in config.get("architectures") or ()):
         labels = config.get("id2label") or {n: f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
         settings["classes"] = tuple(str(labels[number]) for number in sorted(labels, key=int))
@@ -116,11 +123,34 @@ def from_hf(config: Config, source: str) -> Transformer:
     )
 
 
+def unread_keys(config: Config, source: str) -> list[str]:
+    """Those that transformers does not know either. It raises for one that it would follow, and we cannot."""
+    kind, rope = config["model_type"], config.get("rope_scaling") or config.get("rope_parameters") or {}
+    names = _GPT2_NAMES if kind == "gpt2" else _BERT_NAMES if kind in _ENCODERS else _LLAMA_NAMES
+    harmless = _HARMLESS_IN_BERT if kind in _ENCODERS else _HARMLESS
+    # RoBERTa's positions start after its padding's id.
+    if kind == "roberta" and config.get("pad_token_id") not in (None, 1):
+        raise _unsupported(source, "pad_token_id", config["pad_token_id"])
+    used = [*_USED, *names.values(), *["attention_bias"] * (kind == "qwen2")]
+    settings = {
+        **config,
+        "partial_rotary_factor": rope.get("partial_rotary_factor", config.get("partial_rotary_factor")),
+    }
+    return Keys(used, _INERT + _OF_LLAMAS, harmless).unknown_in(settings, f"The config of {source}")
+
+
+def carried_keys(config: Config) -> dict[str, Any]:
+    """Those that an export keeps as they are."""
+    sizes = {*_GPT2_NAMES.values(), *_BERT_NAMES.values(), *_LLAMA_NAMES.values()}
+    return {name: each for name, each in config.items() if name not in sizes and not tree.matches(name, _STALE)}
+
+
 def _scaling(rope: Config, source: str) -> RopeScaling | None:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return None
-    if kind != "llama3" or not set(_ROPE_NAMES.values()) <= rope.keys():
+    is_whole = all(map(rope.get, _ROPE_NAMES.values())) and rope["low_freq_factor"] < rope["high_freq_factor"]
+    if kind != "llama3" or not is_whole:
         raise _unsupported(source, "rope_scaling", dict(rope))
     return RopeScaling(**{ours: rope[theirs] for ours, theirs in _ROPE_NAMES.items()})
 
@@ -139,10 +169,7 @@ def _window(config: Config, layers: int, source: str) -> int | None:
 
 
 def _unsupported(source: str, name: str, value: object) -> UserError:
-    return UserError(
-        f"The config of {source} has {name} = {value}, which changes the model's outputs and which ftrain "
-        "does not implement. Use a model without it."
-    )
+    return unsupported(f"The config of {source}", name, value)
 
 
 def _task(c: Transformer, family: str, language_model: str) -> dict[str, Any]:
@@ -155,7 +182,7 @@ def _task(c: Transformer, family: str, language_model: str) -> dict[str, Any]:
     }
 
 
-def to_hf(c: Transformer, context: int) -> dict[str, Any]:
+def to_hf(c: Transformer, context: int, source_kind: object = None) -> dict[str, Any]:
     """`context` is the longest row that a model without learned positions was trained on."""
     if isinstance(c, Bert):
         return {
@@ -181,7 +208,15 @@ def to_hf(c: Transformer, context: int) -> dict[str, Any]:
     assert isinstance(c, Llama)
     if c.qkv_bias and c.qk_norm:
         raise UserError("No Hugging Face model has both qkv_bias and qk_norm, so this one cannot be exported to it.")
-    kind = "qwen2" if c.qkv_bias else "qwen3" if c.qk_norm else "mistral" if c.window else "llama"
+    kind = (
+        "qwen2"
+        if c.qkv_bias
+        else "qwen3"
+        if c.qk_norm
+        else "mistral"
+        if c.window or source_kind == "mistral"
+        else "llama"
+    )
     scaling = c.rope_scaling and {"rope_type": "llama3"} | {
         theirs: getattr(c.rope_scaling, ours) for ours, theirs in _ROPE_NAMES.items()
     }
@@ -201,5 +236,11 @@ def to_hf(c: Transformer, context: int) -> dict[str, Any]:
         "rope_theta": c.rope_base,
         "rope_scaling": scaling,
         "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": c.rope_base},
-        **({"sliding_window": c.window, **windowed} if c.window else {}),
+        **(
+            {"sliding_window": c.window, **windowed}
+            if c.window
+            else {"sliding_window": None}
+            if kind == "mistral"
+            else {}
+        ),
     }

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ftrain.checkpoint.hf_config import from_hf, to_hf
+from ftrain.checkpoint.hf_config import carried_keys, from_hf, to_hf, unread_keys
 from ftrain.checkpoint.hf_names import HEAD, by_full_name, foreign_tensors, from_foreign, prefix
 from ftrain.checkpoint.pretrained import Pretrained
 from ftrain.checkpoint.reading import Stored
@@ -26,6 +27,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msg
 _BUFFERS = ("*rotary_emb.inv_freq", "*.attn.bias", "*.attn.masked_bias", "*embeddings.position_ids")
 _OTHER_HEADS = ("cls.*", "lm_head.*", "qa_outputs.*")
 _HINTS = ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
+_GENERATION = "generation_config.json"
 _FILE_BYTES = 5 * 10**9
 
 
@@ -41,9 +43,23 @@ def read_huggingface(source: str) -> Pretrained:
     config = from_hf(settings, source)
     has_tokenizer = not alone and tokenizer_file(source) is not None
     hints = {name: settings[name] for name in _HINTS if name in settings}
-    return Pretrained(
-        config, lambda: None if alone else _tensors(source, config), source if has_tokenizer else None, hints
-    )
+    generation = None if alone else model_file(source, _GENERATION)
+    hints |= {
+        "model_type": settings["model_type"],
+        "dtype": settings.get("dtype") or settings.get("torch_dtype"),
+        "carried": carried_keys(settings),
+        "generation": read_json(generation) if generation else None,
+    }
+    unread = ", ".join(unread_keys(settings, source))
+    notes = [f"The config of {source} has keys that are not read: {unread:.400}."] * bool(unread)
+    tokenizer = source if has_tokenizer else None
+    return Pretrained(config, lambda: None if alone else _tensors(source, config), tokenizer, hints, notes=notes)
+
+
+def stated_ends(hints: Mapping[str, Any]) -> list[int]:
+    """A config, and a generation config, each name one end token, several, or none."""
+    named = (each.get("eos_token_id") for each in (hints, hints.get("generation") or {}))
+    return [*{id: None for ids in named for id in (ids if isinstance(ids, list) else [ids]) if id is not None}]
 
 
 def _tensors(source: str, config: Transformer) -> Mapping[str, Stored] | None:
@@ -67,6 +83,10 @@ def _tensors(source: str, config: Transformer) -> Mapping[str, Stored] | None:
                 "tensors. Set tie_word_embeddings to false in its config.json."
             )
     return from_foreign(config, found, source)
+
+
+def has_weights(source: str) -> bool:
+    return any(model_file(source, name + end) for name in _WEIGHTS for end in ("", ".index.json"))
 
 
 def _weight_files(source: str) -> list[Path]:
@@ -94,10 +114,13 @@ def write_huggingface(
     config: Transformer,
     tensors: Mapping[str, Stored],
     dtype: torch.dtype,
-    hints: Mapping[str, object],
+    hints: Mapping[str, Any],
 ) -> None:
     """Holds one tensor at a time."""
-    settings = to_hf(config, hints.get("max_position_embeddings", 2048))  # type: ignore[arg-type]
+    settings = to_hf(config, hints.get("max_position_embeddings", 2048), hints.get("model_type"))
+    carried = hints.get("carried") or {}
+    # ftrain's own dropout was a setting of the run, and the source's belongs to the model.
+    settings = carried | settings | {name: each for name, each in carried.items() if "drop" in name}
     foreign = by_full_name(config)
     sizes = {name: prod(each.shape) * dtype.itemsize for name, each in foreign.items()}
     groups: list[list[str]] = [[]]
@@ -122,3 +145,9 @@ def write_huggingface(
     if getattr(config, "roberta", False):
         special_ids["pad_token_id"] = 1
     (folder / "config.json").write_text(json.dumps(settings | number_format | special_ids, indent=2))
+    if not config.is_classifier:
+        stated = hints.get("generation") or {name: id for name, id in special_ids.items() if id is not None}
+        ends = [*dict.fromkeys([*stated_ends(stated), *stated_ends(hints)])]
+        more = {"eos_token_id": ends} if ends != stated_ends(stated) else {}
+        own = {name: each for name, each in (stated | more).items() if name != "_from_model_config"}
+        (folder / _GENERATION).write_text(json.dumps(own, indent=2))

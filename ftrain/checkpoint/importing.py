@@ -9,7 +9,7 @@ from upath import UPath
 from ftrain.checkpoint import peft
 from ftrain.checkpoint.frozen import Base, checksum_of
 from ftrain.checkpoint.history import History, newest_checkpoint
-from ftrain.checkpoint.huggingface import read_huggingface
+from ftrain.checkpoint.huggingface import has_weights, read_huggingface
 from ftrain.checkpoint.llmc import read_llmc
 from ftrain.checkpoint.loading import stored_tensors
 from ftrain.checkpoint.manifest import Manifest, read_manifest
@@ -40,11 +40,14 @@ def open_weights(source: str, base: str | None = None, code: str | None = None) 
         return replace(read_llmc(path), source=source)
     if (path / PARAMS).exists() and not (path / "config.json").exists():
         return replace(read_meta(path), source=source)
-    if not path.is_file() and (file := model_file(source, peft.CONFIG, unless="config.json")):
-        if not (name := base or read_json(file).get("base_model_name_or_path")) or name == source:
-            raise UserError(f"{file} names no base model. Give that as model.weights, and the adapter as lora.weights.")
-        return with_adapter(open_weights(name), source)
-    return replace(read_huggingface(source), source=source)
+    if path.is_file() or not (file := model_file(source, peft.CONFIG)):
+        return replace(read_huggingface(source), source=source)
+    if not base and model_file(source, "config.json") and has_weights(source):
+        # That name means the two together, so the base alone has none.
+        return with_adapter(read_huggingface(source), source)
+    if not (name := base or read_json(file).get("base_model_name_or_path")) or name == source:
+        raise UserError(f"{file} names no base model. Give that as model.weights, and the adapter as lora.weights.")
+    return with_adapter(open_weights(name), source)
 
 
 def with_adapter(base: Pretrained, source: str) -> Pretrained:
@@ -68,7 +71,9 @@ def read_checkpoint(folder: UPath, base: str | None = None, code: str | None = N
     frozen = cache(lambda: frozen_tensors(folder, manifest, base))
     copy = _history(folder).tokenizer_at(run.get("tokenizer_copy") or "none")
     tokenizer = str(copy) if run["tokenizer"] and is_local(copy) and copy.is_dir() else run["tokenizer"]
-    whole = Pretrained(config, lambda: {**frozen(), **own}, tokenizer, run["hints"], chat=run.get("chat"))
+    whole = Pretrained(
+        config, lambda: {**frozen(), **own}, tokenizer, run["hints"], chat=run.get("chat"), template=run.get("template")
+    )
     if not (lora := lora_from(run.get("lora"))):
         return whole
     record = Base(**run["base"])

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from ftrain.checkpoint.accounting import Keys
 from ftrain.checkpoint.hf_names import Foreign, by_full_name
 from ftrain.checkpoint.pretrained import Adapter, Pretrained
 from ftrain.checkpoint.reading import Stored
@@ -28,13 +29,23 @@ CONFIG = "adapter_config.json"
 _WEIGHTS, _ROOT = ("adapter_model.safetensors", "adapter_model.bin"), "base_model.model."
 _CLASSES = "id2label.json"
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
-_HARMLESS: dict[str, tuple[object, ...]] = {
-    "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
-    **dict.fromkeys(("use_dora", "lora_bias", "rank_pattern", "alpha_pattern", "layer_replication"), ()),
-    **dict.fromkeys(("trainable_token_indices", "target_parameters", "alora_invocation_tokens", "use_qalora"), ()),
-}
+_ON_EMBEDDING = re.compile(r"(.+)\.lora_embedding_([AB])")
+_KEYS = Keys(
+    used=(
+        *("r", "lora_alpha", "lora_dropout", "use_rslora", "base_model_name_or_path", "target_modules"),
+        *("exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "ensure_weight_tying"),
+    ),
+    inert=(
+        *("task_type", "inference_mode", "auto_mapping", "*_version", "revision", "fan_in_fan_out", "megatron_core"),
+        *("qalora_group_size", "eva_config", "loftq_config", "corda_config", "runtime_config"),
+    ),
+    harmless={
+        "peft_type": ("LORA",),
+        "bias": ("none",),
+        "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+    },
+    refuses_unknown=True,
+)
 
 
 def our_targets(config: Transformer, names: Iterable[str]) -> tuple[str, ...]:
@@ -49,9 +60,12 @@ def our_targets(config: Transformer, names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(targets))
 
 
-def _config_under(source: str, found: Mapping[str, Callable[[], Tensor]], base: Transformer) -> Transformer:
-    """An adapter may untie the head, or bring one for classes."""
-    if any(name.startswith("lm_head.") for name in found):
+def _config_under(source: str, found: Mapping[str, Callable[[], Tensor]], base: Transformer, ties: bool) -> Transformer:
+    """An adapter may resize the vocabulary, untie the head, or bring one for classes."""
+    embedding = _embedding(base)
+    if f"{embedding}.weight" in found:
+        base = replace(base, vocab=len(found[f"{embedding}.weight"]()))
+    if not ties and any(name.startswith(("lm_head.", embedding)) for name in found):
         base = replace(base, tie=False)
     heads = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
     count = next((len(fetch()) for name, fetch in found.items() if name in heads), None)
@@ -63,18 +77,25 @@ def _config_under(source: str, found: Mapping[str, Callable[[], Tensor]], base: 
 
 def read_adapter(source: str, base: Transformer) -> tuple[Transformer, Adapter]:
     """With the model that it makes of `base`."""
-    found = _tensors(source)
-    modules = _modules(config := _config_under(source, found, base))
-    settings = read_json(model_file(source, CONFIG) or Path(source, CONFIG))
-    for name, harmless in _HARMLESS.items():
-        if settings.get(name) and settings[name] not in harmless:
-            raise UserError(f"The adapter {source} has {name} = {settings[name]}, which ftrain does not implement.")
+    settings, found = read_json(model_file(source, CONFIG) or Path(source, CONFIG)), _tensors(source)
+    _KEYS.unknown_in(settings, f"The adapter {source}")
+    ties = bool(settings.get("ensure_weight_tying")) and base.tie and not base.is_classifier
+    modules = _modules(config := _config_under(source, found, base, ties))
+    if ties:
+        found = {name: fetch for name, fetch in found.items() if not name.startswith("lm_head.")}
+    # An embedding's factors are a linear layer's, swapped and transposed.
+    for name, match in [(name, match) for name in found if (match := _ON_EMBEDDING.fullmatch(name))]:
+        found[f"{match[1]}.lora_{'B' if match[2] == 'A' else 'A'}.weight"] = partial(_transposed, found.pop(name))
+        modules[_embedding(config)] = by_full_name(config)[f"{_embedding(config)}.weight"]
     adapted = sorted({match[1] for name in found if (match := _FACTOR.fullmatch(name))})
+    _require_chosen(source, settings, adapted)
     foreign = by_full_name(config)
     expected = {f"{module}.lora_{side}.weight" for module in adapted if module in modules for side in "AB"}
     for name in sorted(expected ^ (found.keys() - foreign.keys())):
         raise UserError(f"The adapter {source} and its base model disagree about {name}. Use the base it was made on.")
     rank, alpha = settings.get("r", 8), settings.get("lora_alpha", 8)
+    if not (isinstance(rank, int) and isinstance(alpha, int | float)):
+        raise UserError(f"The adapter {source} needs numbers for r and lora_alpha. Mend its {CONFIG}.")
     alpha *= rank**0.5 if settings.get("use_rslora") else 1
     targets = [_target(modules[module]) for module in adapted]
     lora = Lora(rank, alpha, settings.get("lora_dropout") or 0.0, _shortened(targets, config.layers))
@@ -83,7 +104,7 @@ def read_adapter(source: str, base: Transformer) -> tuple[Transformer, Adapter]:
 
     def factor(name: str, path: str, parts: int, index: int) -> Tensor:
         tensor, shape = found[name](), params[path].shape
-        if tensor.numel() != parts * prod(shape):
+        if tensor.numel() != parts * prod(shape) or rank not in tensor.shape:
             raise UserError(f"The adapter's {name} has shape {list(tensor.shape)}. Use the base it was made on.")
         return tensor.chunk(parts)[index].reshape(shape)
 
@@ -152,7 +173,38 @@ def write_adapter(folder: Path, config: Transformer, weights: Pretrained, dtype:
 def _tensors(source: str) -> dict[str, Callable[[], Tensor]]:
     if (file := next(filter(None, (model_file(source, name) for name in _WEIGHTS)), None)) is None:
         raise UserError(f"{source} has no {_WEIGHTS[0]}. Give the folder of a PEFT adapter.")
-    return {name.removeprefix(_ROOT).replace(".base_layer", ""): fetch for name, fetch in open_tensors(file).items()}
+    # A module that was saved whole may come with its original too.
+    stored = sorted(open_tensors(file).items(), key=lambda each: ".modules_to_save" in each[0])
+    wrappers = re.compile(r"\.(base_layer|modules_to_save)\b")
+    return {wrappers.sub("", name.removeprefix(_ROOT)): each for name, each in stored if ".original_module" not in name}
+
+
+def _require_chosen(source: str, settings: Mapping[str, Any], adapted: Iterable[str]) -> None:
+    """PEFT would pass over the factors of a module that the config does not name."""
+
+    def is_named(module: str, key: str) -> bool:
+        names = settings.get(key) or []
+        if isinstance(names, str):
+            return names == "all-linear" or bool(re.fullmatch(names, module))
+        return isinstance(names, list) and any(f".{module}".endswith(f".{name}") for name in names)
+
+    layers = [layers] if isinstance(layers := settings.get("layers_to_transform"), int) else layers
+    for module in adapted:
+        is_in_layers = (
+            not layers
+            or any(f".{layer}." in module for layer in layers)
+            or module in (settings.get("target_modules") or ())
+        )
+        if not (is_in_layers and is_named(module, "target_modules")) or is_named(module, "exclude_modules"):
+            raise UserError(f"The adapter {source} has factors for {module}, which its {CONFIG} leaves out. Mend that.")
+
+
+def _transposed(fetch: Callable[[], Tensor]) -> Tensor:
+    return fetch().T
+
+
+def _embedding(config: Transformer) -> str:
+    return next(name for name, each in by_full_name(config).items() if "embed" in each.params).removesuffix(".weight")
 
 
 def _modules(config: Transformer) -> dict[str, Foreign]:

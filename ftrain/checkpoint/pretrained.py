@@ -1,14 +1,16 @@
 """Weights from anywhere, in one form."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
 from ftrain.checkpoint.reading import Stored
+from ftrain.core.box import Box
 from ftrain.models import FAMILIES, Config
 from ftrain.models.adapters import ROOT, Factors, Lora
 from ftrain.models.own import OwnModel
@@ -39,6 +41,9 @@ class Pretrained:
     adapter: Adapter | None = None
     chat: bool | None = None
     """Whether it was last trained on conversations, where that is known."""
+    template: str | None = None
+    """The chat template that a run had in place of its tokenizer's."""
+    notes: Sequence[str] = ()
 
     def merged(self) -> "Pretrained":
         """With the adapter folded into the weights, a tensor at a time as they are read."""
@@ -58,16 +63,31 @@ class Pretrained:
         return replace(self, tensors=tensors, source=adapter.source, adapter=None)
 
     def tensors_for(self, config: Config) -> Tensors | None:
-        """Those that suit `config`, which may have untied the head, or want one for other classes."""
+        """Those that suit `config`, which may have another vocabulary, an untied head, or one for other classes."""
         if (tensors := self.tensors()) is None:
             return None
         if config.classes != self.config.classes:
             tensors = {
                 path: each for path, each in tensors.items() if path not in ("head", "head.out", "head.out_bias")
             }
-        if config.is_classifier:
+        if config.vocab != self.config.vocab:
+            by_token = ("embed",) if config.is_classifier else ("embed", "head")
+            tensors = {path: _resized(x, config.vocab) if path in by_token else x for path, x in tensors.items()}
+        if config.is_classifier or "embed" not in tensors:
             return tensors
         return {"head": tensors["embed"], **tensors} if self.config.tie and not config.tie else tensors
+
+
+def _resized(rows: Stored, count: int) -> Stored:
+    """A new token starts as the mean of the others, which leaves their odds nearly as they were."""
+    bands = list(Box.whole(rows.shape).bands(1 << 22))
+    total = cache(lambda: torch.stack([rows.read(band, torch.empty(band.sizes)).sum(0) for band in bands]).sum(0))
+
+    def read_new(box: Box, out: Tensor) -> None:
+        out.copy_((total() / rows.shape[0])[box.slices[1]])
+
+    new = Box((rows.shape[0], 0), (max(0, count - rows.shape[0]), rows.shape[1]))
+    return Stored((count, rows.shape[1]), [*rows.parts, (new, read_new)])
 
 
 def family_of(config: Config) -> str:

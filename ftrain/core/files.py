@@ -49,10 +49,8 @@ def require_whole_url(url: str) -> None:
         raise UserError(f"{url} lacks its secret, which a run does not store. Give the whole URL on the command line.")
 
 
-def model_file(source: str, name: str, unless: str | None = None) -> Path | None:
-    """The file `name` in the folder or hub repository `source`; None if it has no such file, or has `unless`."""
-    if unless and model_file(source, unless):
-        return None
+def model_file(source: str, name: str) -> Path | None:
+    """The file `name` in the folder or hub repository `source`; None if it has no such file."""
     if Path(source).is_dir():
         return Path(source, name) if Path(source, name).is_file() else None
     if not _HUB_NAME.fullmatch(source):

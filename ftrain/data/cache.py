@@ -14,6 +14,9 @@ from upath import UPath
 
 from ftrain.core import locks
 
+# It rises whenever the same key would now give other content.
+_LAYOUT = 2
+
 
 def cached(key: object, make: Callable[[Path], object]) -> Path:
     """The folder for `key`, which `make` fills if there is none yet. Other processes wait for it."""
@@ -58,13 +61,13 @@ def is_cached(key: object) -> bool:
 
 def _folder(key: object) -> Path:
     root = Path(os.environ.get("FTRAIN_CACHE") or user_cache_path("ftrain"))
-    return root / "data" / xxhash.xxh3_128_hexdigest(repr(key).encode())
+    return root / "data" / xxhash.xxh3_128_hexdigest(repr((_LAYOUT, key)).encode())
 
 
 def version(path: Path) -> tuple[object, ...]:
     """Changes whenever the file does."""
     stat = path.stat()
-    return str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return os.path.realpath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def mapped(path: Path, dtype: np.dtype | str, offset: int = 0) -> np.ndarray:

@@ -1,7 +1,25 @@
 """How labels become the numbers of a model's classes."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
+
+_NO_LABEL = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
+_TRUTHS = {"false": 0, "true": 1}
+
+
+def real_labels(labels: Collection[str]) -> list[str]:
+    """Without those that stand for none, and with one spelling of each number."""
+    kept = [label for label in labels if not may_mean_none(label) or (label == "-1" and "0" not in labels)]
+    has_numbers = any(map(_is_integer, kept))
+    numbers = [_number(label) if has_numbers else None for label in kept]
+    spellings = Counter(numbers)
+    is_plain = [n is None or (spellings[n] == 1 and _is_integer(label)) for label, n in zip(kept, numbers, strict=True)]
+    return [*{label if plain else str(n): None for label, n, plain in zip(kept, numbers, is_plain, strict=True)}]
+
+
+def may_mean_none(label: str) -> bool:
+    return label == "-1" or label.casefold() in _NO_LABEL
 
 
 def class_order(labels: Iterable[str]) -> tuple[str, ...]:
@@ -22,12 +40,17 @@ def class_number(label: str, classes: Sequence[str]) -> int | None:
     """By name in any letter case; or, where no class is named by a number, by its number."""
     numbers, numeric = _numbers(tuple(classes))
     by_number = _is_integer(label) and not numeric and 0 <= int(label) < len(classes)
-    return int(label) if by_number else numbers.get(label.casefold())
+    return int(label) if by_number else numbers.get(label.casefold(), numbers.get(_number(label)))
 
 
 @lru_cache(maxsize=2)
-def _numbers(classes: tuple[str, ...]) -> tuple[dict[str, int], bool]:
-    return {name.casefold(): number for number, name in enumerate(classes)}, any(map(_is_integer, classes))
+def _numbers(classes: tuple[str, ...]) -> tuple[dict[object, int], bool]:
+    keys = ((key, number) for number, name in enumerate(classes) for key in (name.casefold(), _number(name)))
+    return {key: number for key, number in keys if key is not None}, any(map(_is_integer, classes))
+
+
+def _number(label: str) -> int | None:
+    return int(label) if _is_integer(label) else _TRUTHS.get(label.casefold())
 
 
 def _is_integer(label: str) -> bool:

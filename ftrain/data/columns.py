@@ -1,7 +1,7 @@
 """What a record is, told by the names of its columns."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +9,8 @@ from ftrain.core.errors import unknown
 
 ROLES = {
     "text": ("text", "content", "sentence", "document", "review", "tweet_text"),
+    "text_a": ("text_a", "text1", "sentence1", "premise", "question1", "question", "query", "text"),
+    "text_b": ("text_b", "text2", "sentence2", "hypothesis", "question2", "text_pair", "passage", "sentence"),
     "label": ("label", "class", "sentiment"),
     "instruction": ("instruction",),
     "input": ("input", "context"),
@@ -17,6 +19,9 @@ ROLES = {
     "completion": ("completion", "response", "answer", "output"),
     "system": ("system", "system_prompt"),
     "messages": ("messages", "conversations", "conversation"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "template_arguments": ("chat_template_kwargs",),
     "tokens": ("input_ids", "tokens"),
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
@@ -32,11 +37,13 @@ class Kind:
     takes: tuple[str, ...] = ()
 
 
+_OF_CHATS = ("system", "history", "tools", "template_arguments", "label")
 KINDS = (
     Kind("examples", ("tokens", "labels"), ("attention_mask",)),
-    Kind("examples", ("messages",), ("system",)),
-    Kind("examples", ("instruction", "output"), ("input", "system")),
-    Kind("examples", ("prompt", "completion"), ("input", "system")),
+    Kind("examples", ("messages",), _OF_CHATS),
+    Kind("examples", ("instruction", "output"), ("input", *_OF_CHATS)),
+    Kind("examples", ("prompt", "completion"), ("input", *_OF_CHATS)),
+    Kind("classes", ("text_a", "text_b", "label")),
     Kind("classes", ("text", "label")),
     Kind("stream", ("tokens",), ("attention_mask",)),
     Kind("stream", ("text",)),
@@ -52,6 +59,7 @@ class Columns:
     chosen: Mapping[str, str] = field(default_factory=dict)
     classify: bool | None = None
     """None leaves it to the columns."""
+    ignored: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for role in self.chosen.keys() - ROLES.keys():
@@ -67,11 +75,13 @@ class Columns:
         return next((found for found in self.partial_matches(names) if not lacking(found)), None)
 
     def partial_matches(self, names: Iterable[str]) -> list[Match]:
-        present = {_plain(name): name for name in reversed(list(names))}
+        present = {plain(name): name for name in reversed(list(names))}
+        for ignored in self.ignored:
+            present.pop(plain(ignored), None)
 
         def column(role: str) -> str | None:
             spellings = [self.chosen[role]] if role in self.chosen else ROLES[role]
-            return next((present[each] for each in map(_plain, spellings) if each in present), None)
+            return next((present[each] for each in map(plain, spellings) if each in present), None)
 
         matches = []
         for kind in self.kinds:
@@ -84,5 +94,5 @@ def lacking(match: Match) -> list[str]:
     return [role for role in match[0].needs if role not in match[1]]
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())

@@ -1,6 +1,7 @@
 """Examples, tokenized once into a cache: each has inputs and targets of its own, and sees no other."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,25 +11,29 @@ import xxhash
 
 from ftrain.core.model import IGNORED
 from ftrain.data.batching import in_groups
-from ftrain.data.cache import cached, mapped, version
-from ftrain.data.chat import TemplateRefusal, draft, encode_chats
+from ftrain.data.cache import cached, mapped
+from ftrain.data.chat import draft, encode_chats
 from ftrain.data.columns import Form
 from ftrain.data.fields import Item, items_of_form
+from ftrain.data.findings import Findings
 from ftrain.data.formats.reading import Reader
 from ftrain.data.order import scattered
 from ftrain.data.progress import Reading
+from ftrain.data.template import Chat, TemplateRefusal
 from ftrain.data.tokenizers import Tokenizer
 
 MAX_CLASSES = 10_000
 
-Pair = tuple[np.ndarray, np.ndarray]
-"""Inputs, and the target of each."""
+Example = tuple[np.ndarray, np.ndarray, int]
+"""Inputs, the target of each, and how many belong to a second text."""
 
 
 @dataclass(frozen=True)
 class Examples:
     tokens: np.ndarray
     targets: np.ndarray
+    types: np.ndarray
+    """1 for the tokens of a pair's second text. Empty if there are no pairs."""
     spans: np.ndarray
     """[example, 3]: its start and stop in the two arrays, and how many targets it has."""
     classes: dict[str, str] | None
@@ -36,8 +41,9 @@ class Examples:
     fingerprint: str
     largest: int
     skipped: int
-    """Records whose labels are all -100."""
+    """Records whose labels are all -100, or whose replies are marked as not to be learned."""
     conversational: bool
+    notes: list[str]
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -45,6 +51,10 @@ class Examples:
     @property
     def longest(self) -> int:
         return int((self.spans[:, 1] - self.spans[:, 0]).max(initial=0))
+
+    def without_classes(self, numbers: Sequence[int]) -> "Examples":
+        labels = np.maximum(self.targets[self.spans[:, 0]], self.targets[self.spans[:, 1] - 1])
+        return replace(self, spans=self.spans[~np.isin(labels, numbers)])
 
     def split(self, share: float) -> tuple["Examples", "Examples"]:
         """The rest, and `share` of them from all over, since a file may be sorted."""
@@ -58,8 +68,8 @@ def tokenize_examples(readers: Sequence[Reader], form: Form, tokenizer: Tokenize
     chat = tokenizer.template, tokenizer.bos, dict(tokenizer.named_tokens)
     key = (
         form,
-        dict(readers[0].columns.chosen),
-        [version(r.file.path) for r in readers],
+        readers[0].columns,
+        [each.file.version for each in readers],
         tokenizer.fingerprint,
         chat,
         class_at,
@@ -67,27 +77,34 @@ def tokenize_examples(readers: Sequence[Reader], form: Form, tokenizer: Tokenize
     folder = cached(key, lambda folder: _write(folder, Reading(readers), form, tokenizer, class_at))
     tokens, targets = (mapped(folder / name, "<i4") for name in ("tokens", "targets"))
     spans = mapped(folder / "spans", "<i8").reshape(-1, 3)
-    return Examples(tokens, targets, spans, **json.loads((folder / "about.json").read_text()))
+    return Examples(
+        tokens, targets, mapped(folder / "types", "i1"), spans, **json.loads((folder / "about.json").read_text())
+    )
 
 
 def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, class_at: int) -> None:
     classes, digests = _Classes(), [xxhash.xxh3_64() for _ in range(3)]
     about = {"largest": 0, "skipped": 0, "conversational": False}
+    findings = Findings(reading.readers[0].columns, tokenizer, are_examples=True)
+    (folder / "types").touch()
 
     def numbered() -> Iterator[tuple[Item, int]]:
         for reader, raw in reading:
-            for item in items_of_form(form, reader, raw):
-                about["conversational"] |= item.messages is not None
+            for item in items_of_form(form, reader, raw, findings):
+                about["conversational"] |= item.chat is not None
                 yield item, classes.number(item)
 
     written = 0
     with reading.shown():
-        for pairs in in_groups(lambda group: _encode(group, tokenizer, class_at), numbered(), _size):
-            kept = [pair for pair in pairs if len(pair[0])]
-            about["skipped"] += len(pairs) - len(kept)
-            tokens, targets = (np.concatenate([[], *(pair[i] for pair in kept)]).astype("<i4") for i in (0, 1))
-            stops = np.cumsum([len(inputs) for inputs, _ in kept], dtype="<i8")
-            counts = np.array([np.count_nonzero(wanted != IGNORED) for _, wanted in kept], "<i8")
+        for group in in_groups(lambda some: _encode(some, tokenizer, class_at), numbered(), _size):
+            kept = [each for each in group if len(each[0])]
+            about["skipped"] += len(group) - len(kept)
+            columns = [inputs for inputs, _, _ in kept], [wanted for _, wanted, _ in kept]
+            tokens, targets = (
+                np.concatenate([np.empty(0, "<i4"), *each], dtype="<i4", casting="unsafe") for each in columns
+            )
+            stops = np.cumsum([len(inputs) for inputs, *_ in kept], dtype="<i8")
+            counts = np.array([np.count_nonzero(wanted != IGNORED) for _, wanted, _ in kept], "<i8")
             spans = np.stack([written + stops - np.diff(stops, prepend=0), written + stops, counts], 1)
             for name, array, digest in zip(
                 ("tokens", "targets", "spans"), (tokens, targets, spans), digests, strict=True
@@ -95,11 +112,22 @@ def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, cla
                 with (folder / name).open("ab") as out:
                     out.write(content := array.tobytes())
                 digest.update(content)
+            if any(seconds := [second for *_, second in kept]):
+                types = np.arange(len(tokens)) >= np.repeat(stops - seconds, np.diff(stops, prepend=0))
+                with (folder / "types").open("r+b") as sparse:
+                    sparse.seek(written)
+                    sparse.write(types.tobytes())
             ids = tokens if form == "classes" else np.maximum(tokens, targets)
             written, about["largest"] = written + len(tokens), int(ids.max(initial=about["largest"]))
             reading.show()
+    if (folder / "types").stat().st_size:
+        os.truncate(folder / "types", written)
     fingerprint = xxhash.xxh3_64_hexdigest(repr([*(d.digest() for d in digests), *classes.numbers]).encode())
-    found = {"classes": classes.places if form == "classes" else None, "fingerprint": fingerprint}
+    found = {
+        "classes": classes.places if form == "classes" else None,
+        "fingerprint": fingerprint,
+        "notes": findings.notes(),
+    }
     (folder / "about.json").write_text(json.dumps(about | found))
 
 
@@ -122,38 +150,47 @@ class _Classes:
 
 def _size(numbered: tuple[Item, int]) -> int:
     item = numbered[0]
-    if item.messages:
+    if item.chat:
         # Offsets take several times the memory of ids.
-        return 4 * sum(len(message.content) + len(message.input or "") + 64 for message in item.messages)
-    return len(item.text or "") if item.tokens is None else len(item.tokens)
+        return 4 * sum(len(text) + 64 for text in item.texts) + len(str(item.chat.arguments))
+    return sum(map(len, item.texts)) if item.tokens is None else len(item.tokens)
 
 
-def _encode(group: list[tuple[Item, int]], tokenizer: Tokenizer, class_at: int) -> list[Pair]:
-    chats, drafts = [item.messages for item, _ in group if item.messages], []
+def _encode(group: list[tuple[Item, int]], tokenizer: Tokenizer, class_at: int) -> list[Example]:
+    chats, drafts = [], []
     for item, _ in group:
-        try:
-            drafts += [draft(item.messages, tokenizer)] if item.messages else []
-        except TemplateRefusal as refusal:
-            raise item.record.fault(f"{refusal}. Mend the chat, or use another tokenizer.") from None
+        if item.chat and _has_target(item.chat):
+            try:
+                drafts.append(draft(item.chat, tokenizer))
+            except TemplateRefusal as refusal:
+                raise item.record.fault(
+                    f"{refusal}. Mend the chat, or set data.template to one that suits it."
+                ) from None
+            chats.append(item.chat)
     encoded = iter(encode_chats(chats, drafts, tokenizer) if chats else ())
-    texts = iter(tokenizer.encode_whole([item.text for item, _ in group if item.text is not None]))
-    pairs = []
+    texts = iter(tokenizer.encode_whole([i.text for i, _ in group if i.text is not None and not i.second_text]))
+    pairs = iter(tokenizer.encode_pairs([(i.text, i.second_text) for i, _ in group if i.text and i.second_text]))
+    examples = []
     for item, number in group:
-        if item.messages:
-            ids, learned = next(encoded)
-            pairs.append(_shifted(ids, np.where(learned, ids, IGNORED)))
+        if item.chat:
+            own = next(encoded) if _has_target(item.chat) else [(np.zeros(1), np.zeros(1, bool))]
+            examples += [_shifted(ids, np.where(learned, ids, IGNORED)) for ids, learned in own]
         elif item.tokens is not None and item.labels is not None:
-            pairs.append(_shifted(item.tokens, item.labels))
+            examples.append(_shifted(item.tokens, item.labels))
         else:
-            targets = np.full(len(ids := next(texts)), IGNORED)
+            ids, second = next(pairs) if item.second_text else (next(texts), 0)
             if not len(ids):
                 raise item.record.fault("its text has no tokens. Remove the record.")
-            targets[class_at] = number
-            pairs.append((ids, targets))
-    return pairs
+            (targets := np.full(len(ids), IGNORED))[class_at] = number
+            examples.append((ids, targets, second))
+    return examples
 
 
-def _shifted(ids: np.ndarray, labels: np.ndarray) -> Pair:
+def _has_target(chat: Chat) -> bool:
+    return any(message.learned for message in chat.messages)
+
+
+def _shifted(ids: np.ndarray, labels: np.ndarray) -> Example:
     """What follows the last target teaches nothing, and is left out."""
     last = np.flatnonzero(labels != IGNORED).max(initial=0)
-    return ids[:last], labels[1 : last + 1]
+    return ids[:last], labels[1 : last + 1], 0

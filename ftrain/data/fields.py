@@ -1,76 +1,100 @@
 """From a file's records to checked values: a text, a conversation, tokens, or a text and its class."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
 
 from ftrain.core.model import IGNORED
-from ftrain.data.chat import REPLY, Message
 from ftrain.data.columns import Columns, Form, Match, lacking
+from ftrain.data.findings import Findings
 from ftrain.data.formats.reading import Reader, unknown_columns
 from ftrain.data.formats.record import Record
+from ftrain.data.messages import chat_of
+from ftrain.data.template import Chat
+from ftrain.data.values import Unusable, as_text, from_cell, is_empty
 
 _DECIMAL = re.compile(r"-?\d{1,9}([.,]\d{1,2}|\.\d+|(\.\d+)?[eE][-+]?0?\d)")
 _FORMS = {"stream": "a plain document", "examples": "an example with a reply", "classes": "a text with a label"}
-_SPEAKERS = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys((REPLY, "gpt", "chatgpt", "model", "bot"), REPLY),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "observation"), "tool"),
-}
 
 
 @dataclass(slots=True)
 class Item:
-    """One of `text`, `messages` and `tokens` is set."""
+    """One of `text`, `chat`, `tokens` and `lack` is set."""
 
     record: Record
     form: Form
     text: str | None = None
     label: str | None = None
-    messages: list[Message] | None = None
+    second_text: str | None = None
+    chat: Chat | None = None
     tokens: np.ndarray | None = None
     labels: np.ndarray | None = None
+    lack: str | None = None
+    """Why it cannot be used."""
+    unread: tuple[str, ...] = ()
+    """Its other columns."""
+
+    @property
+    def texts(self) -> list[str]:
+        return [each.text for each in self.chat.messages] if self.chat else [self.text or "", self.second_text or ""]
 
 
 def items(records: Iterable[Record], columns: Columns) -> Iterator[Item]:
     """An empty field is an absent one, and an empty record or text is passed over."""
-    match = lru_cache(maxsize=256)(columns.match)
+
+    @lru_cache(maxsize=256)
+    def read_as(filled: tuple[str, ...], names: tuple[str, ...]) -> tuple[Match | None, Match | None, tuple[str, ...]]:
+        found = columns.match(filled)
+        return found, columns.match(names), tuple(name for name in filled if found and name not in found[1].values())
+
     for record in records:
-        filled = tuple([name for name, value in record.fields.items() if not _is_empty(value)])
+        filled = tuple([name for name, value in record.fields.items() if not is_empty(value)])
         if not filled:
             continue
         names = tuple(record.fields)
         if type(record.fields.get("tokens")) is int:
             # A count of them, as many corpora have.
             filled, names = (tuple(name for name in each if name != "tokens") for each in (filled, names))
-        found, declared = match(filled), match(names)
+        found, declared, unread = read_as(filled, names)
         if found and declared and found[0].form == declared[0].form:
-            yield _item(record, found)
-        elif not declared or declared[0].form != "stream":
-            raise _incomplete(record, filled, columns, declared)
+            try:
+                yield _item(record, found, unread + record.unread)
+            except Unusable as lack:
+                yield Item(record, found[0].form, lack=str(lack))
+        elif not declared:
+            raise _incomplete(record, filled, columns)
+        elif declared[0].form != "stream":
+            blank = [declared[1][role] for role in declared[0].needs if declared[1][role] not in filled]
+            yield Item(record, declared[0].form, lack=f"no {' and no '.join(blank)}")
 
 
-def items_of_form(form: Form, reader: Reader, raw: IO[bytes]) -> Iterator[Item]:
+def items_of_form(form: Form, reader: Reader, raw: IO[bytes], findings: Findings) -> Iterator[Item]:
+    """Those that can be used."""
     for item in items(reader.records(raw), reader.columns):
-        if item.form != form:
+        if (form, item.form) == ("classes", "stream"):
+            item.lack = "no label"
+        elif item.form != form:
             raise item.record.fault(
                 f"the record is {_FORMS[item.form]}, but the source's first is {_FORMS[form]}. "
                 "Give all the same columns."
             )
-        yield item
+        findings.add(item.record, item.lack, item.unread, item.texts)
+        if not item.lack:
+            yield item
 
 
-def _incomplete(record: Record, filled: tuple[str, ...], columns: Columns, declared: Match | None) -> Exception:
-    partial = [each for each in columns.partial_matches(filled) if not declared or each[0] == declared[0]]
-    nearest = max(partial, key=lambda each: len(each[0].needs) - len(lacking(each)), default=None)
-    if nearest is None or (not declared and len(lacking(nearest)) == len(nearest[0].needs)):
+def _incomplete(record: Record, filled: tuple[str, ...], columns: Columns) -> Exception:
+    nearest = max(
+        columns.partial_matches(filled),
+        key=lambda m: (len(m[0].needs) - len(lacking(m)), -len(lacking(m))),
+        default=None,
+    )
+    if nearest is None or len(lacking(nearest)) == len(nearest[0].needs):
         return record.fault(unknown_columns(list(record.fields), columns))
     missing = " and no ".join(columns.chosen.get(role, role) for role in lacking(nearest))
     return record.fault(
@@ -78,62 +102,15 @@ def _incomplete(record: Record, filled: tuple[str, ...], columns: Columns, decla
     )
 
 
-def _item(record: Record, match: Match) -> Item:
+def _item(record: Record, match: Match, unread: tuple[str, ...]) -> Item:
     kind, values = match[0], {role: record.fields[name] for role, name in match[1].items()}
-    if "text" in values:
+    if texts := [as_text(record, role, values[role]) for role in ("text", "text_a", "text_b") if role in values]:
         label = _label(record, values["label"]) if "label" in values else None
-        return Item(record, kind.form, _text(record, "text", values["text"]), label)
+        return Item(record, kind.form, texts[0], label, texts[1] if texts[1:] else None, unread=unread)
     if "tokens" in values:
-        return _tokenized(record, kind.form, values)
-    messages = _turns(record, "system", values["system"], "system", False) if "system" in values else []
-    if "messages" in values:
-        own = _messages(record, values["messages"], True)
-        messages = own if own[0].role == "system" else messages + own
-    elif "instruction" in values:
-        asked = [_text(record, role, values[role]) for role in ("instruction", "input") if role in values]
-        messages += [Message("user", asked[0], False, *asked[1:])]
-        messages += [Message(REPLY, _text(record, "output", values["output"]), True)]
-    else:
-        messages += _turns(record, "prompt", values["prompt"], "user", False)
-        if "input" in values:
-            messages[-1] = messages[-1]._replace(input=_text(record, "input", values["input"]))
-        messages += _turns(record, "completion", values["completion"], REPLY, True)
-    if not any(message.learned for message in messages):
-        raise record.fault("the chat has no reply from the assistant, so nothing to learn. Add one, or remove it.")
-    return Item(record, kind.form, messages=messages)
-
-
-def _turns(record: Record, role: str, value: Any, speaker: str, learned: bool) -> list[Message]:
-    if isinstance(value, list):
-        return _messages(record, value, learned)
-    return [Message(speaker, _text(record, role, value), learned)]
-
-
-def _messages(record: Record, value: Any, learned: bool) -> list[Message]:
-    turns = _from_cell(value)
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise record.fault('the messages must be a list like [{"role": "user", "content": "..."}].')
-    messages = []
-    for number, turn in enumerate(turns, 1):
-        turn = {name.lower(): each for name, each in turn.items() if not _is_empty(each)}
-        speaker, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-        if not (role := _SPEAKERS.get(str(speaker).strip().lower())):
-            raise record.fault(f"message {number} has the role {speaker!r:.40}. Use system, user, assistant or tool.")
-        if turn.keys() & {"tool_calls", "function_call"}:
-            raise record.fault(
-                f"message {number} has tool calls, which ftrain does not render. Put them in its content."
-            )
-        if content is None and role == "system":
-            continue
-        if content is None:
-            raise record.fault(f"message {number} has no content. Fill it in, or remove it.")
-        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            content = "".join(_text(record, "content", part["text"]) for part in content)
-        is_learned = learned and role == REPLY and turn.get("weight") != 0
-        messages.append(Message(role, _text(record, f"message {number}", content), is_learned))
-    if not messages:
-        raise record.fault("the chat has no messages. Remove it.")
-    return messages
+        return replace(_tokenized(record, kind.form, values), unread=unread)
+    chat, unused = chat_of(record, values)
+    return Item(record, kind.form, chat=chat, unread=(*unread, *(match[1][role] for role in unused)))
 
 
 def _tokenized(record: Record, form: Form, values: dict[str, Any]) -> Item:
@@ -153,7 +130,7 @@ def _tokenized(record: Record, form: Form, values: dict[str, Any]) -> Item:
 
 def _integers(record: Record, role: str, value: Any) -> np.ndarray:
     try:
-        array = np.asarray(_from_cell(value))
+        array = np.asarray(from_cell(value))
     except ValueError:
         array = np.empty(0)
     if array.ndim != 1 or array.dtype.kind not in "iub":
@@ -163,33 +140,8 @@ def _integers(record: Record, role: str, value: Any) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def _from_cell(value: Any) -> Any:
-    """A table can hold a list only as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def _text(record: Record, role: str, value: Any) -> str:
-    if not isinstance(value, str | int | float):
-        raise record.fault(f"its {role} is a {type(value).__name__}, not text. Mend it, or set data.columns.")
-    text = str(value)
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError:
-        raise record.fault(f"its {role} holds half of a surrogate pair, which is no character. Mend it.") from None
-    return text
-
-
 def _label(record: Record, value: Any) -> str:
-    name = unicodedata.normalize("NFKC", _text(record, "label", value)).strip()
+    name = unicodedata.normalize("NFKC", as_text(record, "label", value)).strip()
     # A spreadsheet or a data frame may have made 1 into 1.0, 1,0 or 1e+00.
     number = float(name.replace(",", ".")) if _DECIMAL.fullmatch(name) else 0.5
     return str(int(number)) if number.is_integer() else name
-
-
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return len(value) == 0 if isinstance(value, list | np.ndarray) else value is None or value != value

@@ -2,11 +2,13 @@
 
 import codecs
 import io
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from functools import cached_property
+from pathlib import Path
 from typing import IO
 
 from xopen import xopen
@@ -18,6 +20,12 @@ from ftrain.data.cache import cached, version
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
 
+def suffix_of(name: str) -> str:
+    """In lower case, and without that of a compression."""
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in _COMPRESSED else suffix
+
+
 @dataclass(frozen=True)
 class DataFile:
     path: Path
@@ -26,11 +34,13 @@ class DataFile:
     def __str__(self) -> str:
         return self.name
 
+    @cached_property
+    def version(self) -> tuple[object, ...]:
+        return version(self.path)
+
     @property
     def suffix(self) -> str:
-        """In lower case, and without that of a compression."""
-        name = PurePath(self.name.lower())
-        return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
+        return suffix_of(self.name)
 
     def head(self, size: int) -> bytes:
         with self.path.open("rb") as raw, self._unpacked(raw) as content:
@@ -66,7 +76,7 @@ class DataFile:
             with self.path.open("rb") as raw, self._unpacked(raw) as content, (folder / "file").open("wb") as out:
                 shutil.copyfileobj(content, out)
 
-        return cached(("unpacked", version(self.path)), unpack) / "file"
+        return cached(("unpacked", self.version), unpack) / "file"
 
     @contextmanager
     def _unpacked(self, raw: IO[bytes]) -> Iterator[IO[bytes]]:

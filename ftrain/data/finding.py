@@ -1,33 +1,47 @@
 """From a source's name to its files: a file, folder, glob or URL, or a dataset on the Hugging Face hub."""
 
 import glob
+import os
+import re
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import fsspec
+import yaml
 
 from ftrain.core.errors import Unavailable, UserError
-from ftrain.core.files import is_hub_dataset, read_json, require_whole_url
+from ftrain.core.files import is_hub_dataset, read_json, read_text, require_whole_url
 from ftrain.core.redaction import redacted
 from ftrain.data.cache import cached
 from ftrain.data.file import DataFile
-from ftrain.data.hub import SPLITS, hub_files
+from ftrain.data.hub import hub_files
+from ftrain.data.splits import CARD, SPLITS, files_of_split
 
 _VERSION_KEYS = ("size", "etag", "last-modified", "lastmodified", "mtime", "updated", "digest", "blob_id")
 
 
-def find_files(source: str, split: str) -> list[DataFile]:
+class Found(NamedTuple):
+    files: list[DataFile]
+    left_out: list[str]
+    """A folder's files that belong to no split."""
+
+
+def find_files(source: str, split: str) -> Found:
     """In order of path, without hidden files. `split` is "train" or "valid", for a dataset that has both."""
     source = source.removeprefix("file://")
     if is_hub_dataset(source):
-        return hub_files(source, split)
+        return Found(hub_files(source, split), [])
     remote = "://" in source
-    names = _remote_names(source) if remote else _local_names(source)
+    names, folder = _remote_names(source) if remote else _local_names(source)
     if not names:
         raise UserError(f'No file matches {source}. Give a file, a folder, a glob, a URL, "builtin" or "random".')
-    fetch = _download if remote else Path
+    fetch, left_out = _download if remote else Path, list[str]()
     roots = [name.removesuffix("dataset_dict.json") for name in names if name.endswith("/dataset_dict.json")]
+    if folder and not roots and not any(name.endswith("/state.json") for name in names):
+        inside, card = [name.removeprefix(folder) for name in names], folder + CARD
+        chosen, left_out = files_of_split(source, inside, _configs(fetch(card)) if card in names else [], [], split)
+        names = [folder + name for name in chosen]
     for root in roots:
         splits = read_json(fetch(f"{root}dataset_dict.json")).get("splits", [])
         if not (wanted := next((each for each in SPLITS[split] if each in splits), None)):
@@ -39,21 +53,40 @@ def find_files(source: str, split: str) -> list[DataFile]:
             for name in sorted(listed.difference(names)):
                 raise UserError(f"{name} is missing, though {root}state.json lists it. Copy the dataset again.")
             names = [name for name in names if not name.startswith(root) or name in listed]
-    return [DataFile(fetch(name), redacted(name).partition("?")[0] if remote else name) for name in names]
+    for name in () if remote else (name for name in names if not os.path.isfile(name)):
+        raise UserError(f"{name} is a link to nothing, or no file. Mend the link, or remove it.")
+    files = [DataFile(fetch(name), redacted(name).partition("?")[0] if remote else name) for name in names]
+    return Found(files, left_out)
 
 
-def _local_names(source: str) -> list[str]:
-    matches = [source] if Path(source).exists() else glob.glob(source, recursive=True)
-    inside = [name for match in matches for name in glob.glob(f"{glob.escape(match)}/**", recursive=True)]
+def _configs(card: Path) -> list[dict[str, Any]]:
+    try:
+        opening = re.match(r"\s*---\s*\n(.*?)\n---", read_text(card), re.DOTALL)
+        return list((yaml.safe_load(opening[1] if opening else "") or {}).get("configs") or ())
+    except (yaml.YAMLError, AttributeError) as error:
+        raise UserError(
+            f"The YAML at the top of {card} cannot be read. Mend it, or give the files by a glob."
+        ) from error
+
+
+def _local_names(source: str) -> tuple[list[str], str | None]:
+    """With what the names begin with, if `source` is a folder."""
+    matches = [source] if os.path.lexists(source) else [m for m in glob.glob(source, recursive=True) if m[-1] != "~"]
+    folders = [match for match in matches if os.path.isdir(match)]
+    inside = [
+        name for each in folders for name in glob.glob(f"{glob.escape(each)}/**", recursive=True) if name[-1] != "~"
+    ]
     # Megatron's two files go by either name, or by the stem that they share.
     stems = [name[:-4] for name in matches if name.endswith((".bin", ".idx"))] if matches else [source]
-    pairs = [stem + end for stem in stems for end in (".bin", ".idx") if Path(f"{stem}.idx").exists()]
-    return [str(path) for path in sorted({path for path in map(Path, [*matches, *inside, *pairs]) if path.is_file()})]
+    pairs = [stem + end for stem in stems for end in (".bin", ".idx") if os.path.exists(f"{stem}.idx")]
+    names = {os.path.abspath(name) for name in (*matches, *inside, *pairs) if not os.path.isdir(name)}
+    folder = os.path.join(os.path.abspath(source), "") if folders == [source] else None
+    return sorted(names, key=lambda name: name.split("/")), folder
 
 
-def _remote_names(source: str) -> list[str]:
+def _remote_names(source: str) -> tuple[list[str], str | None]:
     if urlsplit(source).scheme in ("http", "https"):
-        return [source]
+        return [source], None
     store, path = _store(source)
     try:
         found = [name for match in store.glob(path) or [path] for name in store.find(match)]
@@ -61,7 +94,9 @@ def _remote_names(source: str) -> list[str]:
         raise _unreachable(source, error) from error
     stem = path.partition("*")[0]
     shown = (name for name in found if not any(p.startswith(".") for p in PurePosixPath(name[len(stem) :]).parts))
-    return [store.unstrip_protocol(name) for name in sorted(set(shown), key=PurePosixPath)]
+    names = [store.unstrip_protocol(name) for name in sorted(set(shown), key=PurePosixPath) if name[-1] != "~"]
+    folder = store.unstrip_protocol(path).rstrip("/") + "/"
+    return names, folder if all(name.startswith(folder) for name in names) else None
 
 
 def _download(url: str) -> Path:

@@ -65,11 +65,11 @@ class Mixture:
         return [share / sum(self.shares[number:]) for number, share in enumerate(self.shares)]
 
     def _filled(self, rows: Iterable[tuple[int, int]], size: int) -> Batch:
-        arrays = [np.full((size, self.seq_len), value, np.int64) for value in (0, IGNORED, PADDING)]
+        arrays = [np.full((size, self.seq_len), value, np.int64) for value in (0, IGNORED, PADDING, 0)]
         for index, (part, number) in enumerate(rows):
             self.parts[part].fill(Row(*(array[index] for array in arrays)), number)
         # A stream's row is one document, and attention is fastest when it is told of none.
-        used = 3 if any(isinstance(part, ExampleRows) for part in self.parts) else 2
+        used = max(3 + bool(len(part.examples.types)) if isinstance(part, ExampleRows) else 2 for part in self.parts)
         return {name: torch.from_numpy(array) for name, array in zip(Row._fields[:used], arrays, strict=False)}
 
 

@@ -24,6 +24,7 @@ class Row(NamedTuple):
     tokens: np.ndarray
     targets: np.ndarray
     documents: np.ndarray
+    types: np.ndarray
 
     def put(self, at: int, tokens: np.ndarray, targets: np.ndarray, document: int = 0) -> None:
         part = slice(at, at + len(targets))
@@ -112,25 +113,46 @@ class ExampleRows:
     def overlong(self) -> int:
         return int((self.examples.spans[:, 1] - self.examples.spans[:, 0] > self.seq_len).sum())
 
+    @cached_property
+    def unanswered(self) -> int:
+        """The examples that are left out, since no reply begins within a row."""
+        return len(self.examples) - len(self._answered)
+
     def fill(self, row: Row, number: int) -> None:
         (members, starts), at = self._rows, 0
         for document, member in enumerate(members[starts[number] : starts[number + 1]]):
             start, stop = self._pieces[member]
-            # Of an overlong text to classify, this keeps the start and the closing token.
-            places = np.append(np.arange(start, min(stop, start + self.seq_len) - 1), stop - 1)
+            places = np.arange(start, stop) if stop - start <= self.seq_len else self._shortened(start, stop)
             targets = self.examples.targets[places]
             if self.class_numbers is not None:
                 targets[targets != IGNORED] = self.class_numbers[targets.max()]
             row.put(at, self.examples.tokens[places], targets, document)
+            if len(self.examples.types):
+                row.types[at : at + len(places)] = self.examples.types[places]
             at += len(places)
+
+    def _shortened(self, start: int, stop: int) -> np.ndarray:
+        """For a class: each text keeps its start and its closing token, and the longer of two gives way first."""
+        middle = stop - int(self.examples.types[start:stop].sum())
+        first = min(middle - start, max(self.seq_len - (stop - middle), -(-self.seq_len // 2)))
+        texts = (start, middle, first), (middle, stop, self.seq_len - first)
+        return np.concatenate([np.append(np.arange(a, a + kept - 1), b - 1) for a, b, kept in texts if kept])
+
+    @cached_property
+    def _answered(self) -> np.ndarray:
+        spans, targets = self.examples.spans, self.examples.targets
+        overlong = np.flatnonzero((spans[:, 1] - spans[:, 0] > self.seq_len) & (self.class_numbers is None))
+        lost = [n for n in overlong if (targets[spans[n, 0] : spans[n, 0] + self.seq_len] == IGNORED).all()]
+        return np.delete(spans, lost, 0) if lost else spans
 
     @cached_property
     def _pieces(self) -> np.ndarray:
-        """[start, stop]. An overlong example keeps its end, or if every token of it is learned, is cut in parts."""
-        start, stop, targets = self.examples.spans.T
+        """[start, stop]. An overlong example keeps its start, or if every token of it is learned, is cut in parts."""
+        start, stop, targets = self._answered.T
         if self.class_numbers is not None:
-            return self.examples.spans[:, :2]
-        parts = np.where(targets == stop - start, -((start - stop) // self.seq_len), 1)
+            return self._answered[:, :2]
+        stop = np.where(targets == stop - start, stop, np.minimum(stop, start + self.seq_len))
+        parts = -((start - stop) // self.seq_len)
         behind = np.repeat(parts.cumsum(), parts) - 1 - np.arange(parts.sum())
         stops = np.repeat(stop, parts) - behind * self.seq_len
         return np.stack([np.maximum(np.repeat(start, parts), stops - self.seq_len), stops], 1)

@@ -12,8 +12,8 @@ from ftrain.core.errors import UserError
 from ftrain.data.columns import Columns, Form
 from ftrain.data.examples import Examples, tokenize_examples
 from ftrain.data.fields import Item, items
-from ftrain.data.finding import find_files
-from ftrain.data.formats.reading import Reader, reader_for
+from ftrain.data.finding import Found, find_files
+from ftrain.data.formats.reading import Reader, readers_for
 from ftrain.data.formats.token_files import read_tokens
 from ftrain.data.stream import Stream
 from ftrain.data.text import tokenize_builtin, tokenize_documents
@@ -42,12 +42,13 @@ class Source:
             return self._first.tokens is None
         return self.name == BUILTIN or any(reader.format == "text" for reader in self._readers)
 
-    def open(self, tokenizer: Tokenizer, class_at: int = -1) -> Stream | Examples | None:
+    def open(self, tokenizer: Tokenizer, class_at: int = -1, has_bos: bool = True) -> Stream | Examples | None:
         """None for random ids."""
         if self.name in (BUILTIN, RANDOM):
-            return Stream([tokenize_builtin(tokenizer)]) if self.name == BUILTIN else None
+            return Stream(tokenize_builtin(tokenizer)[:1]) if self.name == BUILTIN else None
         if self.form == "stream":
-            return Stream(list(self._parts(tokenizer)))
+            parts = list(self._parts(tokenizer, tokenizer.opening if has_bos else ()))
+            return Stream([tokens for tokens, _ in parts], [note for _, notes in parts for note in notes])
         for reader in self._readers:
             if not reader.has_records and reader.file.head(1 << 10).strip():
                 raise UserError(
@@ -57,9 +58,12 @@ class Source:
         return tokenize_examples([each for each in self._readers if each.has_records], self.form, tokenizer, class_at)
 
     @cached_property
+    def found(self) -> Found:
+        return Found([], []) if self.name in (BUILTIN, RANDOM) else find_files(self.name, self.split)
+
+    @cached_property
     def _readers(self) -> Sequence[Reader]:
-        files = [] if self.name in (BUILTIN, RANDOM) else find_files(self.name, self.split)
-        return [reader_for(file, self.columns) for file in files]
+        return readers_for(self.found.files, self.columns) if self.found.files else []
 
     @cached_property
     def _first(self) -> Item | None:
@@ -69,13 +73,17 @@ class Source:
                     return first
         return None
 
-    def _parts(self, tokenizer: Tokenizer) -> Iterator[np.ndarray | TokenFile]:
+    def _parts(
+        self, tokenizer: Tokenizer, opening: Sequence[int]
+    ) -> Iterator[tuple[np.ndarray | TokenFile, list[str]]]:
         indexes = {r.file.name.rpartition(".")[0]: r.file for r in self._readers if r.file.suffix == ".idx"}
         rest = [reader for reader in self._readers if reader.file.suffix != ".idx"]
         for stem in indexes.keys() - {reader.file.name.rpartition(".")[0] for reader in rest}:
             raise UserError(f"{indexes[stem]} is an index, and its {stem}.bin is missing. Put the two side by side.")
         for are_tokens, run in groupby(rest, key=lambda reader: reader.format == "tokens"):
             if are_tokens:
-                yield from (read_tokens(each.file, indexes.get(each.file.name.rpartition(".")[0])) for each in run)
+                yield from (
+                    (read_tokens(each.file, indexes.get(each.file.name.rpartition(".")[0])), []) for each in run
+                )
             else:
-                yield tokenize_documents(list(run), tokenizer)
+                yield tokenize_documents(list(run), tokenizer, opening)

@@ -14,7 +14,8 @@ _SAMPLE, _SAMPLES = 1 << 16, 1 << 10
 
 
 class Stream:
-    def __init__(self, parts: Sequence[np.ndarray | TokenFile]) -> None:
+    def __init__(self, parts: Sequence[np.ndarray | TokenFile], notes: Sequence[str] = ()) -> None:
+        self.notes = notes
         self._parts = [part for part in parts if len(part)]
         self._starts = [0, *accumulate(map(len, self._parts))]
 
@@ -27,7 +28,7 @@ class Stream:
         return Stream(self._between(0, cut)), Stream(self._between(cut, len(self)))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return np.concatenate([np.empty(0, np.int64), *self._between(start, stop)])
+        return np.concatenate([np.empty(0, np.int64), *self._between(start, stop)], dtype=np.int64, casting="unsafe")
 
     @property
     def largest(self) -> int:

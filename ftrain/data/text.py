@@ -3,7 +3,8 @@
 import io
 import json
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -11,16 +12,20 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ftrain.data.batching import in_groups
-from ftrain.data.cache import cached, mapped, version
+from ftrain.data.cache import cached, mapped
 from ftrain.data.columns import Columns
 from ftrain.data.fields import Item, items_of_form
 from ftrain.data.file import DataFile
+from ftrain.data.findings import Findings
 from ftrain.data.formats.reading import Reader, not_text
 from ftrain.data.progress import Reading
 from ftrain.data.tokenizers import Tokenizer
 from ftrain.data.tokenizers.base import LAST_GAP
 
 _BLOCK = 1 << 16
+
+Tokenized = tuple[np.ndarray, list[str]]
+"""The tokens, and notes on them."""
 
 
 class _Block(NamedTuple):
@@ -31,49 +36,59 @@ class _Block(NamedTuple):
     """Whether the end token goes before it."""
 
 
-def tokenize_documents(readers: Sequence[Reader], tokenizer: Tokenizer) -> np.ndarray:
-    """In order, with the end token between one text and the next. Ready-made tokens get nothing added."""
+def tokenize_documents(readers: Sequence[Reader], tokenizer: Tokenizer, opening: Sequence[int]) -> Tokenized:
+    """In order, with `opening` before each text, and the end token between. Ready-made tokens get nothing added."""
+    findings = Findings(readers[0].columns, tokenizer, are_examples=False)
 
     def blocks(reading: Reading) -> Iterator[_Block]:
         started = False
         for reader, raw in reading:
-            for document in _documents(reader, raw):
+            for document in _documents(reader, raw, findings):
                 for block in document:
                     is_new_text = not block.lead and isinstance(block.content, str)
                     yield _Block(block.content, "", True) if started and is_new_text else block
                     started = True
 
     reading = Reading(readers)
-    return _cached(
-        [dict(readers[0].columns.chosen), *(each.format for each in readers)], reading, tokenizer, blocks(reading)
-    )
+    settings = [readers[0].columns, *(each.format for each in readers)]
+    return _cached(settings, reading, tokenizer, opening, blocks(reading), findings.notes)
 
 
-def tokenize_builtin(tokenizer: Tokenizer) -> np.ndarray:
+def tokenize_builtin(tokenizer: Tokenizer) -> Tokenized:
     """The running Python's language reference, then the modules at the top of its standard library."""
     from pydoc_data.topics import topics
 
     modules = sorted(path for path in Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py") if path.stem.isidentifier())
     reading = Reading([Reader(DataFile(path, str(path)), "text", Columns()) for path in modules])
-    code = (block for each in reading for document in _documents(*each) for block in document)
-    return _cached("builtin", reading, tokenizer, chain((_Block(topics[name]) for name in sorted(topics)), code))
+    findings = Findings(Columns(), tokenizer, are_examples=False)
+    code = (block for each in reading for document in _documents(*each, findings) for block in document)
+    return _cached("builtin", reading, tokenizer, (), chain((_Block(topics[n]) for n in sorted(topics)), code), list)
 
 
-def _cached(settings: object, reading: Reading, tokenizer: Tokenizer, blocks: Iterable[_Block]) -> np.ndarray:
+def _cached(
+    settings: object,
+    reading: Reading,
+    tokenizer: Tokenizer,
+    opening: Sequence[int],
+    blocks: Iterable[_Block],
+    notes: Callable[[], list[str]],
+) -> Tokenized:
     def write(folder: Path) -> None:
         dtype, tokens = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4"), folder / "tokens"
         tokens.touch()
         with reading.shown():
-            for ids in in_groups(lambda group: _encode(group, tokenizer), blocks, lambda block: len(block.content)):
+            for ids in in_groups(partial(_encode, tokenizer, opening), blocks, lambda block: len(block.content)):
                 if ids.max(initial=0) > np.iinfo(dtype).max:
                     dtype = _widen(tokens)
                 with tokens.open("ab") as out:
                     out.write(ids.astype(dtype).data)
                 reading.show()
-        (folder / "about.json").write_text(json.dumps({"dtype": dtype.str}))
+        (folder / "about.json").write_text(json.dumps({"dtype": dtype.str, "notes": notes()}))
 
-    folder = cached(("stream", settings, [version(r.file.path) for r in reading.readers], tokenizer.fingerprint), write)
-    return mapped(folder / "tokens", json.loads((folder / "about.json").read_text())["dtype"])
+    versions = [each.file.version for each in reading.readers]
+    folder = cached(("stream", settings, versions, tokenizer.fingerprint, list(opening)), write)
+    about = json.loads((folder / "about.json").read_text())
+    return mapped(folder / "tokens", about["dtype"]), about["notes"]
 
 
 def _widen(tokens: Path) -> np.dtype:
@@ -86,12 +101,16 @@ def _widen(tokens: Path) -> np.dtype:
     return np.dtype("<u4")
 
 
-def _documents(reader: Reader, raw: IO[bytes]) -> Iterator[Iterable[_Block]]:
+def _documents(reader: Reader, raw: IO[bytes], findings: Findings) -> Iterator[Iterable[_Block]]:
     def whole_file() -> Iterator[_Block]:
         with reader.file.text(raw) as text:
-            yield from _blocks(text, reader.file)
+            for block in _blocks(text, reader.file):
+                findings.add_texts(reader.file, [str(block.content)])
+                yield block
 
-    return map(_blocks_of, items_of_form("stream", reader, raw)) if reader.has_records else iter([whole_file()])
+    if not reader.has_records:
+        return iter([whole_file()])
+    return map(_blocks_of, items_of_form("stream", reader, raw, findings))
 
 
 def _blocks_of(item: Item) -> Iterable[_Block]:
@@ -113,7 +132,7 @@ def _blocks(text: IO[str], file: DataFile | None) -> Iterator[_Block]:
         yield _Block(rest, lead)
 
 
-def _encode(blocks: list[_Block], tokenizer: Tokenizer) -> np.ndarray:
+def _encode(tokenizer: Tokenizer, opening: Sequence[int], blocks: list[_Block]) -> np.ndarray:
     """As if a document's blocks were one text. Some tokenizers mark a text's start, so each later block is
     given the character before it, whose own tokens are then dropped."""
     texts = iter(tokenizer.encode([b.lead + b.content for b in blocks if isinstance(b.content, str)]))
@@ -125,5 +144,7 @@ def _encode(blocks: list[_Block], tokenizer: Tokenizer) -> np.ndarray:
         if lead:
             own = len(leads[lead])
             ids = ids[own:] if np.array_equal(ids[:own], leads[lead]) else tokenizer.encode([str(content)])[0]
+        elif opening and isinstance(content, str) and ids[: len(opening)].tolist() != list(opening):
+            ids = np.concatenate([np.array(opening, np.uint32), ids])
         parts += [end, ids] if parted else [ids]
     return np.concatenate(parts)

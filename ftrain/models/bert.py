@@ -52,7 +52,9 @@ class Bert(Classic):
 
 
 def embed(c: Bert, p: Tree, x: None, batch: Tree, key: Tensor | None) -> Tensor:
-    summed = words_and_places(c, p, batch, c.first_position) + p["types"][0]
+    is_paired = "types" in batch and c.token_types > 1
+    types = nn.embedding(batch["types"], p["types"]) if is_paired else p["types"][0]
+    summed = words_and_places(c, p, batch, c.first_position) + types
     return dropout(norm(c, p["embed_norm"], summed), c.dropout, key)
 
 

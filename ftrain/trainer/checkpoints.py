@@ -74,6 +74,7 @@ class Checkpoints:
             "tokenizer": job.tokenizer_name,
             "tokenizer_copy": self._tokenizer_copy,
             "chat": job.data.is_chat,
+            "template": architecture.origin.template,
             "hints": job.hints,
             "first_batch": job.pace.first_batch,
             "weights": self.weights,

@@ -4,16 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ftrain.checkpoint.storage import locate
 from ftrain.core.errors import UserError
 from ftrain.core.files import is_hub_dataset
 from ftrain.core.keys import seed_of
-from ftrain.data.classes import class_number, class_order, stray_label
+from ftrain.core.model import IGNORED
+from ftrain.data.classes import class_number, class_order, may_mean_none, real_labels, stray_label
 from ftrain.data.columns import Columns
 from ftrain.data.examples import Examples
+from ftrain.data.findings import require_few
 from ftrain.data.mixture import Mixture
 from ftrain.data.rows import ExampleRows, RandomRows, Rows, StreamRows
 from ftrain.data.sources import RANDOM, Source
 from ftrain.data.stream import Stream
+from ftrain.trainer.moving import stored_spec
 from ftrain.trainer.origin import Origin
 from ftrain.trainer.spec import WeightedSource
 
@@ -35,13 +39,14 @@ class Datasets:
             return own if self._classifies else None
         examples = [each for _, each in self._opened("train") if isinstance(each, Examples)]
         found = {name: place for each in examples for name, place in (each.classes or {}).items()}
-        if own and all(class_number(name, own) is not None for name in found):
+        labels = real_labels(found)
+        if own and all(class_number(name, own) is not None for name in labels):
             return own
-        if stray := stray_label(found):
+        if stray := stray_label(labels):
             raise UserError(
                 f"{found[stray]}: the label {stray!r:.60} is no integer, as others are. Mend it, or set model.classes."
             )
-        if len(classes := class_order(found)) < 2:
+        if len(classes := class_order(labels)) < 2:
             raise UserError(f"data.train has the classes {list(classes)}, and needs two or more. Check its labels.")
         return classes
 
@@ -52,6 +57,7 @@ class Datasets:
             raise UserError(
                 "data.pack = false gives each example a row, and data.train is a stream of text. Remove it."
             )
+        self._require_labels(opened)
         if isinstance(data.valid, float):
             opened = [(source, each if each is None else each.split(data.valid)[0]) for source, each in opened]
         weights = [each.weight for each in data.train if isinstance(each, WeightedSource)]
@@ -67,7 +73,7 @@ class Datasets:
                 (source, each if each is None else each.split(data.valid)[1]) for source, each in self._opened("train")
             ]
         else:
-            opened = self._opened("valid")
+            self._require_labels(opened := self._opened("valid"))
         return Mixture([self._rows("valid", *each) for each in opened], data.seq_len) if opened else None
 
     @property
@@ -76,6 +82,29 @@ class Datasets:
         if any("://" in source.name or is_hub_dataset(source.name) for source in self._sources["train"]):
             raise UserError("data.train would have to be fetched.")
         return {source.form for source in self._sources["train"]}
+
+    @cached_property
+    def has_bos(self) -> bool:
+        """Whether a stream's documents get it. A run keeps what it began with, and the first release gave none."""
+        spec = self.origin.spec
+        if spec.data.bos is not None or not self.origin.tokenizer.opening:
+            return bool(spec.data.bos)
+        stored = stored_spec(locate(spec.out)) if spec.checkpoint.resume != "never" else None
+        return stored["data"].get("bos", False) if stored else True
+
+    @property
+    def largest(self) -> int:
+        """Of the ids that are trained on."""
+        return max((each.largest for _, each in self._opened("train") if each is not None), default=0)
+
+    def require_apart(self) -> None:
+        trained = {file.version[0] for source in self._sources["train"] for file in source.found.files}
+        for file in (file for source in self._sources["valid"] for file in source.found.files):
+            if file.version[0] in trained:
+                raise UserError(
+                    f"{file} is in both data.train and data.valid. Name them apart, or give data.valid a share, "
+                    "such as 0.01."
+                )
 
     @property
     def is_endless(self) -> bool:
@@ -92,22 +121,35 @@ class Datasets:
         return chats if self.is_text else None
 
     def notes(self) -> Iterator[str]:
-        """What a person should know of the examples before training on them."""
+        """What a person should know before training."""
         seq_len = self.origin.spec.data.seq_len
+        yield from self.origin.pretrained.notes if self.origin.pretrained else ()
         for key, mixture in (("train", self.train), ("valid", self.valid)):
+            for source, content in self._opened(key):
+                if others := source.found.left_out:
+                    yield f"data.{key}: {len(others):,} files of {source.name} are in no split, such as {others[0]}."
+                own = (
+                    [*content.notes, *(self._labelled(content)[1] if isinstance(content, Examples) else ())]
+                    if content
+                    else []
+                )
+                yield from (f"data.{key}: {note}" for note in own)
             parts = [part for part in (mixture.parts if mixture else ()) if isinstance(part, ExampleRows)]
             if not parts:
                 continue
             count, rows, tokens = (
-                sum(each) for each in zip(*((len(p.examples), p.count, p.tokens) for p in parts), strict=True)
+                sum(each)
+                for each in zip(*((len(p.examples) - p.unanswered, p.count, p.tokens) for p in parts), strict=True)
             )
             yield f"data.{key}: {count:,} examples in {rows:,} rows, which are {tokens / (rows * seq_len):.0%} full."
             if overlong := sum(part.overlong for part in parts):
                 longest = max(part.examples.longest for part in parts)
                 yield (
-                    f"data.{key}: {overlong:,} overlong examples are cut to {seq_len:,} tokens. "
+                    f"data.{key}: {overlong:,} overlong examples are cut to their first {seq_len:,} tokens. "
                     f"data.seq_len = {longest} would hold all."
                 )
+            if unanswered := sum(part.unanswered for part in parts):
+                yield f"data.{key}: {unanswered:,} of those are left out, since their prompt alone fills a row."
             if skipped := sum(part.examples.skipped for part in parts):
                 yield f"data.{key}: {skipped:,} records have no target, and are left out."
         if self.classes:
@@ -119,7 +161,7 @@ class Datasets:
         classify = data.classify if data.classify is not None else self.origin.config.is_classifier or None
         if classify is False and (self.origin.config.is_encoder or self.origin.spec.model.classes):
             raise UserError("data.classify is false, but the model is a classifier. Remove one or the other.")
-        columns = Columns(data.columns, classify)
+        columns = Columns(data.columns, classify, data.ignore)
 
         def sources(split: str) -> list[Source]:
             given = getattr(data, split)
@@ -136,7 +178,8 @@ class Datasets:
     def _opened(self, split: str) -> Opened:
         if split not in (known := self._contents):
             class_at = 0 if self.origin.config.is_encoder else -1
-            known[split] = [(source, source.open(self.origin.tokenizer, class_at)) for source in self._sources[split]]
+            tokenizer = self.origin.tokenizer
+            known[split] = [(each, each.open(tokenizer, class_at, self.has_bos)) for each in self._sources[split]]
         return known[split]
 
     def _rows(self, key: str, source: Source, content: Stream | Examples | None) -> Rows:
@@ -157,8 +200,11 @@ class Datasets:
                 f"Give it more text{'' if validating else ', or lower data.seq_len'}"
             )
         else:
-            rows = ExampleRows(content, data.seq_len, data.pack, not data.shuffle, self._class_numbers(content))
+            numbers = self._class_numbers(content)
+            rows = ExampleRows(self._labelled(content)[0], data.seq_len, data.pack, not data.shuffle, numbers)
             lack = "no example with a target. Give it more, or labels other than -100"
+            if rows.unanswered:
+                lack = f"no example whose reply begins within {data.seq_len:,} tokens. Raise data.seq_len"
         if not rows.count:
             raise UserError(f"{name} has {lack}.")
         if content.largest >= vocab:
@@ -173,11 +219,25 @@ class Datasets:
             return None
         numbers = []
         for name, place in examples.classes.items():
-            if (number := class_number(name, self.classes)) is None:
+            if (number := class_number(name, self.classes)) is None and not may_mean_none(name):
                 known = ", ".join(self.classes[:20])
                 raise UserError(
                     f"{place}: the label {name!r:.60} is not among the classes ({known}). "
                     "Mend it, or set model.classes."
                 )
-            numbers.append(number)
+            numbers.append(IGNORED if number is None else number)
         return numbers
+
+    def _require_labels(self, opened: Opened) -> None:
+        for examples in (each for _, each in opened if isinstance(each, Examples)):
+            kept, notes = self._labelled(examples)
+            mend = "If that is a class, list it in model.classes; else label them"
+            require_few(len(examples) - len(kept), len(examples), " ".join(notes), mend)
+
+    def _labelled(self, examples: Examples) -> tuple[Examples, list[str]]:
+        """Without those whose label stands for none, and with a note on them."""
+        numbers, places = self._class_numbers(examples) or [], list((examples.classes or {}).items())
+        if not (blank := [index for index, number in enumerate(numbers) if number == IGNORED]):
+            return examples, []
+        kept, shown = examples.without_classes(blank), "; ".join("{!r} in {}".format(*places[n]) for n in blank)
+        return kept, [f"{len(examples) - len(kept):,} records have no label, and are left out (first {shown})."]

@@ -35,7 +35,7 @@ def continue_text(
         )
     if (tensors := weights.tensors()) is None:
         raise UserError(f"{run} has a config and no weights. Give a run's folder.")
-    loaded = load_tokenizer(name or BYTES)
+    loaded = load_tokenizer(name or BYTES, weights.template)
     as_chat = next(each for each in (chat, weights.chat, loaded.template is not None) if each is not None)
     prompting = Prompting(loaded, as_chat, config.vocab, weights.hints)
     ids, model, dtype = prompting.encode(prompt), config.build(), PRECISIONS[backend.precision].compute

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from ftrain.backends import Backend, find_backend
+from ftrain.checkpoint.huggingface import stated_ends
 from ftrain.checkpoint.pretrained import describe
 from ftrain.compiler.mesh import Mesh
 from ftrain.compiler.plan import Plan
@@ -27,7 +28,7 @@ from ftrain.trainer.optimizer import make_optimizer, own_settings
 from ftrain.trainer.origin import Origin
 from ftrain.trainer.outline import batch_rows, stated_mesh, with_mesh
 from ftrain.trainer.pace import Pace
-from ftrain.trainer.prompting import Prompting, stated_ends
+from ftrain.trainer.prompting import Prompting
 from ftrain.trainer.spec import MeshSpec, Spec
 
 Result = TypeVar("Result")
@@ -180,10 +181,15 @@ def make_job(spec: Spec, training: bool = True) -> Job:
         "train": spec.train.model_copy(update={} if spec.train.batch_tokens else {"batch": batch}),
         "optimizer": spec.optimizer.model_copy(update=settings),
     }
+    if data.has_bos:
+        resolved["data"] = spec.data.model_copy(update={"bos": True})
     if spec.lora and (lora := architecture.lora):
         resolved["lora"] = spec.lora.model_copy(update=asdict(lora) | {"targets": list(lora.targets)})
     job = Job(spec.model_copy(update=resolved), architecture, data, plan, Pace(batch, batch))
     _ = (job.data.train, job.optimizer, job.hooks) if training else None, job.data.valid
+    if training:
+        data.require_apart()
+        _require_new_tokens_to_train(job)
     for prompt in spec.eval.prompts:
         if len(job.prompting.encode(prompt)) > getattr(origin.config, "context", math.inf):
             raise UserError(
@@ -200,6 +206,17 @@ def _require_tokenizer(origin: Origin, data: Datasets) -> None:
             f"The weights at {pretrained.source} bring no tokenizer.json or tokenizer.model, and the data is text. "
             'Set data.tokenizer to theirs; or to "bytes", if you mean that.'
         )
+
+
+def _require_new_tokens_to_train(job: Job) -> None:
+    pretrained, config = job.architecture.origin.pretrained, job.architecture.config
+    if pretrained and config.vocab > pretrained.config.vocab and job.data.largest >= pretrained.config.vocab:
+        by_token = [path for path in ("embed", "head") if path in job.plan.tensors]
+        if not all(job.plan.tensors[path].trainable for path in by_token):
+            raise UserError(
+                "The data has tokens that are new to the model, and their rows are frozen, so they could not be "
+                f"learned. Add {by_token} to train.trainable."
+            )
 
 
 def _mesh(spec: Spec, backend: Backend) -> Mesh:

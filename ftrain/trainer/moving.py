@@ -2,14 +2,18 @@
 
 import json
 import os
+import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ftrain.core.redaction import redacted
 from ftrain.core.run_files import METRICS, SPEC, home_of
 from ftrain.trainer.spec import Spec
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 Table = dict[str, Any]
 
@@ -58,3 +62,11 @@ def _rebased(value: Any, old: object, new: object) -> Any:
         return [_rebased(each, old, new) for each in value]
     is_inside = isinstance(value, str) and value.startswith(f"{old}/")
     return f"{new}{value.removeprefix(str(old))}" if is_inside else value
+
+
+def stored_spec(out: "UPath") -> Table | None:
+    """That of the run in `out`, if one has saved there."""
+    with suppress(OSError, ValueError):
+        if (out / "checkpoints").is_dir() and is_resolved(table := tomllib.loads((out / SPEC).read_text("utf-8-sig"))):
+            return table
+    return None

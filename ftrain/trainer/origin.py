@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ftrain import models
@@ -13,8 +14,10 @@ from ftrain.checkpoint.storage import locate
 from ftrain.checkpoint.trust import trust
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.core.files import read_text
 from ftrain.core.redaction import redacted
 from ftrain.core.user_code import names_code
+from ftrain.data.template import with_defaults
 from ftrain.data.tokenizers import BYTES, Tokenizer, load_tokenizer
 from ftrain.models import Config, Transformer
 from ftrain.models.own import OwnModel
@@ -29,7 +32,6 @@ _FIXED_BY_WEIGHTS = (
     "kv_heads",
     "head_dim",
     "ffn",
-    "vocab",
     "context",
     "qkv_bias",
     "qk_norm",
@@ -83,7 +85,20 @@ class Origin:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.named_tokenizer or BYTES)
+        return load_tokenizer(self.named_tokenizer or BYTES, self.template)
+
+    @cached_property
+    def template(self) -> str | None:
+        """The chat template, where it is not simply the tokenizer's own."""
+        data = self.spec.data
+        template = self.pretrained.template if self.pretrained and not data.tokenizer else None
+        if data.template:
+            template = data.template if "{" in data.template else read_text(Path(data.template))
+        if not data.template_arguments:
+            return template
+        return with_defaults(
+            template or load_tokenizer(self.named_tokenizer or BYTES).template, data.template_arguments
+        )
 
     @cached_property
     def config(self) -> Config:
@@ -119,6 +134,13 @@ class Origin:
         def shapes(config: Transformer) -> dict[str, tuple[int, ...]]:
             return {path: param.shape for path, param in tree.flatten(config.build().params).items()}
 
+        if settings.get("vocab", own.vocab) < own.vocab and pretrained.tensors() is not None:
+            raise UserError(
+                f"model.vocab is less than the {own.vocab:,} of the weights at {source}. Remove model.vocab."
+            )
+        if "vocab" not in settings and self.named_tokenizer and own.vocab < (size := self.tokenizer.size):
+            # Any other surplus is more likely the wrong tokenizer.
+            settings["vocab"] = size if self.tokenizer.added >= set(range(own.vocab, size)) else own.vocab
         for key in (key for key in _FIXED_BY_WEIGHTS if key in settings and hasattr(own, key)):
             if shapes(replace(own, **{key: settings[key]})) != shapes(own) and pretrained.tensors() is not None:
                 raise UserError(

@@ -19,6 +19,7 @@ class Shown:
 
 
 def summary(data: Datasets) -> Iterator[str]:
+    data.require_apart()
     for key, mixture in (("train", data.train), ("valid", data.valid)):
         if mixture and not data.is_endless:
             rows, tokens = sum(part.count for part in mixture.parts), sum(part.tokens for part in mixture.parts)

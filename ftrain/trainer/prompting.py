@@ -5,18 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ftrain.checkpoint.huggingface import stated_ends
 from ftrain.core.errors import UserError
 from ftrain.data.chat import encode_question, end_of_reply
 from ftrain.data.tokenizers import Tokenizer
 
 # Enough tokens before a new one for any tokenizer to spell it as it would in the whole text.
 _LEAD = 8
-
-
-def stated_ends(hints: Mapping[str, Any]) -> list[int]:
-    """A Hugging Face config names one end token, several, or none."""
-    ids = hints.get("eos_token_id")
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
 @dataclass(frozen=True)

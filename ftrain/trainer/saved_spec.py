@@ -12,6 +12,8 @@ from ftrain.trainer.moving import as_moved
 from ftrain.trainer.spec import Spec
 from ftrain.trainer.spec_file import spec_from
 
+_KEPT_BY_THE_RUN = ("tokenizer", "template", "template_arguments")
+
 
 class TrainedOn(NamedTuple):
     fingerprint: str
@@ -40,8 +42,8 @@ def spec_for_evaluation(
             **({"classes": classes} if classes else {}),
             **({"base": base} if base else {}),
         },
-        "data": {key: value for key, value in saved["data"].items() if key != "tokenizer"}
-        | {"classify": bool(classes)},
+        "data": {key: value for key, value in saved["data"].items() if key not in _KEPT_BY_THE_RUN}
+        | {"classify": bool(classes), "bos": saved["data"].get("bos", False)},
         "train": {"steps": 1, "compile": False},
         "checkpoint": {"resume": "never"},
     }

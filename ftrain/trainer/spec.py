@@ -83,6 +83,10 @@ class DataSpec(Section):
     pack: bool = True
     classify: bool | None = None
     columns: dict[str, Text] = {}
+    ignore: list[Text] = []
+    template: Text | None = None
+    template_arguments: dict[str, Any] = {}
+    bos: bool | None = None
 
 
 class TrainSpec(Section):

@@ -25,6 +25,7 @@ _PATHS = {
     "data.train": ("builtin", "random"),
     "data.valid": ("builtin", "random"),
     "data.tokenizer": ("bytes",),
+    "data.template": (),
     "model.weights": (),
     "model.base": (),
     "lora.weights": (),
@@ -113,6 +114,8 @@ def _anchored(table: Table, folder: Path) -> Table:
         if isinstance(name, dict) and "path" in name:
             return name | {"path": anchored(name["path"], key)}
         if not isinstance(name, str) or not name or name in _PATHS[key] or "://" in name:
+            return name
+        if key == "data.template" and "{" in name:
             return name
         name = os.path.expanduser(name)
         if os.path.exists(path := os.path.abspath(folder / name)):

@@ -37,11 +37,14 @@ def test_without_a_template_a_chat_has_headings_and_a_question_is_its_start(tmp_
 @pytest.mark.parametrize(
     ("template", "learned"),
     [
-        ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", "<think>x</think>bc<|eos|>"),
         (
-            "{% for m in messages %}{{ m.content.split('</think>')[-1] }} {{ eos_token }}{% endfor %}",
-            "b <|eos|>c <|eos|>",
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+            "{{ 'assistant: ' * add_generation_prompt }}",
+            "<think>x</think>bc<|eos|>",
         ),
+        ("{% for m in messages %}{{ m.content.split('</think>')[-1] }} {{ eos_token }}{% endfor %}", None),
+        ("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ 'Hm' * add_generation_prompt }}", None),
+        ("{% for m in messages if m.role != 'user' %}{{ m.content }}{{ eos_token }}{% endfor %}", None),
         ("{% for m in messages %}{% generation %}{{ m.content[-9:] }}{% endgeneration %}<|pad|>{% endfor %}", None),
         (
             "{% for m in messages %}{{ m.content.replace('</think>', '\\n</think>\\n') }}{{ eos_token }}{% endfor %}",
@@ -50,10 +53,19 @@ def test_without_a_template_a_chat_has_headings_and_a_question_is_its_start(tmp_
         ("{{ raise_exception('No chats here') }}", None),
         ("{{ messages.__class__.__mro__ }}", None),
     ],
-    ids=["no end token", "drops reasoning", "cuts", "respaces", "refuses", "leaves the sandbox"],
+    ids=[
+        "no end token",
+        "drops reasoning",
+        "prompts otherwise",
+        "drops questions",
+        "cuts",
+        "respaces",
+        "refuses",
+        "leaves the sandbox",
+    ],
 )
 def test_odd_templates_are_followed_or_refused(tmp_path, template, learned):
-    file = write_records(tmp_path / "a.jsonl", [chat("a", "<think>x</think>b", "a", "c")])
+    file = write_records(tmp_path / "a.jsonl", [chat("why", "<think>x</think>b", "why", "c")])
     tokenizer = chat_tokenizer(tmp_path / "t", template)
     if learned:
         assert spelled(file, tokenizer)[0][1] == learned

@@ -3,6 +3,7 @@ import io
 import json
 import random
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -135,13 +136,13 @@ GOOD = json.dumps(RECORDS[0]) + "\n\n"
     [
         ("a.jsonl", GOOD + '{"instruction": "a", "output": "b"\n' + GOOD, "line 3: .*not valid JSON"),
         ("a.jsonl", GOOD + '{"instruction": "a"}', "line 3: the record has no output"),
-        ("a.jsonl", GOOD + '{"instruction": "a", "output": " "}', "line 3: the record has no output"),
+        ("a.jsonl", GOOD + json.dumps(RECORDS[0] | {"images": ["a.png"]}), "line 3: its column 'images' bears on"),
         ("a.jsonl", GOOD + '{"instruction": "a", "output": {"b": 1}}', "line 3: its output is a dict"),
         ("a.jsonl", GOOD + '{"instruction": "a", "output": "\\ud83d"}', "line 3: .*surrogate"),
         ("a.jsonl", GOOD + '{"input": "a", "output": "b"}', "line 3: the record has no instruction"),
         ("a.jsonl", GOOD + '{"text": "a"}', "line 3: the record is a plain document"),
         ("a.jsonl", GOOD + '"words"', "line 3: found"),
-        ("a.jsonl", GOOD + json.dumps(chat("a")), "line 3: the chat has no reply"),
+        ("a.jsonl", '{"input_ids": [1, 2], "completion_mask": [0, 1]}', "line 1: its column 'completion_mask'"),
         ("a.jsonl", GOOD + '{"messages": [{"role": "robot", "content": "a"}]}', "line 3: message 1 has the role"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "line 1: .*equally long"),
         ("a.jsonl", '{"input_ids": [1, -2]}', "line 1: .*-2"),
@@ -149,7 +150,7 @@ GOOD = json.dumps(RECORDS[0]) + "\n\n"
         ("a.json", "[\n" + GOOD, "never closed"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: the row cannot be read"),
-        ("a.csv", "text,label\na,1\nb,\n", "line 3: the record has no label"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\noid sha256:ab\n", "is a Git LFS pointer"),
         ("a.csv", "foo;bar\n1;2\n", "its columns are 'foo', 'bar'"),
     ],
     ids=range(18),
@@ -158,3 +159,36 @@ def test_a_bad_record_is_named_with_its_file_line_and_cause(tmp_path, name, cont
     (tmp_path / name).write_text(content, errors="surrogateescape")
     with pytest.raises(ft.UserError, match=f"{name}.*{message}"):
         opened(tmp_path / name)
+
+
+def test_a_few_unusable_records_are_left_out_with_their_places_and_many_are_refused(tmp_path):
+    blank = [RECORDS[0] | {"output": " "}, chat("a"), chat("a", "")]
+    found = opened(write_records(tmp_path / "a.jsonl", [RECORDS[0] | {"id": 7, "output": "b"}, *blank]))
+    assert len(found) == 1 and found.notes == [
+        *(
+            f"1 records have {lack}, and are left out ({tmp_path}/a.jsonl, line {line})."
+            for line, lack in enumerate(("no output", "no reply", "a blank reply"), 2)
+        ),
+        "These columns are not read: id.",
+    ]
+    assert len(opened(write_records(tmp_path / "b.jsonl", RECORDS * 150 + blank * 5))) == 300
+    with pytest.raises(ft.UserError, match=r"Too many of 115 records .* no output"):
+        opened(write_records(tmp_path / "c.jsonl", RECORDS * 50 + blank * 5))
+
+
+def test_parquets_other_columns_are_named_and_can_be_declared_idle(tmp_path):
+    write_arrow(file := tmp_path / "a.parquet", "parquet", pa.Table.from_pylist([RECORDS[1] | {"id": 1, "image": "a"}]))
+    with pytest.raises(ft.UserError, match="'image' bears on"):
+        opened(file)
+    assert opened(file, ignored=["Image"]).notes == ["These columns are not read: id."]
+
+
+def test_a_file_is_not_taken_for_what_it_only_resembles(tmp_path):
+    (tmp_path / "prose.txt").write_text(prose := "We read the title, text, and notes of it, and all was well.\n")
+    assert tokens(tmp_path / "prose.txt") == list(prose.encode())
+    (tmp_path / "a.csv").write_text("id,text\n1,Nice\n2,Cold\n3,Good\n4,Long\n5,Fine\n")
+    with pytest.raises(ft.UserError, match="its columns are 'id', 'text'"):
+        opened(tmp_path / "a.csv", classify=True)
+    for dtype, ids in (("<u4", range(1, 99)), ("<u4", range(128_000, 128_100)), ("<i8", range(99)), ("<u2", range(98))):
+        np.array(ids, dtype).tofile(file := tmp_path / f"{dtype[1:]}-{ids[0]}.bin")
+        assert tokens(file) == list(ids)

@@ -50,11 +50,11 @@ def test_an_epoch_has_each_example_once_whole_and_as_a_document_of_its_own(tmp_p
     assert real_tokens(batch) / batch["tokens"].numel() > 0.95 or not (packed and shuffle)
 
 
-@pytest.mark.parametrize(("prompt", "targets"), [(1, 10), (9, 2)])
-def test_an_overlong_example_keeps_its_end_or_is_cut_in_parts_if_all_is_learned(tmp_path, prompt, targets):
+@pytest.mark.parametrize(("prompt", "count", "targets"), [(1, 3, 10), (3, 1, 2), (9, 0, 0)])
+def test_an_overlong_example_keeps_its_prompt_or_is_cut_in_parts_if_all_is_learned(tmp_path, prompt, count, targets):
     rows = ExampleRows(examples_of(tmp_path, [10], prompt), 4, True, False)
-    (batch,) = Mixture([rows], 4).once(3)
-    assert (rows.overlong, rows.count, (batch["targets"] == 1).sum()) == (1, -(-targets // 4), targets)
+    learned = sum((batch["targets"] == 1).sum() for batch in Mixture([rows], 4).once(3))
+    assert (rows.overlong, rows.count, rows.unanswered, learned) == (1, count, not count, targets)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -64,7 +64,7 @@ def test_tokenizing_in_blocks_equals_tokenizing_whole(tmp_path, monkeypatch, mar
     theirs.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "a.txt").write_text(content)
     monkeypatch.setattr(text, "_BLOCK", 200)
-    assert tokens(tmp_path / "a.txt", load_tokenizer(str(tmp_path))) == theirs.encode(content).ids
+    assert tokens(tmp_path / "a.txt", load_tokenizer(str(tmp_path))) == theirs.encode(content, add_bos=True).ids
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_sentencepiece_gives_its_own_ids(tmp_path):
         sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")),
         load_tokenizer(str(tmp_path)),
     )
-    assert tokens(tmp_path / "a.txt", ours) == theirs.encode(content)
+    assert tokens(tmp_path / "a.txt", ours) == theirs.encode(content, add_bos=True)
     assert ours.decode(ours.encode(["to be"])[0].tolist()) == "to be"
 
 

@@ -20,6 +20,7 @@ def read_arrow_records(file: object, raw: IO[bytes], columns: Columns) -> Iterat
     try:
         schema, batches = _open(raw, columns)
         used, classes, number = _used(schema, columns), _class_names(schema), 0
+        unread = tuple(name for name in schema.names if name not in used)
         for batch in batches:
             if len(used) == 1 and pa.types.is_integer(schema.field(used[0]).type):
                 # foundation-model-stack's form: each batch is one document.
@@ -28,7 +29,7 @@ def read_arrow_records(file: object, raw: IO[bytes], columns: Columns) -> Iterat
                 values = {name: _values(batch[name], classes.get(name)) for name in used}
             for row in zip(*values.values(), strict=True):
                 number += 1
-                yield Record(file, "row", number, dict(zip(used, row, strict=True)))
+                yield Record(file, "row", number, dict(zip(used, row, strict=True)), unread)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"Cannot read {file}: {error}. Copy it again.") from error
 
@@ -74,4 +75,11 @@ def _values(column: Any, classes: list[str] | None) -> list[Any]:
     if is_list and pa.types.is_integer(column.type.value_type) and not column.null_count + column.values.null_count:
         flat = column.values.to_numpy()
         return [flat[start:stop] for start, stop in pairwise(column.offsets.to_numpy())]
-    return column.to_pylist()
+    return _without_nulls(column.to_pylist()) if pa.types.is_nested(column.type) else column.to_pylist()
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,10 +1,13 @@
 """Tells a file's format by its content, and reads its records. Only plain text needs no sign of its own."""
 
-from collections.abc import Generator
+import json
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Literal
 
 from ftrain.core.errors import UserError
+from ftrain.data.cache import cached
 from ftrain.data.columns import Columns
 from ftrain.data.file import DataFile
 from ftrain.data.formats import arrow_files, json_files, tables, token_files
@@ -46,11 +49,27 @@ class Reader:
             return tables.uses_quotes(text, table)
 
 
-def reader_for(file: DataFile, columns: Columns) -> Reader:
+def readers_for(files: Sequence[DataFile], columns: Columns) -> list[Reader]:
+    """The formats are noted in the cache, since there may be thousands of files to look into."""
+
+    def write(folder: Path) -> None:
+        found = [_reader_for(file, columns) for file in files]
+        (folder / "formats").write_text(json.dumps([(each.format, each.table and vars(each.table)) for each in found]))
+
+    noted = cached(("formats", columns, [(file.suffix, file.version) for file in files]), write) / "formats"
+    return [
+        Reader(file, format, columns, table and tables.Table(**table))
+        for file, (format, table) in zip(files, json.loads(noted.read_text()), strict=True)
+    ]
+
+
+def _reader_for(file: DataFile, columns: Columns) -> Reader:
     try:
         head = file.head(_HEAD)
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
     if token_files.holds_tokens(file, head):
         return Reader(file, "tokens", columns)
     if head.startswith((arrow_files.PARQUET, arrow_files.ARROW_FILE, arrow_files.ARROW_STREAM)) and b"\0" in head:
@@ -66,11 +85,17 @@ def reader_for(file: DataFile, columns: Columns) -> Reader:
     if json_files.OPENING.match(start) and _starts_with_known_record(as_json):
         return as_json
     table, expected = tables.find_table(start, columns), file.suffix in _TABLES or columns.classify or columns.chosen
-    if table and (expected or (len(table.names) > 1 and table.regular > 0.9)):
+    if table and (expected or _is_plainly(table, start)):
         return Reader(file, "table", columns, table)
     if expected:
         raise UserError(f"{file}: {unknown_columns(tables.first_row(start), columns)}")
     return Reader(file, "text", columns)
+
+
+def _is_plainly(table: tables.Table, start: str) -> bool:
+    """A sentence with commas may hold the name of a column."""
+    has_rows = len(start.rstrip().splitlines()) > table.header
+    return has_rows and len(table.names) > 1 and table.regular > 0.9 and all(len(n.split()) < 4 for n in table.names)
 
 
 def not_text(file: DataFile) -> UserError:

@@ -13,6 +13,8 @@ class Record(NamedTuple):
     unit: str
     number: int
     fields: dict[str, Any]
+    unread: tuple[str, ...] = ()
+    """The columns that the file has besides."""
 
     @property
     def place(self) -> str:

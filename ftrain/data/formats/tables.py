@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
-from ftrain.data.columns import ROLES, Columns
+from ftrain.data.columns import ROLES, Columns, plain
 from ftrain.data.formats.record import MAX_RECORD, Record, line_fault
 
 _SEPARATORS, _SAMPLE, _TITLES = "\t,;|", 200, 10
+_NO_LABELS, _FEW_ROWS = ("id", "idx", "index", "key", "url", "date"), 20
 _READINGS: list[tuple[str, Any]] = [("\t", csv.QUOTE_NONE), *((each, csv.QUOTE_MINIMAL) for each in _SEPARATORS)]
 
 Row = tuple[int, list[str]]
@@ -56,6 +57,10 @@ def _text_and_label(rows: list[Row], separator: str) -> Table | None:
         return None
     counts = [Counter(cells[column].strip().casefold() for _, cells in pairs) for column in (0, 1)]
     label = int(len(counts[1]) <= len(counts[0]))
+    heading = [plain(cell) for cell in pairs[0][1][:2]]
+    label = next((1 - column for column in (0, 1) if heading[column] in ROLES["text"]), label)
+    if heading[label] in _NO_LABELS or len(counts[label]) == len(pairs) > _FEW_ROWS:
+        return None
     line, first = pairs[0][0], pairs[0][1][label].strip().casefold()
     lone = [name for name, count in counts[label].items() if count == 1]
     words = [name for name in counts[label] if not name.lstrip("-").isdigit()]

@@ -1,4 +1,4 @@
-"""Files that already hold tokens: llm.c's, Megatron's, and bare uint16 as nanoGPT writes."""
+"""Files that already hold tokens: llm.c's, Megatron's, and bare integers as nanoGPT writes."""
 
 import struct
 from pathlib import Path
@@ -12,6 +12,8 @@ from ftrain.data.tokens import TokenFile
 
 LLMC_HEADER_BYTES, LLMC_TOKENIZER = 1024, 20240328
 
+# Ids of up to half a million.
+_MOST_HIGH = 8
 _MEGATRON = b"MMIDIDX\0\0"
 _LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 _LLMC_OTHERS = {20240326: "model", LLMC_TOKENIZER: "tokenizer"}
@@ -39,7 +41,17 @@ def read_tokens(file: DataFile, index: DataFile | None) -> TokenFile:
         return _exactly(file, path, dtype, count, LLMC_HEADER_BYTES)
     if size % 2:
         raise UserError(f"{file} has an odd number of bytes, so it is not uint16 tokens. Copy it again.")
-    return TokenFile.at(file.name, path, "<u2")
+    return TokenFile.at(file.name, path, _width(np.fromfile(path, "<u2", min(size // 2, 4096)), size))
+
+
+def _width(words: np.ndarray, size: int) -> str:
+    """Wider ids show as 16-bit words of which only every second or fourth is large."""
+    for step, dtype in ((4, "<u8"), (2, "<u4")):
+        if size % (2 * step) == 0 and len(words) >= 8 * step:
+            low, high, *rest = words.reshape(-1, step).T
+            if (high.max() < _MOST_HIGH <= low.max() // 8 or not high.any()) and low.any() and not np.any(rest):
+                return dtype
+    return "<u2"
 
 
 def _megatron(file: DataFile, path: Path, index: DataFile) -> TokenFile:

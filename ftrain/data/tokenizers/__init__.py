@@ -6,20 +6,26 @@ from ftrain.core.errors import UserError
 from ftrain.core.files import model_file
 from ftrain.data.tokenizers.base import Tokenizer
 from ftrain.data.tokenizers.byte_tables import BYTES, LLMC_FILE, ByteTokenizer, LlmcTokenizer, is_llmc_tokenizer
-from ftrain.data.tokenizers.huggingface import HuggingFaceTokenizer
+from ftrain.data.tokenizers.huggingface import PIECES, WORDS, HuggingFaceTokenizer
 from ftrain.data.tokenizers.sentence_piece import SentencePieceTokenizer
 
 __all__ = ["BYTES", "ByteTokenizer", "Tokenizer", "load_tokenizer", "tokenizer_file"]
 
 
-def load_tokenizer(source: str) -> Tokenizer:
-    """`source` is "bytes", a tokenizer's file, a folder that holds one, or a hub name."""
-    if source == BYTES:
-        return ByteTokenizer()
+def load_tokenizer(source: str, template: str | None = None) -> Tokenizer:
+    """`source` is "bytes", a tokenizer's file, a folder that holds one, or a hub name. `template` replaces its own."""
+    tokenizer = ByteTokenizer() if source == BYTES else _from_files(source)
+    if template is not None:
+        tokenizer.template = template
+    return tokenizer
+
+
+def _from_files(source: str) -> Tokenizer:
     is_file = Path(source).is_file()
     if (file := Path(source) if is_file else tokenizer_file(source)) is None:
         raise UserError(
-            f'Found no tokenizer.json or tokenizer.model at {source}. Set data.tokenizer to one, or to "bytes".'
+            f"Found no tokenizer.json, tokenizer.model or vocab.txt at {source}. "
+            'Set data.tokenizer to one, or to "bytes".'
         )
     if is_llmc_tokenizer(file):
         return LlmcTokenizer(file)
@@ -28,5 +34,5 @@ def load_tokenizer(source: str) -> Tokenizer:
 
 
 def tokenizer_file(source: str) -> Path | None:
-    names = ["tokenizer.json", "tokenizer.model", *([LLMC_FILE] if Path(source).is_dir() else [])]
+    names = ["tokenizer.json", "tokenizer.model", WORDS, PIECES, *([LLMC_FILE] if Path(source).is_dir() else [])]
     return next(filter(None, (model_file(source, name) for name in names)), None)

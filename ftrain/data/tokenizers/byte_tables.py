@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -11,7 +12,7 @@ import xxhash
 
 from ftrain.core.errors import UserError
 from ftrain.data.formats.token_files import LLMC_HEADER_BYTES, LLMC_TOKENIZER
-from ftrain.data.tokenizers.base import Tokenizer, write_config
+from ftrain.data.tokenizers.base import Tokenizer
 
 BYTES, LLMC_FILE = "bytes", "llmc_tokenizer.bin"
 
@@ -31,10 +32,12 @@ class ByteTokenizer(_Table):
     size, fingerprint, bos, eos, pad = 259, BYTES, 256, 257, 258
     pieces = (*(bytes([byte]) for byte in range(256)), *map(str.encode, _SPECIALS.values()))
 
+    named_tokens = _SPECIALS
+
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def export(self, folder: Path) -> None:
+    def _write(self, folder: Path) -> dict[str, Any]:
         # Byte-level BPE with no merges. It spells a printable byte as itself, and the others from U+0100 on.
         letters = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         stand_ins = map(chr, count(256))
@@ -44,7 +47,7 @@ class ByteTokenizer(_Table):
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.add_special_tokens(list(_SPECIALS.values()))
         (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), "utf-8")
-        write_config(folder, _SPECIALS)
+        return {}
 
 
 def is_llmc_tokenizer(file: Path) -> bool:
@@ -71,5 +74,5 @@ class LlmcTokenizer(_Table):
             )
         return [np.empty(0, np.uint32) for _ in texts]
 
-    def export(self, folder: Path) -> None:
+    def _write(self, folder: Path) -> None:
         shutil.copyfile(self._file, folder / LLMC_FILE)

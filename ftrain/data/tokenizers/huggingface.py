@@ -1,6 +1,5 @@
-"""Any tokenizer that Hugging Face's library reads from a tokenizer.json, with its settings and chat template."""
+"""Any tokenizer that Hugging Face's library reads, from a tokenizer.json or a bare vocabulary."""
 
-import shutil
 import struct
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,54 +11,88 @@ import tokenizers
 import xxhash
 
 from ftrain.core.errors import UserError
-from ftrain.core.files import model_file, read_json, read_text
-from ftrain.data.tokenizers.base import CONFIG, LAST_GAP, Tokenizer, write_config
+from ftrain.core.files import model_file, read_text
+from ftrain.data.tokenizers.base import LAST_GAP, Tokenizer
+from ftrain.data.tokenizers.folder import NAMES, Folder, content_of
 
 # The library takes over a hundred bytes for each character of a text.
 _LONG = 1 << 20
-_TEMPLATE = "chat_template.jinja"
-_COMPANIONS = (CONFIG, "special_tokens_map.json", _TEMPLATE)
+WORDS, PIECES, _MERGES = "vocab.txt", "vocab.json", "merges.txt"
 _USUAL = {
-    "bos_token": (),
     "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"),
     "pad_token": ("[PAD]", "<pad>"),
-    "unk_token": (),
+    "cls_token": ("[CLS]",),
+    "sep_token": ("[SEP]",),
+    "mask_token": ("[MASK]", "<mask>"),
+    "unk_token": ("[UNK]",),
 }
+_ROBERTA = {"bos_token": "<s>", "cls_token": "<s>", "sep_token": "</s>", "unk_token": "<unk>"}
 
 
-def read_template(home: str) -> str | None:
-    file = model_file(home, _TEMPLATE)
-    template = read_text(file) if file else _settings(home).get("chat_template")
-    if isinstance(template, list):
-        template = next((each["template"] for each in template if each.get("name") == "default"), None)
-    return template or None
-
-
-def _settings(home: str) -> dict[str, Any]:
-    return read_json(config) if (config := model_file(home, CONFIG)) else {}
+def _built(file: Path, folder: Folder) -> str:
+    """The text of a tokenizer.json, which BERT's and GPT-2's older files stand for."""
+    settings = folder.settings
+    if file.name == WORDS:
+        lowers, strips = settings.get("do_lower_case", True), settings.get("strip_accents")
+        return tokenizers.BertWordPieceTokenizer(str(file), lowercase=lowers, strip_accents=strips).to_str()
+    if file.name != PIECES:
+        return read_text(file)
+    merges, spaced = str(model_file(folder.home, _MERGES)), bool(settings.get("add_prefix_space"))
+    built = tokenizers.ByteLevelBPETokenizer(str(file), merges, add_prefix_space=spaced)
+    usual = ("<|endoftext|>", "<s>", "</s>", "<pad>", "<unk>", "<mask>")
+    built.add_special_tokens([each for each in usual if built.token_to_id(each) is not None])
+    if built.token_to_id("<mask>") is not None:
+        ends = (("</s>", built.token_to_id("</s>")), ("<s>", built.token_to_id("<s>")))
+        built.post_processor = tokenizers.processors.RobertaProcessing(*ends, add_prefix_space=spaced)
+    return built.to_str()
 
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, file: Path, home: str) -> None:
-        self._file, self._home, text = file, home, read_text(file)
+        self._folder = Folder(home)
+        settings = self._folder.settings
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+            self._tokenizer = tokenizers.Tokenizer.from_str(text := _built(file, self._folder))
+        except UserError:
+            raise
         except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"{file} is not a Hugging Face tokenizer.json ({error}).") from error
+            raise UserError(f"{file} is not a Hugging Face tokenizer's file ({error}).") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._text = self._tokenizer.to_str() if self._follow_settings() else text
         self.size = max(self._tokenizer.get_vocab().values()) + 1
-        settings = _settings(home)
-        ids = {name: self._first_known(settings.get(name), *usual) for name, usual in _USUAL.items()}
-        self.bos, self.eos, self.pad, _ = ids.values()
+        defaults = (
+            _ROBERTA if isinstance(self._tokenizer.post_processor, tokenizers.processors.RobertaProcessing) else {}
+        )
+        ids = {name: self._first_known(settings.get(name), defaults.get(name), *_USUAL.get(name, ())) for name in NAMES}
+        self.bos, self.eos, self.pad = ids["bos_token"], ids["eos_token"], ids["pad_token"]
         self.named_tokens = {name: str(self._tokenizer.id_to_token(id)) for name, id in ids.items() if id is not None}
         added = self._tokenizer.get_added_tokens_decoder()
+        self.added = frozenset(added)
         self.specials = frozenset(id for id, token in added.items() if token.special or id == self.eos)
-        self.fingerprint = xxhash.xxh3_64_hexdigest(f"{self.eos} {text}".encode())
+        self.fingerprint = xxhash.xxh3_64_hexdigest(f"{self.eos} {self._text}".encode())
+
+    def _follow_settings(self) -> bool:
+        """Whether that has changed anything."""
+        tokenizer, lowers, changed = self._tokenizer, self._folder.settings.get("do_lower_case"), False
+        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        for id, text, flags in self._folder.added():
+            if text not in known:
+                changed = tokenizer.add_tokens([tokenizers.AddedToken(text, **flags)]) >= 0
+                known.add(text)
+            if id is not None and tokenizer.token_to_id(text) != id:
+                raise UserError(
+                    f"{self._folder.home} lists {text!r:.40} as token {id}, but its vocabulary makes it "
+                    f"{tokenizer.token_to_id(text)}. Load and save the tokenizer with transformers."
+                )
+        normalizer = tokenizer.normalizer
+        if isinstance(normalizer, tokenizers.normalizers.BertNormalizer) and lowers == (not normalizer.lowercase):
+            normalizer.lowercase, changed = lowers, True
+        return changed
 
     @cached_property
     def template(self) -> str | None:
-        return read_template(self._home)
+        return self._folder.template
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         short = iter(_ids(self._tokenizer.encode_batch_fast(_short(texts), add_special_tokens=False)))
@@ -73,6 +106,12 @@ class HuggingFaceTokenizer(Tokenizer):
 
         short = iter(_ids(self._tokenizer.encode_batch_fast(_short(texts))))
         return [next(short) if len(text) <= _LONG else long(text) for text in texts]
+
+    def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[np.ndarray, int]]:
+        """No model reads as far as a text is cut here."""
+        found = self._tokenizer.encode_batch([(first[:_LONG], second[:_LONG]) for first, second in pairs])
+        starts = ([*each.sequence_ids, 1].index(1) for each in found)
+        return [(ids, len(ids) - start) for ids, start in zip(_ids(found), starts, strict=True)]
 
     def locate(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         short = map(_located, self._tokenizer.encode_batch(_short(texts), add_special_tokens=False))
@@ -94,16 +133,18 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
-    def export(self, folder: Path) -> None:
-        shutil.copyfile(self._file, folder / "tokenizer.json")
-        for name in _COMPANIONS:
-            if companion := model_file(self._home, name):
-                shutil.copyfile(companion, folder / name)
-        write_config(folder, self.named_tokens)
+    def _write(self, folder: Path) -> dict[str, Any]:
+        (folder / "tokenizer.json").write_text(self._text, "utf-8")
+        self._folder.copy(folder, *((WORDS,) if self._is_berts else (PIECES, _MERGES, "tokenizer.model")))
+        return {"model_input_names": ["input_ids", *["token_type_ids"] * self._is_berts, "attention_mask"]}
+
+    @property
+    def _is_berts(self) -> bool:
+        return isinstance(self._tokenizer.model, tokenizers.models.WordPiece)
 
     def _first_known(self, *tokens: str | dict | None) -> int | None:
-        texts = (token["content"] if isinstance(token, dict) else token for token in tokens if token)
-        return next((id for text in texts if (id := self._tokenizer.token_to_id(text)) is not None), None)
+        ids = (self._tokenizer.token_to_id(content_of(token)) for token in tokens if token)
+        return next((id for id in ids if id is not None), None)
 
 
 def _short(texts: Sequence[str]) -> list[str]:

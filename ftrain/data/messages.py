@@ -1,0 +1,128 @@
+"""From a record's columns to a chat, in the spellings of OpenAI, ShareGPT and Alpaca."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ftrain.data.formats.record import Record
+from ftrain.data.template import REASONING, REPLY, Chat, Message
+from ftrain.data.values import Unusable, as_text, from_cell, is_empty
+
+_CALL = "function_call"
+_SPEAKERS = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys((REPLY, "gpt", "chatgpt", "model", "bot", _CALL), REPLY),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+}
+_OWN = {"role", "from", "content", "value"}
+_LEARN = {"weight", "train", "training", "train_on_turn", "loss", "label"}
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def chat_of(record: Record, values: Mapping[str, Any]) -> tuple[Chat, list[str]]:
+    """With the roles of any values that it has not used. `values` has the filled columns, by role."""
+    messages, unused = _turns(record, "system", values["system"], "system", False) if "system" in values else [], []
+    messages += _history(record, values["history"]) if "history" in values else []
+    if "messages" in values:
+        own = _messages(record, values["messages"], True)
+        if "system" in values and own[0].role == "system":
+            unused += ["system"] * (messages.pop(0).content != own[0].content)
+        messages += own
+    elif "instruction" in values:
+        asked = [as_text(record, role, values[role]) for role in ("instruction", "input") if role in values]
+        messages += [Message("user", asked[0], False, asked[1] if asked[1:] else None)]
+        messages += [Message(REPLY, as_text(record, "output", values["output"]), True)]
+    else:
+        messages += _turns(record, "prompt", values["prompt"], "user", False)
+        if "input" in values:
+            messages[-1] = messages[-1]._replace(input=as_text(record, "input", values["input"]))
+        messages += _turns(record, "completion", values["completion"], REPLY, True)
+    if not any(message.role == REPLY for message in messages):
+        raise Unusable("no reply")
+    # KTO's mark of a bad reply. A number may as well be a topic.
+    if (verdict := str(values.get("label", "true")).strip().lower()) == "false":
+        messages = [each._replace(learned=False) for each in messages]
+    unused += ["label"] * (verdict not in ("true", "false"))
+    return Chat(messages, _arguments(record, values)), unused
+
+
+def _arguments(record: Record, values: Mapping[str, Any]) -> dict[str, Any]:
+    arguments, tools = from_cell(values.get("template_arguments", {})), from_cell(values.get("tools", []))
+    if not isinstance(arguments, dict):
+        raise record.fault('its template arguments must be an object, like {"enable_thinking": false}.')
+    if not isinstance(tools, list) or not all(isinstance(each, dict) for each in tools):
+        raise record.fault('its tools must be a list like [{"type": "function", "function": {"name": "..."}}].')
+    wrapped = [each if "function" in each else {"type": "function", "function": each} for each in tools]
+    return arguments | ({"tools": wrapped} if tools else {})
+
+
+def _history(record: Record, value: Any) -> list[Message]:
+    if isinstance(turns := from_cell(value), list) and all(isinstance(t, list) and len(t) == 2 for t in turns):
+        turns = [
+            {"role": role, "content": text} for pair in turns for role, text in zip(("user", REPLY), pair, strict=True)
+        ]
+    return _messages(record, turns, True) if turns else []
+
+
+def _turns(record: Record, role: str, value: Any, speaker: str, learned: bool) -> list[Message]:
+    if isinstance(value, list):
+        return _messages(record, value, learned)
+    return [Message(speaker, as_text(record, role, value), learned)]
+
+
+def _messages(record: Record, value: Any, learned: bool) -> list[Message]:
+    turns = from_cell(value)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise record.fault('the messages must be a list like [{"role": "user", "content": "..."}].')
+    every = (_message(record, f"message {number}", turn, learned) for number, turn in enumerate(turns, 1))
+    if not (messages := [each for each in every if each.content or each.role != "system"]):
+        raise Unusable("no messages")
+    return messages
+
+
+def _message(record: Record, name: str, given: Mapping[str, Any], learned: bool) -> Message:
+    turn = {key.lower(): each for key, each in given.items() if not is_empty(each)}
+    speaker, content = (
+        str(turn.get("role", turn.get("from"))).strip().lower(),
+        turn.get("content", turn.get("value", "")),
+    )
+    if not (role := _SPEAKERS.get(speaker)):
+        raise record.fault(f"{name} has the role {speaker!r:.40}. Use system, user, assistant or tool.")
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        content = "".join(as_text(record, "content", part["text"]) for part in content)
+    more = {key: each for key, each in turn.items() if key not in _OWN}
+    if speaker == _CALL:
+        content, more["tool_calls"] = "", content
+    if more:
+        learned &= _is_to_be_learned(record, name, more)
+        if calls := more.pop("tool_calls", None) or more.pop(_CALL, None):
+            more["tool_calls"] = _calls(record, name, calls)
+        if thought := next((more[key] for key in REASONING if key in more), None):
+            more |= dict.fromkeys(REASONING, as_text(record, f"{name}'s reasoning", thought))
+    if content == "" and "tool_calls" not in more and role in ("user", REPLY):
+        raise Unusable("a blank reply" if role == REPLY else "a blank message")
+    return Message(role, as_text(record, name, content), learned and role == REPLY, None, more)
+
+
+def _is_to_be_learned(record: Record, name: str, more: dict[str, Any]) -> bool:
+    """It takes the marks out of `more`."""
+    marks = {key: _TRUTHS.get(str(more[key]).lower()) for key in more.keys() & {*_LEARN, "mask"}}
+    for key, mark in marks.items():
+        if mark is None and key in ("weight", "train", "loss"):
+            raise record.fault(f"{name} has the {key} {more[key]!r:.40}. A reply is learned or not, so give 1 or 0.")
+        if mark is not None:
+            del more[key]
+    return not any(mark is (key == "mask") for key, mark in marks.items())
+
+
+def _calls(record: Record, name: str, value: Any) -> list[dict[str, Any]]:
+    """As transformers wants them: each with a `function`, whose arguments are an object."""
+    calls = []
+    for call in given if isinstance(given := from_cell(value), list) else [given]:
+        call = call if isinstance(call, dict) and "function" in call else {"type": "function", "function": call}
+        function = call["function"] if isinstance(call["function"], dict) else {}
+        arguments = from_cell(function.get("arguments", function.get("parameters")) or {})
+        if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
+            raise record.fault(f'{name} has a tool call that is not like {{"name": "...", "arguments": {{...}}}}.')
+        calls.append(call | {"function": function | {"arguments": arguments}})
+    return calls

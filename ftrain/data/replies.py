@@ -1,0 +1,199 @@
+"""Where a chat's replies lie in its rendered text, and whether the template has kept all that was said.
+
+A reply starts where the generation prompt would end. Stock templates mark nothing, and rendering each prefix
+takes quadratic time, so the chat is rendered once more with a mark at the end of each message that matters.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
+from operator import eq
+from typing import Any, NamedTuple
+
+from ftrain.data.template import REASONING, REPLY, Chat, Message, TemplateRefusal, render
+from ftrain.data.tokenizers import Tokenizer
+
+# A noncharacter, which text does not hold and templates do not strip.
+_MARK = "\ufdd0"
+# SmolLM3 reads these in a system text, and takes them out.
+_SWITCHES = re.compile(r"/(no_think|think|system_override)")
+_NO_LETTERS = re.compile(r"\W+")
+
+
+class Reply(NamedTuple):
+    start: int
+    end: int
+    has_calls: bool
+    """Then it goes on past `end`, to the token that ends the turn."""
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    replies: list[Reply]
+
+
+def examples_of(chat: Chat, tokenizer: Tokenizer) -> list[Rendered]:
+    """The whole chat; and before it, one that ends with each reply of which the template drops a part later on."""
+    refusals = []
+    for spell in _SPELLINGS if any(each.calls for each in chat.messages) else _SPELLINGS[:1]:
+        try:
+            return list(_examples(chat._replace(messages=list(map(spell, chat.messages))), tokenizer))
+        except TemplateRefusal as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _with_null_content(message: Message) -> Message:
+    return message._replace(more={**message.more, "content": None}) if not message.content else message
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [each | {"function": as_text(each["function"])} for each in message.calls]
+    return _with_null_content(message._replace(more={**message.more, "tool_calls": calls})) if calls else message
+
+
+_SPELLINGS: list[Callable[[Message], Message]] = [lambda message: message, _with_null_content, _with_arguments_as_text]
+"""Templates differ in how they want a tool call."""
+
+
+def _examples(chat: Chat, tokenizer: Tokenizer) -> Iterator[Rendered]:
+    whole, dropped = _located(chat, tokenizer)
+    for number in dropped:
+        history = [each._replace(learned=False) for each in chat.messages[:number]]
+        own, still = _located(chat._replace(messages=[*history, chat.messages[number]]), tokenizer)
+        if still:
+            raise TemplateRefusal(f"the chat template drops or rewrites {still[number]} of message {number + 1}")
+        yield own
+    if whole.replies:
+        yield whole
+
+
+def _located(chat: Chat, tokenizer: Tokenizer) -> tuple[Rendered, dict[int, str]]:
+    """With what has been lost of each reply that is not whole."""
+    messages, text = chat.messages, render(chat, tokenizer)
+    learned = [number for number, each in enumerate(messages) if each.learned]
+    _require_context(chat, tokenizer, learned[-1], text)
+    leading = [number - 1 for number in learned if number and messages[number - 1].role in ("user", "tool")]
+    spoken = [number for number in learned if messages[number].content]
+    ends = _ends(chat, tokenizer, text, [*leading, *spoken]) or _ends(chat, tokenizer, text, spoken)
+    replies, dropped = [], {}
+    for number, following in zip(learned, [*learned[1:], None], strict=True):
+        message, end = messages[number], ends.get(number)
+        own = None if end is None else end - _shared_ending(text, end, message.content.strip())
+        start = _after_prompt(chat, number, tokenizer, text, ends[number - 1]) if number - 1 in ends else own
+        start = start if own is None or start is None else min(start, own)
+        stop = len(text) if following is None else ends.get(following - 1, len(text))
+        if start is None or (message.content and end is None):
+            dropped[number] = "the text"
+        elif lost := _lost(message, text[start:stop]):
+            dropped[number] = lost
+        else:
+            replies.append(Reply(start, start if end is None else end, bool(message.calls)))
+    return Rendered(text, replies), dropped
+
+
+def _ends(chat: Chat, tokenizer: Tokenizer, text: str, numbers: Sequence[int]) -> dict[int, int]:
+    """Where the content of each of these messages ends; of none, if marks change what the template does."""
+    messages = list(chat.messages)
+    for number in numbers:
+        messages[number] = _marked(messages[number], f"{_MARK}{number}{_MARK}")
+    parts = render(chat._replace(messages=messages), tokenizer).split(_MARK)
+    ends, end = {}, 0
+    for part, label in zip(parts[::2], parts[1::2], strict=False) if "".join(parts[::2]) == text else ():
+        ends[int(label)] = end = end + len(part)
+    return ends
+
+
+def _marked(message: Message, mark: str) -> Message:
+    body = (text := message.text).rstrip()
+    return Message(message.role, body + mark + text[len(body) :], message.learned, None, message.more)
+
+
+def _after_prompt(chat: Chat, number: int, tokenizer: Tokenizer, text: str, at: int) -> int:
+    """`at` is the end of the message before. Earlier replies may lack the prompt's end, such as an opened thought."""
+    messages, before = chat.messages, chat.messages[number - 1]
+    system = [each for each in messages[:1] if each.role == "system"]
+    arguments = {name: each for name, each in chat.arguments.items() if name != "tools"}
+    if before.role == "tool":
+        first = next((n for n in reversed(range(number)) if messages[n].role == REPLY), 0)
+        exchange = [*system, Message("user", "a"), *messages[first : number - 1], _marked(before, _MARK)]
+        prompts = [render(Chat(exchange, chat.arguments), tokenizer, True).rpartition(_MARK)[2]]
+    else:
+        prompt = _prompt(tokenizer, system[0].content if system else "", json.dumps(arguments) if arguments else "")
+        prompts = [prompt, before.text[len(before.text.rstrip()) :] + prompt]
+    if whole := [each for each in prompts if text.startswith(each, at)]:
+        return at + len(whole[-1])
+    shared, prompt = max((sum(takewhile(bool, map(eq, each, text[at : at + len(each)]))), each) for each in prompts)
+    if prompt[shared:].strip() and number == len(messages) - 1:
+        raise TemplateRefusal(
+            f"the chat template prompts the model with {prompt[shared:]!r:.60}, which its text for message "
+            f"{number + 1} lacks"
+        )
+    return at + shared
+
+
+@lru_cache(maxsize=256)
+def _prompt(tokenizer: Tokenizer, system: str, arguments: str) -> str:
+    """What follows a user's text when a reply is asked for."""
+    messages = [*[Message("system", system)] * bool(system), Message("user", f"a{_MARK}")]
+    return render(Chat(messages, json.loads(arguments or "{}")), tokenizer, True).rpartition(_MARK)[2]
+
+
+def _shared_ending(text: str, end: int, reply: str) -> int:
+    """Some templates drop the reasoning at a reply's start, or space it anew."""
+    if text.endswith(reply, 0, end):
+        return len(reply)
+    letters = ((end - at, text[at]) for at in reversed(range(end)) if not text[at].isspace())
+    pairs = zip(letters, reversed("".join(reply.split())), strict=False)
+    return max((n for (n, _), _ in takewhile(lambda pair: pair[0][1] == pair[1], pairs)), default=0)
+
+
+def _require_context(chat: Chat, tokenizer: Tokenizer, last: int, text: str) -> None:
+    """Of earlier replies, a template may drop the reasoning, as it does when the model is prompted."""
+    at = 0
+    for number, message in enumerate(chat.messages[:last]):
+        said = _SWITCHES.sub("", message.text) if message.role == "system" else message.text
+        if message.role == REPLY:
+            lost = not message.learned and not _has_all(text, _texts(message.calls)) and "the tool calls"
+        elif (found := text.find(said.strip(), at)) >= 0:
+            at, lost = found, False
+        else:
+            lost = not _has_all(text, [said]) and "the text"
+        if lost:
+            raise TemplateRefusal(f"the chat template drops or rewrites {lost} of message {number + 1}")
+    names = [each.get("function", each).get("name") or "" for each in chat.arguments.get("tools") or ()]
+    if not all(name in text for name in names) or (names and "tools" not in str(tokenizer.template)):
+        raise TemplateRefusal("the chat template drops the tools")
+
+
+def _lost(message: Message, text: str) -> str | None:
+    if not _has_all(text, [message.content]):
+        return "the text"
+    if not _has_all(text, [message.more.get(REASONING[0], "")]):
+        return "the reasoning"
+    return None if _has_all(text, _texts(message.calls)) else "the tool calls"
+
+
+def _texts(calls: Sequence[dict[str, Any]]) -> Iterator[str]:
+    for function in (each["function"] for each in calls):
+        given = function["arguments"]
+        yield function["name"]
+        yield from (each for each in (given.values() if isinstance(given, dict) else ()) if isinstance(each, str))
+
+
+def _has_all(text: str, sayings: Iterable[str]) -> bool:
+    """By letters and digits, plain or as JSON spells them."""
+    missing = [each for each in sayings if each.strip() not in text]
+    letters = _NO_LETTERS.sub("", text) if missing else ""
+
+    def spellings(said: str) -> tuple[str, ...]:
+        return said, json.dumps(said, ensure_ascii=False), json.dumps(said), repr(said)
+
+    return all(any(_NO_LETTERS.sub("", each) in letters for each in spellings(said)) for said in missing)
