@@ -56,7 +56,7 @@ def export(
     with _appearing(target.resolve()) as folder:
         if weights.tokenizer and format != "llmc":
             tokenizer = load_tokenizer(weights.tokenizer, weights.template)
-            if weights.chat and tokenizer.template is None:
+            if (weights.chat or weights.hints.get("headings")) and tokenizer.template is None:
                 tokenizer.template = HEADINGS_TEMPLATE
             tokenizer.export(folder, pads=weights.config.is_classifier)
         if not isinstance(weights.config, Transformer):

@@ -11,7 +11,7 @@ ROLES = {
     "text": ("text", "content", "sentence", "document", "review", "tweet_text"),
     "text_a": ("text_a", "text1", "sentence1", "premise", "question1", "question", "query", "text"),
     "text_b": ("text_b", "text2", "sentence2", "hypothesis", "question2", "text_pair", "passage", "sentence"),
-    "label": ("label", "class", "sentiment"),
+    "label": ("label", "class", "sentiment", "kto_tag"),
     "instruction": ("instruction",),
     "input": ("input", "context"),
     "output": ("output", "response"),

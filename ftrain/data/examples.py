@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -24,8 +25,14 @@ from ftrain.data.tokenizers import Tokenizer
 
 MAX_CLASSES = 10_000
 
-Example = tuple[np.ndarray, np.ndarray, int]
-"""Inputs, the target of each, and how many belong to a second text."""
+
+class Example(NamedTuple):
+    inputs: np.ndarray
+    targets: np.ndarray
+    second: int = 0
+    """How many of the inputs belong to a second text."""
+    is_more: bool = False
+    """Whether it comes from the same record as the one before."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class Examples:
     """1 for the tokens of a pair's second text. Empty if there are no pairs."""
     spans: np.ndarray
     """[example, 3]: its start and stop in the two arrays, and how many targets it has."""
+    more: np.ndarray
+    """For each example of the whole, whether it comes from the same record as the one before."""
     classes: dict[str, str] | None
     """Each class's name, in the order of the numbers that `targets` has; and where it was first seen."""
     fingerprint: str
@@ -57,9 +66,10 @@ class Examples:
         return replace(self, spans=self.spans[~np.isin(labels, numbers)])
 
     def split(self, share: float) -> tuple["Examples", "Examples"]:
-        """The rest, and `share` of them from all over, since a file may be sorted."""
-        held = np.zeros(len(self), bool)
-        held[np.argsort(scattered(len(self)))[: max(round(len(self) * share), len(self) > 1)]] = True
+        """The rest, and `share` of the records from all over, since a file may be sorted."""
+        held = np.zeros(count := int(np.count_nonzero(~self.more)), bool)
+        held[np.argsort(scattered(count))[: max(round(count * share), count > 1)]] = True
+        held = held[np.cumsum(~self.more) - 1]
         return replace(self, spans=self.spans[~held]), replace(self, spans=self.spans[held], skipped=0)
 
 
@@ -78,7 +88,12 @@ def tokenize_examples(readers: Sequence[Reader], form: Form, tokenizer: Tokenize
     tokens, targets = (mapped(folder / name, "<i4") for name in ("tokens", "targets"))
     spans = mapped(folder / "spans", "<i8").reshape(-1, 3)
     return Examples(
-        tokens, targets, mapped(folder / "types", "i1"), spans, **json.loads((folder / "about.json").read_text())
+        tokens,
+        targets,
+        mapped(folder / "types", "i1"),
+        spans,
+        mapped(folder / "more", "?"),
+        **json.loads((folder / "about.json").read_text()),
     )
 
 
@@ -87,6 +102,7 @@ def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, cla
     about = {"largest": 0, "skipped": 0, "conversational": False}
     findings = Findings(reading.readers[0].columns, tokenizer, are_examples=True)
     (folder / "types").touch()
+    (folder / "more").touch()
 
     def numbered() -> Iterator[tuple[Item, int]]:
         for reader, raw in reading:
@@ -97,14 +113,14 @@ def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, cla
     written = 0
     with reading.shown():
         for group in in_groups(lambda some: _encode(some, tokenizer, class_at), numbered(), _size):
-            kept = [each for each in group if len(each[0])]
+            kept = [each for each in group if len(each.inputs)]
             about["skipped"] += len(group) - len(kept)
-            columns = [inputs for inputs, _, _ in kept], [wanted for _, wanted, _ in kept]
+            columns = [each.inputs for each in kept], [each.targets for each in kept]
             tokens, targets = (
                 np.concatenate([np.empty(0, "<i4"), *each], dtype="<i4", casting="unsafe") for each in columns
             )
-            stops = np.cumsum([len(inputs) for inputs, *_ in kept], dtype="<i8")
-            counts = np.array([np.count_nonzero(wanted != IGNORED) for _, wanted, _ in kept], "<i8")
+            stops = np.cumsum([len(each.inputs) for each in kept], dtype="<i8")
+            counts = np.array([np.count_nonzero(each.targets != IGNORED) for each in kept], "<i8")
             spans = np.stack([written + stops - np.diff(stops, prepend=0), written + stops, counts], 1)
             for name, array, digest in zip(
                 ("tokens", "targets", "spans"), (tokens, targets, spans), digests, strict=True
@@ -112,7 +128,9 @@ def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, cla
                 with (folder / name).open("ab") as out:
                     out.write(content := array.tobytes())
                 digest.update(content)
-            if any(seconds := [second for *_, second in kept]):
+            with (folder / "more").open("ab") as out:
+                out.write(bytes(each.is_more for each in kept))
+            if any(seconds := [each.second for each in kept]):
                 types = np.arange(len(tokens)) >= np.repeat(stops - seconds, np.diff(stops, prepend=0))
                 with (folder / "types").open("r+b") as sparse:
                     sparse.seek(written)
@@ -174,7 +192,7 @@ def _encode(group: list[tuple[Item, int]], tokenizer: Tokenizer, class_at: int) 
     for item, number in group:
         if item.chat:
             own = next(encoded) if _has_target(item.chat) else [(np.zeros(1), np.zeros(1, bool))]
-            examples += [_shifted(ids, np.where(learned, ids, IGNORED)) for ids, learned in own]
+            examples += [_shifted(ids, np.where(learned, ids, IGNORED), n > 0) for n, (ids, learned) in enumerate(own)]
         elif item.tokens is not None and item.labels is not None:
             examples.append(_shifted(item.tokens, item.labels))
         else:
@@ -182,7 +200,7 @@ def _encode(group: list[tuple[Item, int]], tokenizer: Tokenizer, class_at: int) 
             if not len(ids):
                 raise item.record.fault("its text has no tokens. Remove the record.")
             (targets := np.full(len(ids), IGNORED))[class_at] = number
-            examples.append((ids, targets, second))
+            examples.append(Example(ids, targets, second))
     return examples
 
 
@@ -190,7 +208,7 @@ def _has_target(chat: Chat) -> bool:
     return any(message.learned for message in chat.messages)
 
 
-def _shifted(ids: np.ndarray, labels: np.ndarray) -> Example:
+def _shifted(ids: np.ndarray, labels: np.ndarray, is_more: bool = False) -> Example:
     """What follows the last target teaches nothing, and is left out."""
     last = np.flatnonzero(labels != IGNORED).max(initial=0)
-    return ids[:last], labels[1 : last + 1], 0
+    return Example(ids[:last], labels[1 : last + 1], 0, is_more)

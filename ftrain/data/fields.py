@@ -66,6 +66,8 @@ def items(records: Iterable[Record], columns: Columns) -> Iterator[Item]:
                 yield _item(record, found, unread + record.unread)
             except Unusable as lack:
                 yield Item(record, found[0].form, lack=str(lack))
+        elif not declared and columns.classify and columns.match((*names, columns.chosen.get("label", "label"))):
+            yield Item(record, "classes", lack="no label")
         elif not declared:
             raise _incomplete(record, filled, columns)
         elif declared[0].form != "stream":
@@ -83,7 +85,8 @@ def items_of_form(form: Form, reader: Reader, raw: IO[bytes], findings: Findings
                 f"the record is {_FORMS[item.form]}, but the source's first is {_FORMS[form]}. "
                 "Give all the same columns."
             )
-        findings.add(item.record, item.lack, item.unread, item.texts)
+        unread = (*item.unread, *findings.unread_in(item.chat)) if item.chat else item.unread
+        findings.add(item.record, item.lack, unread, item.texts)
         if not item.lack:
             yield item
 

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 from ftrain.core.errors import UserError
 from ftrain.data.columns import Columns, plain
 from ftrain.data.formats.record import Record
+from ftrain.data.template import REASONING, Chat
 from ftrain.data.tokenizers import Tokenizer
 
 _FEW, _SMALL_SHARE, _PLACES, _COLUMNS = 10, 0.05, 3, 40
-_MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
+_OF_EXAMPLES = {"weight", "image", "images", "video", "videos", "audio", "audios"}
+_CHECKED = {*REASONING, "tools", "tool_calls", "tool_call_id"}
 _MASKS = {"completion_mask", "assistant_masks", "loss_mask", "seq_lengths"}
 
 
@@ -28,9 +30,10 @@ class _Tally:
 
 class Findings:
     def __init__(self, columns: Columns, tokenizer: Tokenizer, are_examples: bool) -> None:
-        self._ignored, self._vital = {*map(plain, columns.ignored)}, _MASKS | (_MEDIA if are_examples else set())
+        self._ignored, self._vital = {*map(plain, columns.ignored)}, _MASKS | (_OF_EXAMPLES if are_examples else set())
         spellings = [re.escape(tokenizer.decode([id])) for id in sorted(tokenizer.specials)]
         self._special = re.compile("|".join(filter(None, spellings)) or "(?!)").search if spellings else lambda _: None
+        self._template = (tokenizer.template or "") if are_examples else ""
         self._records, self._unread, self._with_specials = 0, dict[str, None](), _Tally()
         self._lacks: dict[str, _Tally] = defaultdict(_Tally)
 
@@ -41,11 +44,16 @@ class Findings:
         for name in (name for name in unread if name not in self._unread and plain(name) not in self._ignored):
             if plain(name) in self._vital:
                 raise record.fault(
-                    f"its column {name!r} bears on what is learned, and ftrain does not read it. Remove it, or if "
+                    f"its field {name!r} bears on what is learned, and ftrain does not read it. Remove it, or if "
                     "it does not matter, list it in data.ignore."
                 )
             self._unread[name] = None
         self.add_texts(record, texts)
+
+    def unread_in(self, chat: Chat) -> list[str]:
+        """The keys that the template never names. Those of calls and reasoning are checked by their text."""
+        keys = [*(key for each in chat.messages for key in each.more), *chat.arguments]
+        return [key for key in keys if key not in _CHECKED and key not in self._template]
 
     def add_texts(self, place: object, texts: Iterable[str]) -> None:
         if any(map(self._special, texts)):
@@ -57,7 +65,7 @@ class Findings:
         ]
         require_few(sum(each.count for each in self._lacks.values()), self._records, " ".join(notes), "Mend them")
         if names := [f"{name:.40}" for name in self._unread]:
-            notes += [f"These columns are not read: {', '.join(names[:_COLUMNS])}{', ...' * (len(names) > _COLUMNS)}."]
+            notes += [f"These fields are not read: {', '.join(names[:_COLUMNS])}{', ...' * (len(names) > _COLUMNS)}."]
         if (tally := self._with_specials).count:
             notes += [f"{tally.count:,} texts spell a special token, which is read as that token ({tally})."]
         return notes

@@ -1,5 +1,6 @@
 """From a record's columns to a chat, in the spellings of OpenAI, ShareGPT and Alpaca."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,8 @@ _SPEAKERS = {
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
 _OWN = {"role", "from", "content", "value"}
-_LEARN = {"weight", "train", "training", "train_on_turn", "loss", "label"}
+_LEARN = {"weight", "train", "training", "train_on_turn", "trainable", "loss", "loss_mask", "label"}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -39,9 +41,11 @@ def chat_of(record: Record, values: Mapping[str, Any]) -> tuple[Chat, list[str]]
         messages += _turns(record, "completion", values["completion"], REPLY, True)
     if not any(message.role == REPLY for message in messages):
         raise Unusable("no reply")
-    # KTO's mark of a bad reply. A number may as well be a topic.
+    # KTO's mark of a bad reply.
     if (verdict := str(values.get("label", "true")).strip().lower()) == "false":
         messages = [each._replace(learned=False) for each in messages]
+    if _TRUTHS.get(verdict) is False and verdict != "false":
+        raise record.fault("its label is 0. Write false for a reply not to learn, or list the column in data.ignore.")
     unused += ["label"] * (verdict not in ("true", "false"))
     return Chat(messages, _arguments(record, values)), unused
 
@@ -90,6 +94,8 @@ def _message(record: Record, name: str, given: Mapping[str, Any], learned: bool)
         raise record.fault(f"{name} has the role {speaker!r:.40}. Use system, user, assistant or tool.")
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(as_text(record, "content", part["text"]) for part in content)
+    if role == "tool" and isinstance(content, dict | list):
+        content = json.dumps(content, ensure_ascii=False)
     more = {key: each for key, each in turn.items() if key not in _OWN}
     if speaker == _CALL:
         content, more["tool_calls"] = "", content
@@ -121,8 +127,9 @@ def _calls(record: Record, name: str, value: Any) -> list[dict[str, Any]]:
     for call in given if isinstance(given := from_cell(value), list) else [given]:
         call = call if isinstance(call, dict) and "function" in call else {"type": "function", "function": call}
         function = call["function"] if isinstance(call["function"], dict) else {}
-        arguments = from_cell(function.get("arguments", function.get("parameters")) or {})
+        key = next((key for key in _ARGUMENTS if key in function), None)
+        arguments = from_cell(function[key] or {}) if key else {} if function.keys() <= {"name", "id", "type"} else None
         if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
             raise record.fault(f'{name} has a tool call that is not like {{"name": "...", "arguments": {{...}}}}.')
-        calls.append(call | {"function": function | {"arguments": arguments}})
+        calls.append(call | {"function": {k: x for k, x in function.items() if k != key} | {"arguments": arguments}})
     return calls

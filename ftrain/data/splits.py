@@ -6,6 +6,7 @@ That library is not used for it, since it brings pandas, pins fsspec and pyarrow
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from posixpath import normpath
 from typing import Any
 
 from fsspec.utils import glob_translate
@@ -25,15 +26,17 @@ _NO_DATA = {CARD, "config.json", "dataset_info.json", "dataset_infos.json", "dum
 _HIDDEN = re.compile(r"(^|/)(\.|__[^/]*/)|~$")
 # Of suffixes that are equally common, the first counts.
 _KINDS = {
+    **dict.fromkeys((".bin", ".idx"), "tokens"),
     ".parquet": "parquet",
     ".arrow": "arrow",
     **dict.fromkeys((".jsonl", ".json"), "json"),
     ".csv": "table",
-    **dict.fromkeys((".bin", ".idx"), "tokens"),
     ".txt": "text",
     ".tsv": "table",
     ".ndjson": "json",
 }
+# A few of these lie beside any data, so they decide nothing.
+_ALSO = _KINDS | {".md": "text"}
 
 
 def files_of_split(
@@ -42,13 +45,13 @@ def files_of_split(
     """Those to read, and those that belong to no split. `choice` is [], [split] or [config, split]."""
     files = [file for file in files if not _HIDDEN.search(file) and file.rpartition("/")[2] not in _NO_DATA]
     config = _config(name, configs, choice[:-1])
-    prefix = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
+    prefix = normpath(f"/{config.get('data_dir') or ''}/x")[1:-1].lstrip("/")
     inside = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
-    splits = _listed(inside, config["data_files"]) if config.get("data_files") else _by_their_names(inside)
+    splits = _listed(name, inside, config["data_files"]) if config.get("data_files") else _by_their_names(inside)
     suffixes = Counter(suffix for each in splits.values() for suffix in map(suffix_of, each) if suffix in _KINDS)
     if suffixes:
         kind = _KINDS[max(_KINDS, key=suffixes.__getitem__)]
-        splits = {key: [file for file in each if _KINDS.get(suffix_of(file)) == kind] for key, each in splits.items()}
+        splits = {key: [file for file in each if _ALSO.get(suffix_of(file)) == kind] for key, each in splits.items()}
     splits = {key: each for key, each in splits.items() if each}
     wanted = choice[-1:] or (*SPLITS[split], *["train"] * (split == "valid" and list(splits) == ["train"]))
     if not (found := next((splits[each] for each in wanted if each in splits), None)):
@@ -61,7 +64,7 @@ def files_of_split(
 
 
 def _config(name: str, configs: Sequence[Mapping[str, Any]], chosen: Sequence[str]) -> Mapping[str, Any]:
-    named = {config.get("config_name", "default"): config for config in configs}
+    named = {config.get("config_name", "default"): config for config in configs if isinstance(config, dict)}
     if chosen and chosen[0] not in named:
         raise unknown(f"config of {name}", chosen[0], named)
     defaults = chosen or [key for key in named if key == "default" or named[key].get("default") or len(named) == 1]
@@ -73,14 +76,17 @@ def _config(name: str, configs: Sequence[Mapping[str, Any]], chosen: Sequence[st
     return named[defaults[0]] if named else {}
 
 
-def _listed(files: Sequence[str], listed: Any) -> dict[str, list[str]]:
+def _listed(name: str, files: Sequence[str], listed: Any) -> dict[str, list[str]]:
     """By a card's `data_files`, in the order of its globs."""
     if isinstance(listed, dict):
         listed = [{"split": split, "path": globs} for split, globs in listed.items()]
     splits: dict[str, list[str]] = defaultdict(list)
     for entry in (each if isinstance(each, dict) else {"split": "train", "path": each} for each in _many(listed)):
         for glob in _many(entry["path"]):
-            splits[entry["split"]] += filter(re.compile(glob_translate(glob.removeprefix("./"))).match, files)
+            pattern = glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", glob.removeprefix("./")))
+            splits[entry["split"]] += (found := list(filter(re.compile(pattern).match, files)))
+            if not found and not re.search(r"[*?[]", glob):
+                raise UserError(f"The card of {name} lists {glob}, which is missing. Copy the dataset again.")
     return splits
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ftrain.checkpoint.storage import locate
 from ftrain.core.errors import UserError
 from ftrain.core.files import is_hub_dataset
 from ftrain.core.keys import seed_of
@@ -17,7 +16,6 @@ from ftrain.data.mixture import Mixture
 from ftrain.data.rows import ExampleRows, RandomRows, Rows, StreamRows
 from ftrain.data.sources import RANDOM, Source
 from ftrain.data.stream import Stream
-from ftrain.trainer.moving import stored_spec
 from ftrain.trainer.origin import Origin
 from ftrain.trainer.spec import WeightedSource
 
@@ -89,8 +87,7 @@ class Datasets:
         spec = self.origin.spec
         if spec.data.bos is not None or not self.origin.tokenizer.opening:
             return bool(spec.data.bos)
-        stored = stored_spec(locate(spec.out)) if spec.checkpoint.resume != "never" else None
-        return stored["data"].get("bos", False) if stored else True
+        return stored["data"].get("bos", False) if (stored := self.origin.stored_spec) else True
 
     @property
     def largest(self) -> int:
@@ -127,7 +124,7 @@ class Datasets:
         for key, mixture in (("train", self.train), ("valid", self.valid)):
             for source, content in self._opened(key):
                 if others := source.found.left_out:
-                    yield f"data.{key}: {len(others):,} files of {source.name} are in no split, such as {others[0]}."
+                    yield f"data.{key}: {len(others):,} files are of no split or another format, such as {others[0]}."
                 own = (
                     [*content.notes, *(self._labelled(content)[1] if isinstance(content, Examples) else ())]
                     if content

@@ -93,6 +93,7 @@ class Job:
         }
         if self.data.is_chat and (end := end_of_reply(tokenizer)) not in (ends := stated_ends(hints)):
             hints["eos_token_id"] = [end, *ends]
+        hints |= {"headings": True} if self.data.is_chat and tokenizer.template is None else {}
         longest = max(self.spec.data.seq_len, hints.get("max_position_embeddings", 0))
         return hints | {"max_position_embeddings": longest}
 
@@ -139,7 +140,7 @@ class Job:
         family = model.pop("family")
         return {
             "model.name": short_name(model.pop("name")) if "name" in model else family,
-            "data.tokenizer": self.architecture.origin.tokenizer.fingerprint,
+            "data.tokenizer": self.architecture.origin.tokenizer.identity,
             **{f"model.{key}": value for key, value in model.items()},
             "model.weights": spec.model.weights,
             "lora": lora is not None,
@@ -181,6 +182,8 @@ def make_job(spec: Spec, training: bool = True) -> Job:
         "train": spec.train.model_copy(update={} if spec.train.batch_tokens else {"batch": batch}),
         "optimizer": spec.optimizer.model_copy(update=settings),
     }
+    if origin.pretrained and origin.config.vocab != origin.pretrained.config.vocab:
+        resolved["model"] = spec.model.model_copy(update={"vocab": origin.config.vocab})
     if data.has_bos:
         resolved["data"] = spec.data.model_copy(update={"bos": True})
     if spec.lora and (lora := architecture.lora):

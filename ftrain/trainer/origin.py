@@ -22,7 +22,7 @@ from ftrain.data.tokenizers import BYTES, Tokenizer, load_tokenizer
 from ftrain.models import Config, Transformer
 from ftrain.models.own import OwnModel
 from ftrain.nn import RopeScaling
-from ftrain.trainer.moving import as_moved
+from ftrain.trainer.moving import Table, as_moved, stored_spec
 from ftrain.trainer.spec import Spec
 
 _FIXED_BY_WEIGHTS = (
@@ -78,6 +78,11 @@ class Origin:
         changed = Origin(spec)
         vars(changed).update({name: each for name, each in vars(self).items() if name != "spec"})
         return changed
+
+    @cached_property
+    def stored_spec(self) -> Table | None:
+        """That of the run which this one carries on. It keeps the defaults that it began with."""
+        return stored_spec(locate(self.spec.out)) if self.spec.checkpoint.resume != "never" else None
 
     @property
     def named_tokenizer(self) -> str | None:
@@ -141,6 +146,8 @@ class Origin:
         if "vocab" not in settings and self.named_tokenizer and own.vocab < (size := self.tokenizer.size):
             # Any other surplus is more likely the wrong tokenizer.
             settings["vocab"] = size if self.tokenizer.added >= set(range(own.vocab, size)) else own.vocab
+            if self.stored_spec:
+                settings["vocab"] = self.stored_spec["model"].get("vocab", own.vocab)
         for key in (key for key in _FIXED_BY_WEIGHTS if key in settings and hasattr(own, key)):
             if shapes(replace(own, **{key: settings[key]})) != shapes(own) and pretrained.tensors() is not None:
                 raise UserError(

@@ -281,3 +281,9 @@ def test_a_file_cannot_serve_both_training_and_validation(spec):
     (link := spec.parent / "b.jsonl").symlink_to(spec.parent / "a.jsonl")
     with pytest.raises(ft.UserError, match=r"in both data\.train and data\.valid"):
         run(spec, "run", f"data.valid={link}")
+
+
+def test_a_stored_run_keeps_its_vocabulary_though_the_folder_names_a_further_token(spec):
+    straight, _ = run(spec, "straight"), run(spec, "run", "train.stop_at=1")
+    edit(spec.parent / "base/tokenizer_config.json", pad_token="<new>")
+    assert_same_run(run(spec, "run"), straight)

@@ -136,13 +136,13 @@ GOOD = json.dumps(RECORDS[0]) + "\n\n"
     [
         ("a.jsonl", GOOD + '{"instruction": "a", "output": "b"\n' + GOOD, "line 3: .*not valid JSON"),
         ("a.jsonl", GOOD + '{"instruction": "a"}', "line 3: the record has no output"),
-        ("a.jsonl", GOOD + json.dumps(RECORDS[0] | {"images": ["a.png"]}), "line 3: its column 'images' bears on"),
+        ("a.jsonl", GOOD + json.dumps(RECORDS[0] | {"images": ["a.png"]}), "line 3: its field 'images' bears on"),
         ("a.jsonl", GOOD + '{"instruction": "a", "output": {"b": 1}}', "line 3: its output is a dict"),
         ("a.jsonl", GOOD + '{"instruction": "a", "output": "\\ud83d"}', "line 3: .*surrogate"),
         ("a.jsonl", GOOD + '{"input": "a", "output": "b"}', "line 3: the record has no instruction"),
         ("a.jsonl", GOOD + '{"text": "a"}', "line 3: the record is a plain document"),
         ("a.jsonl", GOOD + '"words"', "line 3: found"),
-        ("a.jsonl", '{"input_ids": [1, 2], "completion_mask": [0, 1]}', "line 1: its column 'completion_mask'"),
+        ("a.jsonl", '{"input_ids": [1, 2], "completion_mask": [0, 1]}', "line 1: its field 'completion_mask'"),
         ("a.jsonl", GOOD + '{"messages": [{"role": "robot", "content": "a"}]}', "line 3: message 1 has the role"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "line 1: .*equally long"),
         ("a.jsonl", '{"input_ids": [1, -2]}', "line 1: .*-2"),
@@ -169,7 +169,7 @@ def test_a_few_unusable_records_are_left_out_with_their_places_and_many_are_refu
             f"1 records have {lack}, and are left out ({tmp_path}/a.jsonl, line {line})."
             for line, lack in enumerate(("no output", "no reply", "a blank reply"), 2)
         ),
-        "These columns are not read: id.",
+        "These fields are not read: id.",
     ]
     assert len(opened(write_records(tmp_path / "b.jsonl", RECORDS * 150 + blank * 5))) == 300
     with pytest.raises(ft.UserError, match=r"Too many of 115 records .* no output"):
@@ -180,7 +180,7 @@ def test_parquets_other_columns_are_named_and_can_be_declared_idle(tmp_path):
     write_arrow(file := tmp_path / "a.parquet", "parquet", pa.Table.from_pylist([RECORDS[1] | {"id": 1, "image": "a"}]))
     with pytest.raises(ft.UserError, match="'image' bears on"):
         opened(file)
-    assert opened(file, ignored=["Image"]).notes == ["These columns are not read: id."]
+    assert opened(file, ignored=["Image"]).notes == ["These fields are not read: id."]
 
 
 def test_a_file_is_not_taken_for_what_it_only_resembles(tmp_path):

@@ -64,7 +64,7 @@ def test_tokenizing_in_blocks_equals_tokenizing_whole(tmp_path, monkeypatch, mar
     theirs.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "a.txt").write_text(content)
     monkeypatch.setattr(text, "_BLOCK", 200)
-    assert tokens(tmp_path / "a.txt", load_tokenizer(str(tmp_path))) == theirs.encode(content, add_bos=True).ids
+    assert tokens(tmp_path / "a.txt", load_tokenizer(str(tmp_path))) == theirs.encode(content).ids
 
 
 @pytest.mark.parametrize(

@@ -65,3 +65,10 @@ def test_a_backup_is_no_data_a_stranger_is_named_and_a_dangling_link_is_an_error
     for source in (tmp_path, tmp_path / "*.jsonl"):
         with pytest.raises(ft.UserError, match=r"b\.jsonl is a link to nothing"):
             tokens(source)
+
+
+def test_a_file_that_the_card_lists_must_be_there(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}')
+    (tmp_path / "README.md").write_text("---\nconfigs: [{data_dir: ., data_files: [a.jsonl, b.jsonl]}]\n---\n")
+    with pytest.raises(ft.UserError, match=r"lists b\.jsonl, which is missing"):
+        tokens(tmp_path)

@@ -50,12 +50,13 @@ def test_every_spelling_of_a_tool_call_gives_the_same_example(tmp_path, calling)
     records = [
         said({"role": "assistant", "content": None, "tool_calls": [{"function": CALL}]}, result, tools=wrapped),
         said({"role": "assistant", "tool_calls": [{"function": as_text}]}, result, tools=json.dumps(wrapped)),
+        said({"role": "assistant", "tool_calls": [{"name": "tide", "args": CALL["arguments"]}]}, result, tools=[TOOL]),
         said({"role": "assistant", "function_call": as_text}, result | {"role": "function"}, functions=[TOOL]),
         {"conversations": [{"from": a, "value": b} for a, b in shared], "tools": json.dumps([TOOL])},
     ]
     call = json.dumps(CALL)
     text = f"{json.dumps(wrapped)}<user>Tide?<|eos|><assistant>{call}<|eos|><tool>4 m<|eos|><assistant>Four."
-    assert spelled(write_records(tmp_path / "a.jsonl", records), calling) == [(text, f"{call}<|eos|>Four.<|eos|>")] * 4
+    assert spelled(write_records(tmp_path / "a.jsonl", records), calling) == [(text, f"{call}<|eos|>Four.<|eos|>")] * 5
     other = said({"role": "assistant", "tool_calls": [{"function": {"name": "b", "arguments": {"c": "d"}}}]}, result)
     pyarrow.parquet.write_table(pa.Table.from_pylist([records[1] | {"tools": None}, said()]), tmp_path / "a.parquet")
     pyarrow.parquet.write_table(pa.Table.from_pylist([records[0], other]), tmp_path / "b.parquet")
@@ -72,6 +73,10 @@ def test_reasoning_that_a_template_drops_from_earlier_turns_is_learned_in_an_exa
     assert spelled(write_records(tmp_path / "a.jsonl", [record]), calling) == [
         ("<Ann>a<|eos|><assistant>(hm)b", "(hm)b<|eos|>"),
         ("<Ann>a<|eos|><assistant>b<|eos|><user>c<|eos|><assistant>(so)d", "(so)d<|eos|>"),
+    ]
+    assert [len(each) for each in opened(write_records(tmp_path / "b.jsonl", [record] * 3), calling).split(0.1)] == [
+        4,
+        2,
     ]
 
 
@@ -199,3 +204,15 @@ def test_real_templates_give_transformers_tokens_with_loss_on_the_assistants_or_
         assert learned.count(end) == said.count('"assistant"') and not re.search("assistant|model|INST", learned)
         prompt = theirs.apply_chat_template(record["messages"][:-1], add_generation_prompt=True, **options)["input_ids"]
         assert inputs[: len(prompt)] == prompt and targets[len(prompt) - 2] < 0 <= min(targets[len(prompt) - 1 :])
+
+
+def test_a_key_that_the_template_never_names_is_told_of_or_refused(tmp_path, calling):
+    def with_key(name, /, **key):
+        (record := chat("a", "b"))["messages"][0].update(key)
+        return opened(write_records(tmp_path / name, [record]), calling)
+
+    assert with_key("a.jsonl", name="Ann", mood="glad").notes == ["These fields are not read: mood."]
+    with pytest.raises(ft.UserError, match="'images' bears on"):
+        with_key("b.jsonl", images=["a.png"])
+    with pytest.raises(ft.UserError, match="its label is 0"):
+        opened(write_records(tmp_path / "c.jsonl", [chat("a", "b") | {"label": 0}]))

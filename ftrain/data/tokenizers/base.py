@@ -34,6 +34,11 @@ class Tokenizer(ABC):
     """The ids that were put on top of its own vocabulary."""
 
     @cached_property
+    def identity(self) -> str:
+        """Of its main file. A token that the folder adds matters to a run only if the data has it."""
+        return self.fingerprint
+
+    @cached_property
     def template(self) -> str | None:
         """For chats. Looked for late, since that may take the network."""
         return None

@@ -70,7 +70,9 @@ class HuggingFaceTokenizer(Tokenizer):
         added = self._tokenizer.get_added_tokens_decoder()
         self.added = frozenset(added)
         self.specials = frozenset(id for id, token in added.items() if token.special or id == self.eos)
-        self.fingerprint = xxhash.xxh3_64_hexdigest(f"{self.eos} {self._text}".encode())
+        self.identity, self.fingerprint = (
+            xxhash.xxh3_64_hexdigest(f"{self.eos} {t}".encode()) for t in (text, self._text)
+        )
 
     def _follow_settings(self) -> bool:
         """Whether that has changed anything."""

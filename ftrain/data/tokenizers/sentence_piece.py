@@ -40,8 +40,8 @@ class SentencePieceTokenizer(Tokenizer):
         self.bos, self.eos, self.pad = (self._ids.get(self.named_tokens.get(name, "")) for name in usual)
         self.specials, self.added = frozenset(specials), frozenset(self._ids.values())
         self._added = re.compile(f"({'|'.join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or '(?!)'})")
-        beyond = repr(sorted(self._ids.items())).encode() if self.size > own else b""
-        self.fingerprint, self.template = xxhash.xxh3_64_hexdigest(file.read_bytes() + beyond), self._folder.template
+        self.identity, self.template = xxhash.xxh3_64_hexdigest(file.read_bytes()), self._folder.template
+        self.fingerprint = f"{self.identity} {self.named_tokens} {self._ids} {bool(self._guard)}"
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         plain = self._model.encode(list(texts)) if texts else []
