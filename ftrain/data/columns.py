@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from ftrain.core.errors import unknown
@@ -72,7 +73,14 @@ class Columns:
         return [kind for kind in allowed if self.chosen.keys() <= {*kind.needs, *kind.takes}]
 
     def match(self, names: Iterable[str]) -> Match | None:
+        # Each row at the top of each text file is tried as a header.
+        if self._spellings.isdisjoint(map(plain, names := list(names))):
+            return None
         return next((found for found in self.partial_matches(names) if not lacking(found)), None)
+
+    @cached_property
+    def _spellings(self) -> set[str]:
+        return {*map(plain, self.chosen.values()), *(name for each in ROLES.values() for name in each)}
 
     def partial_matches(self, names: Iterable[str]) -> list[Match]:
         present = {plain(name): name for name in reversed(list(names))}

@@ -85,6 +85,10 @@ def _messages(record: Record, value: Any, learned: bool) -> list[Message]:
 
 
 def _message(record: Record, name: str, given: Mapping[str, Any], learned: bool) -> Message:
+    role, content = given.get("role"), given.get("content")
+    if len(given) == 2 and role in ("user", REPLY) and isinstance(content, str) and content.strip():
+        # Nearly all are this plain.
+        return Message(role, as_text(record, name, content), learned and role == REPLY)
     turn = {key.lower(): each for key, each in given.items() if not is_empty(each)}
     speaker, content = (
         str(turn.get("role", turn.get("from"))).strip().lower(),

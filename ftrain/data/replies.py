@@ -176,6 +176,8 @@ def _require_context(chat: Chat, tokenizer: Tokenizer, last: int, text: str) -> 
 def _lost(message: Message, text: str) -> str | None:
     if not _has_all(text, [message.content]):
         return "the text"
+    if not message.more:
+        return None
     if not _has_all(text, [message.more.get(REASONING[0], "")]):
         return "the reasoning"
     return None if _has_all(text, _texts(message.calls)) else "the tool calls"
@@ -190,8 +192,9 @@ def _texts(calls: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 def _has_all(text: str, sayings: Iterable[str]) -> bool:
     """By letters and digits, plain or as JSON spells them."""
-    missing = [each for each in sayings if each.strip() not in text]
-    letters = _NO_LETTERS.sub("", text) if missing else ""
+    if not (missing := [each for each in sayings if each.strip() not in text]):
+        return True
+    letters = _NO_LETTERS.sub("", text)
 
     def spellings(said: str) -> tuple[str, ...]:
         return said, json.dumps(said, ensure_ascii=False), json.dumps(said), repr(said)

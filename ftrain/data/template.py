@@ -14,6 +14,7 @@ from ftrain.data.tokenizers import Tokenizer
 REPLY = "assistant"
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
+_OF_DICTS = frozenset(dir(dict))
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -71,9 +72,17 @@ def _compiled(template: str) -> Any:
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)
 
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    class Sandbox(ImmutableSandboxedEnvironment):
+        def getattr(self, obj: Any, attribute: str) -> Any:
+            """Nearly all lookups are of a message's keys, which need none of the sandbox's slow checks."""
+            is_key = type(obj) is dict and attribute in obj and attribute not in _OF_DICTS
+            return obj[attribute] if is_key else super().getattr(obj, attribute)
+
+        def make_globals(self, d: Any) -> Any:
+            """Jinja's own ChainMap is slow to copy, which each rendering does."""
+            return dict(self.globals)
+
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     # With the real date, the same data would be other tokens tomorrow.
     sandbox.globals |= {"raise_exception": refuse, "strftime_now": date(2025, 1, 1).strftime}

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -154,7 +155,8 @@ def _short(texts: Sequence[str]) -> list[str]:
 
 
 def _located(encoding: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
-    return np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+    offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(encoding))
+    return np.array(encoding.ids, np.int64), offsets.reshape(-1, 2)
 
 
 def _ids(encodings: Sequence[tokenizers.Encoding]) -> list[np.ndarray]:
