@@ -93,19 +93,23 @@ def _end(tokenizer: Tokenizer) -> Any:
 
 def _located(rendered: Rendered, ids: np.ndarray, offsets: np.ndarray, tokenizer: Tokenizer) -> Encoded:
     text, specials, learned = rendered.text, tokenizer.specials, np.zeros(len(ids), bool)
-    starts, ends = np.ascontiguousarray(offsets.T)
+    starts, ends = offsets.T.copy()
     for reply in rendered.replies:
         first, last = int(ends.searchsorted(reply.start, "right")), int(starts.searchsorted(reply.end))
-        first += ids[first] in specials and starts[first] < reply.start
+        first += bool(starts[first] < reply.start) and ids.item(first) in specials
         closing = last
         if reply.has_calls:
             enders = (end_of_reply(tokenizer), tokenizer.eos)
             last = closing = next((at for at in range(last, len(ids)) if ids[at] in enders), -1)
             if closing < 0:
                 raise UserError("The chat template closes a tool call with no end token. Set data.template to another.")
-        while closing < len(ids) and ids[closing] not in specials and not text[starts[closing] : ends[closing]].strip():
+        while (
+            closing < len(ids)
+            and ids.item(closing) not in specials
+            and not text[starts[closing] : ends[closing]].strip()
+        ):
             closing += 1
-        if closing < len(ids) and ids[closing] in specials:
+        if closing < len(ids) and ids.item(closing) in specials:
             last = closing + 1
         elif reply == rendered.replies[-1]:
             # This template closes a reply with nothing that generation could stop at.

@@ -120,7 +120,7 @@ def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, cla
                 np.concatenate([np.empty(0, "<i4"), *each], dtype="<i4", casting="unsafe") for each in columns
             )
             stops = np.cumsum([len(each.inputs) for each in kept], dtype="<i8")
-            counts = np.array([np.count_nonzero(each.targets != IGNORED) for each in kept], "<i8")
+            counts = np.diff(np.cumsum(targets != IGNORED, dtype="<i8")[stops - 1], prepend=0)
             spans = np.stack([written + stops - np.diff(stops, prepend=0), written + stops, counts], 1)
             for name, array, digest in zip(
                 ("tokens", "targets", "spans"), (tokens, targets, spans), digests, strict=True
@@ -170,7 +170,7 @@ def _size(numbered: tuple[Item, int]) -> int:
     item = numbered[0]
     if item.chat:
         # Offsets take several times the memory of ids.
-        return 4 * sum(len(text) + 64 for text in item.texts) + len(str(item.chat.arguments))
+        return 4 * sum([len(each.content) + len(each.input or "") + 64 for each in item.chat.messages])
     return sum(map(len, item.texts)) if item.tokens is None else len(item.tokens)
 
 
@@ -210,5 +210,6 @@ def _has_target(chat: Chat) -> bool:
 
 def _shifted(ids: np.ndarray, labels: np.ndarray, is_more: bool = False) -> Example:
     """What follows the last target teaches nothing, and is left out."""
-    last = np.flatnonzero(labels != IGNORED).max(initial=0)
+    (learned,) = (labels != IGNORED).nonzero()
+    last = learned[-1] if len(learned) else 0
     return Example(ids[:last], labels[1 : last + 1], 0, is_more)

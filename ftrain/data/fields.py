@@ -113,7 +113,7 @@ def _item(record: Record, match: Match, unread: tuple[str, ...]) -> Item:
     if "tokens" in values:
         return replace(_tokenized(record, kind.form, values), unread=unread)
     chat, unused = chat_of(record, values)
-    return Item(record, kind.form, chat=chat, unread=(*unread, *(match[1][role] for role in unused)))
+    return Item(record, kind.form, chat=chat, unread=(*unread, *map(match[1].__getitem__, unused)))
 
 
 def _tokenized(record: Record, form: Form, values: dict[str, Any]) -> Item:

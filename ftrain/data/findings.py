@@ -41,7 +41,7 @@ class Findings:
         self._records += 1
         if lack:
             self._lacks[lack].add(record)
-        for name in (name for name in unread if name not in self._unread and plain(name) not in self._ignored):
+        for name in [name for name in unread if name not in self._unread and plain(name) not in self._ignored]:
             if plain(name) in self._vital:
                 raise record.fault(
                     f"its field {name!r} bears on what is learned, and ftrain does not read it. Remove it, or if "

@@ -67,6 +67,7 @@ def with_defaults(template: str | None, arguments: Mapping[str, Any]) -> str | N
 @cache
 def _compiled(template: str) -> Any:
     from jinja2 import TemplateError
+    from jinja2.runtime import LoopContext
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def refuse(message: str) -> NoReturn:
@@ -74,7 +75,9 @@ def _compiled(template: str) -> Any:
 
     class Sandbox(ImmutableSandboxedEnvironment):
         def getattr(self, obj: Any, attribute: str) -> Any:
-            """Nearly all lookups are of a message's keys, which need none of the sandbox's slow checks."""
+            """Nearly all lookups are of a message's keys or a loop's place, which need none of the slow checks."""
+            if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+                return getattr(obj, attribute)
             is_key = type(obj) is dict and attribute in obj and attribute not in _OF_DICTS
             return obj[attribute] if is_key else super().getattr(obj, attribute)
 

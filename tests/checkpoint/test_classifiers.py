@@ -9,31 +9,16 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import ftrain as ft
 from ftrain.checkpoint.exporting import export
 from ftrain.checkpoint.importing import open_weights
-from tests.support.outside import imported, our_logits
+from tests.support.outside import imported, our_logits, random_model
 from tests.support.runs import lines, run
 from tests.support.sources import write_records
 
-SIZES = {
-    "vocab_size": 259,
-    "hidden_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "intermediate_size": 30,
-}
 SPEC = """
 model.weights = "base"
 data = {train = "train.jsonl", valid = "valid.jsonl", seq_len = 16}
 train = {steps = 4, batch = 4, compile = false, device = "cpu"}
 optimizer.lr = 0.02
 """
-
-
-def random_model(kind, task, **settings):
-    torch.manual_seed(0)
-    model = task.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **settings)).eval()
-    for weight in model.parameters():
-        torch.nn.init.normal_(weight, mean=float(weight.ndim == 1), std=0.3)
-    return model
 
 
 @pytest.mark.parametrize(("kind", "at"), [("bert", 0), ("roberta", 0), ("llama", -1)])
@@ -77,6 +62,6 @@ def test_transformers_gives_an_export_the_runs_validation(tmp_path, kind, task, 
     write_records(tmp_path / "valid.jsonl", [{"text": "a", "label": "A"}, {"text": "d", "label": "D"}])
     with pytest.raises(ft.UserError, match="line 2: the label 'D' is not among"):
         run(tmp_path / "spec.toml", "other")
-    write_records(tmp_path / "train.jsonl", [{"text": "a", "label": each} for each in (0, 1, "#N/A")])
-    with pytest.raises(ft.UserError, match="line 3: the label '#N/A' is no integer"):
+    write_records(tmp_path / "train.jsonl", [{"text": "a", "label": each} for each in (0, 1, "#REF!")])
+    with pytest.raises(ft.UserError, match="line 3: the label '#REF!' is no integer"):
         run(tmp_path / "spec.toml", "other")

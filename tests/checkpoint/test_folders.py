@@ -17,11 +17,17 @@ from ftrain.data.chat import encode_question
 from ftrain.data.tokenizers import load_tokenizer
 from ftrain.trainer.job import make_job
 from ftrain.trainer.spec_file import load_spec
-from tests.support.outside import assert_same_logits, imported, load_transformers, our_logits, random_transformers_model
+from tests.support.outside import (
+    assert_same_logits,
+    imported,
+    load_transformers,
+    our_logits,
+    random_model,
+    random_transformers_model,
+)
 from tests.support.runs import assert_same_run, invoke, lines, run
 from tests.support.sources import BYTES, TEMPLATE, chat, write_records
 
-SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 30}
 SPEC = """
 model.weights = "base"
 data = {train = "a.jsonl", seq_len = 64}
@@ -35,18 +41,10 @@ def edit(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-def random_model(task, kind, **settings):
-    torch.manual_seed(0)
-    model = task.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **settings)).eval()
-    for weight in model.parameters():
-        torch.nn.init.normal_(weight, mean=float(weight.ndim == 1), std=0.3)
-    return model
-
-
 @pytest.fixture
 def spec(tmp_path):
     """On a Llama in bf16 with a tokenizer of bytes, which has no template."""
-    model = random_model(transformers.AutoModelForCausalLM, "llama", vocab_size=259, attention_dropout=0.1, mine=1)
+    model = random_model("llama", transformers.AutoModelForCausalLM, vocab_size=259, attention_dropout=0.1, mine=1)
     model.bfloat16().save_pretrained(tmp_path / "base")
     BYTES.export(tmp_path / "base")
     write_records(tmp_path / "a.jsonl", [chat("Colour?", "Blue.")])
@@ -57,7 +55,7 @@ def spec(tmp_path):
 @pytest.fixture
 def bert_spec(spec):
     shutil.rmtree(base := spec.parent / "base")
-    random_model(transformers.AutoModelForPreTraining, "bert", vocab_size=len(WORDS)).save_pretrained(base)
+    random_model("bert", transformers.AutoModelForPreTraining, vocab_size=len(WORDS)).save_pretrained(base)
     (base / "vocab.txt").write_text("\n".join(WORDS))
     return spec
 
@@ -109,7 +107,7 @@ TOKENS = torch.randint(2, 101, (2, 24), generator=torch.Generator().manual_seed(
 def test_any_one_key_of_a_config_is_followed_or_refused(tmp_path, family):
     is_encoder = family.endswith(("bert", "berta"))
     task = AutoModelForSequenceClassification if is_encoder else transformers.AutoModelForCausalLM
-    (random_model(task, family, vocab_size=101) if is_encoder else random_transformers_model(family)).save_pretrained(
+    (random_model(family, task, vocab_size=101) if is_encoder else random_transformers_model(family)).save_pretrained(
         tmp_path
     )
     assert_followed_or_refused(

@@ -69,14 +69,24 @@ def hub_model(name):
 
 
 def random_transformers_model(name):
-    """No weight is 0 or 1, so that none can be left out or swapped unseen."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
-    kind, settings = CONFIGS[name]
+    return _random(AutoModelForCausalLM, *CONFIGS[name], std=0.2)
+
+
+def random_model(kind, task, **settings):
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 30}
+    return _random(task, kind, {"vocab_size": 259, **sizes, **settings}, std=0.3)
+
+
+def _random(task, kind, settings, std):
+    """No weight is 0 or 1, so that none can be left out or swapped unseen."""
+    from transformers import AutoConfig
+
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings)).eval()
+    model = task.from_config(AutoConfig.for_model(kind, **settings)).eval()
     for weight in model.parameters():
-        torch.nn.init.normal_(weight, mean=float(weight.ndim == 1), std=0.2)
+        torch.nn.init.normal_(weight, mean=float(weight.ndim == 1), std=std)
     return model
 
 

@@ -14,7 +14,7 @@ from tests.support.sources import TEMPLATE, chat_tokenizer, write_records
 ANSWERS = {"1+1": "two", "2+2": "four", "5+5": "ten", "6+6": "twelve", "0+1": "one", "4+4": "eight", "3+3": "six"}
 SPEC = """
 model = {name = "llama", layers = 1, width = 32}
-data = {train = "sums.jsonl", valid = "sums.jsonl", tokenizer = "tokenizer", seq_len = 64}
+data = {train = "sums.jsonl", valid = "copy.jsonl", tokenizer = "tokenizer", seq_len = 64}
 train = {epochs = 2, batch = 4, compile = false, device = "cpu"}
 optimizer.lr = 0.02
 """
@@ -22,7 +22,8 @@ optimizer.lr = 0.02
 
 def write_sums(folder, count=7):
     chat_tokenizer(folder / "tokenizer")
-    write_records(folder / "sums.jsonl", [{"prompt": q, "completion": a} for q, a in list(ANSWERS.items())[:count]])
+    for name in ("sums.jsonl", "copy.jsonl"):
+        write_records(folder / name, [{"prompt": q, "completion": a} for q, a in list(ANSWERS.items())[:count]])
     (folder / "spec.toml").write_text(SPEC)
     return folder / "spec.toml"
 

@@ -52,7 +52,7 @@ def test_a_spec_as_windows_saves_it_is_the_same_spec(spec):
         ("data.tokenizer=./nowhere", "no folder"),
         ("model.weights=./nowhere", "no folder"),
         ("data.pack=false", "stream of text"),
-        ("data.classify=true", "looks for: text and label"),
+        ("data.classify=true", "looks for: .*text and label"),
         ("data.columns.txet=body", "Did you mean 'text'"),
         ("data.train=[{path='builtin',wieght=2}]", "Did you mean 'weight'"),
         ("lora.targets=['nothing']", "matches no matrix"),
@@ -127,7 +127,7 @@ def test_no_setting_is_parsed_and_ignored(spec, straight, section, key):
 def test_the_settings_above_are_all_that_there_are():
     tested_elsewhere = {
         "model": {"weights", "base", "context", "classes", "settings"},
-        "data": {"tokenizer", "pack", "classify", "columns"},
+        "data": {"tokenizer", "pack", "classify", "columns", "ignore", "template", "template_arguments", "bos"},
         "optimizer": {"momentum", "delta", "settings"},
     }
     for section, kind in (("model", ModelSpec), ("data", DataSpec), ("optimizer", OptimizerSpec)):
