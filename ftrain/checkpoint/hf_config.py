@@ -208,15 +208,8 @@ def to_hf(c: Transformer, context: int, source_kind: object = None) -> dict[str,
     assert isinstance(c, Llama)
     if c.qkv_bias and c.qk_norm:
         raise UserError("No Hugging Face model has both qkv_bias and qk_norm, so this one cannot be exported to it.")
-    kind = (
-        "qwen2"
-        if c.qkv_bias
-        else "qwen3"
-        if c.qk_norm
-        else "mistral"
-        if c.window or source_kind == "mistral"
-        else "llama"
-    )
+    is_mistral = c.window or source_kind == "mistral"
+    kind = "qwen2" if c.qkv_bias else "qwen3" if c.qk_norm else "mistral" if is_mistral else "llama"
     scaling = c.rope_scaling and {"rope_type": "llama3"} | {
         theirs: getattr(c.rope_scaling, ours) for ours, theirs in _ROPE_NAMES.items()
     }
@@ -236,11 +229,6 @@ def to_hf(c: Transformer, context: int, source_kind: object = None) -> dict[str,
         "rope_theta": c.rope_base,
         "rope_scaling": scaling,
         "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": c.rope_base},
-        **(
-            {"sliding_window": c.window, **windowed}
-            if c.window
-            else {"sliding_window": None}
-            if kind == "mistral"
-            else {}
-        ),
+        # Mistral assumes a window unless it is told of none.
+        **({"sliding_window": c.window or None, **windowed} if c.window or kind == "mistral" else {}),
     }

@@ -125,12 +125,9 @@ class Datasets:
             for source, content in self._opened(key):
                 if others := source.found.left_out:
                     yield f"data.{key}: {len(others):,} files are of no split or another format, such as {others[0]}."
-                own = (
-                    [*content.notes, *(self._labelled(content)[1] if isinstance(content, Examples) else ())]
-                    if content
-                    else []
-                )
-                yield from (f"data.{key}: {note}" for note in own)
+                yield from (f"data.{key}: {note}" for note in (content.notes if content else ()))
+                if content and isinstance(content, Examples):
+                    yield from (f"data.{key}: {note}" for note in self._labelled(content)[1])
             parts = [part for part in (mixture.parts if mixture else ()) if isinstance(part, ExampleRows)]
             if not parts:
                 continue
