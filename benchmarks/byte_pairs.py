@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ftrain.trainer.job import make_job
-from ftrain.trainer.spec_file import load_spec
+from ftrain.spec.job import make_job
+from ftrain.spec.loading import load_spec
 
 
 def pairs(rows):

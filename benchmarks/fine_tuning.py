@@ -17,8 +17,8 @@ from benchmarks.contenders import floor
 from benchmarks.turns import median_seconds
 from ftrain.backends.cpu.host import onednn_is_faster_and_exact
 from ftrain.data.mixture import real_tokens
-from ftrain.trainer.job import make_job
-from ftrain.trainer.spec_file import spec_from
+from ftrain.spec.job import make_job
+from ftrain.spec.loading import spec_from
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP = 2

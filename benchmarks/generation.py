@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ftrain as ft
 from benchmarks.turns import median_seconds
 from ftrain.backends.cpu.host import fastest_products
-from ftrain.checkpoint.importing import open_weights
-from ftrain.runtime.generation import CachedDecoder, Sampling
+from ftrain.generation import CachedDecoder, Sampling
+from ftrain.interop.importing import open_weights
 
 
 def compare(name, words, count, rounds):

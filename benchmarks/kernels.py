@@ -26,7 +26,7 @@ from benchmarks import h100
 from benchmarks.gpu import plain
 from benchmarks.gpu.jobs import JOBS, SHIPPED
 from ftrain.backends.cuda import Cuda, softmax
-from ftrain.runtime.runner import Runner
+from ftrain.runtime.graph_cache import GraphCache
 
 aten = torch.ops.aten
 
@@ -129,9 +129,9 @@ def ours(job, assembles):
     init, step = ft.compile(job.model(), job.optimizer(), **options)
     state, batch = init(), job.batch(0)
     with (
-        mock.patch.object(Runner, "__call__", lambda *call: tally.run(*call)),
+        mock.patch.object(GraphCache, "__call__", lambda *call: tally.run(*call)),
         mock.patch.object(softmax, "softmax", tally.softmax),
-        mock.patch("ftrain.runtime.passes.check_splittable"),
+        mock.patch("ftrain.runtime.forward_backward.check_splittable"),
     ):
         step.evaluate(state, batch)
         state = step(state, batch)

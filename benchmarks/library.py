@@ -19,9 +19,9 @@ from torch import nn
 import ftrain as ft
 from benchmarks.turns import median_seconds, seconds_of
 from ftrain.backends.cpu.host import fastest_products, return_freed_memory
+from ftrain.spec.job import make_job
+from ftrain.spec.loading import load_spec
 from ftrain.trainer import loop
-from ftrain.trainer.job import make_job
-from ftrain.trainer.spec_file import load_spec
 from tests.support.runs import NoSignals
 
 TINY, STEPS = "specs/tiny.toml", 200

@@ -6,7 +6,7 @@ from functools import cache
 from statistics import mean
 
 import ftrain as ft
-from ftrain.trainer.evaluation import validate
+from ftrain.trainer.validation import validate
 
 RATES = {"tiny": (1.5e-3, 3e-3, 6e-3), "tiny_muon": (5e-3, 1e-2, 2e-2)}
 

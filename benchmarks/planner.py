@@ -5,9 +5,9 @@ from functools import partial
 
 from benchmarks.isolated import isolated
 from benchmarks.turns import median_seconds
-from ftrain.trainer.job import make_job
-from ftrain.trainer.planning import rank_layouts
-from ftrain.trainer.spec_file import spec_from
+from ftrain.commands.plan import rank_layouts
+from ftrain.spec.job import make_job
+from ftrain.spec.loading import spec_from
 
 MODELS = [
     "model.name=llama model.width=128 model.layers=4 data.seq_len=128 train.batch=16",

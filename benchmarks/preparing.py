@@ -16,12 +16,12 @@ from statistics import median
 import tokenizers
 
 from benchmarks.isolated import isolated
-from ftrain.core.files import model_file
 from ftrain.data.columns import Columns
 from ftrain.data.sources import Source
 from ftrain.data.tokenizers import load_tokenizer
-from ftrain.trainer.job import make_job
-from ftrain.trainer.spec_file import spec_from
+from ftrain.files.hub import model_file
+from ftrain.spec.job import make_job
+from ftrain.spec.loading import spec_from
 
 DOCUMENT = 2000
 

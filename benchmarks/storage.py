@@ -17,13 +17,13 @@ import torch.distributed.checkpoint as dcp
 import ftrain as ft
 from benchmarks.isolated import isolated, resident_growth
 from benchmarks.turns import median_seconds
-from ftrain.checkpoint.exporting import export
-from ftrain.checkpoint.importing import open_weights
 from ftrain.checkpoint.loading import load_into, state_tensors
-from ftrain.checkpoint.pretrained import describe
 from ftrain.checkpoint.reading import fill
 from ftrain.checkpoint.saving import Saver
 from ftrain.checkpoint.storage import locate
+from ftrain.interop.exporting import export
+from ftrain.interop.importing import open_weights
+from ftrain.interop.pretrained import describe
 
 
 def uncache(folder):

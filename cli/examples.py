@@ -4,18 +4,18 @@ from itertools import islice
 
 from rich.text import Text
 
-from ftrain.trainer import preparation
-from ftrain.trainer.datasets import Datasets
-from ftrain.trainer.origin import Origin
-from ftrain.trainer.report import plain_console, printable
-from ftrain.trainer.spec import Spec
+from ftrain.commands import prepare
+from ftrain.spec.datasets import Datasets
+from ftrain.spec.origin import Origin
+from ftrain.spec.schema import Spec
+from ftrain.trainer.report.console import plain_console, printable
 
 
 def print_prepared(spec: Spec, count: int) -> None:
     console, data = plain_console(), Datasets(Origin(spec))
-    for line in preparation.summary(data):
+    for line in prepare.summary(data):
         console.print(printable(line))
-    for number, example in enumerate(islice(preparation.examples(data), count), 1):
+    for number, example in enumerate(islice(prepare.examples(data), count), 1):
         # The brackets show in a file too, where colour does not.
         parts = (
             (f"[[{printable(text)}]]", "green") if learned else (printable(text), "dim")

@@ -5,8 +5,8 @@ from typing import Any
 
 from ftrain_cli.sharding import table
 
-from ftrain.compiler.mesh import Mesh
-from ftrain.trainer.report import plain_console
+from ftrain.plan.mesh import Mesh
+from ftrain.trainer.report.console import plain_console
 
 _SHOWN = 10
 

@@ -12,7 +12,7 @@ import typer
 
 from ftrain.core.errors import RunError, UserError
 from ftrain.core.redaction import redacted
-from ftrain.trainer.report import plain_console, printable
+from ftrain.trainer.report.console import plain_console, printable
 
 app = typer.Typer(
     help="Train models on any mesh: change the mesh, keep the run.",
@@ -46,11 +46,11 @@ def run(
     compile_only: Annotated[bool, typer.Option("--compile-only", help="Warm the compiler's cache, and exit.")] = False,
 ) -> None:
     """Train. Starts its own ranks, or joins those of torchrun or Slurm. Run again, it resumes."""
-    from ftrain.trainer import launch
-    from ftrain.trainer.spec_file import load_spec
+    from ftrain.launch import tasks
+    from ftrain.spec.loading import load_spec
 
-    task = launch.Task("ftrain.trainer.loop:warm_cache") if compile_only else launch.Task()
-    launch.run(lambda: (load_spec(spec, overrides or ()), task))
+    task = tasks.Task("ftrain.trainer.loop:warm_cache") if compile_only else tasks.Task()
+    tasks.run(lambda: (load_spec(spec, overrides or ()), task))
 
 
 @app.command()
@@ -64,12 +64,12 @@ def inspect_sharding(
     as_json: AsJson = False,
 ) -> None:
     """Show placements, stages, collectives and memory, with no ranks and no GPU."""
-    from ftrain.trainer.spec_file import load_spec
+    from ftrain.spec.loading import load_spec
 
     checked = load_spec(spec, overrides or ())
     from ftrain_cli.sharding import print_sharding
 
-    from ftrain.trainer.inspection import inspect
+    from ftrain.commands.inspect import inspect
 
     with redirect_stdout(sys.stderr):
         found = inspect(checked, devices, hardware, tensors, tile)
@@ -87,12 +87,12 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Rank the layouts that fit, by predicted step time."""
-    from ftrain.trainer.spec_file import load_spec
+    from ftrain.spec.loading import load_spec
 
     checked = load_spec(spec, overrides or ())
     from ftrain_cli.layouts import print_layouts
 
-    from ftrain.trainer.planning import rank_layouts
+    from ftrain.commands.plan import rank_layouts
 
     with redirect_stdout(sys.stderr):
         found = rank_layouts(checked, devices, hardware, top * measure, lambda text: print(printable(text)))
@@ -110,17 +110,17 @@ def verify(
     against: Annotated[Path | None, typer.Option(metavar="DIR", help="Compare with what --save kept.")] = None,
 ) -> None:
     """Check the spec's layout, precision and compilation against one eager fp32 process."""
-    from ftrain.trainer import launch
-    from ftrain.trainer.spec_file import load_spec
+    from ftrain.launch import tasks
+    from ftrain.spec.loading import load_spec
 
     if tensors and not save:
         raise UserError("--tensors adds to what --save keeps. Give --save DIR too.")
     if against and spec.is_dir():
-        from ftrain.trainer.verifying.task import compare_saved
+        from ftrain.commands.verify.task import compare_saved
 
         return compare_saved(spec, against, tolerance)
     options = {"steps": steps, "tolerance": tolerance, "save": save, "tensors": tensors, "against": against}
-    launch.run(lambda: (load_spec(spec, overrides or ()), launch.Task("ftrain.trainer.verifying.task:verify", options)))
+    tasks.run(lambda: (load_spec(spec, overrides or ()), tasks.Task("ftrain.commands.verify.task:verify", options)))
 
 
 @app.command()
@@ -130,7 +130,7 @@ def prepare(
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Print N examples, with what carries loss marked.")] = 0,
 ) -> None:
     """Tokenize a spec's data ahead of time."""
-    from ftrain.trainer.spec_file import load_spec
+    from ftrain.spec.loading import load_spec
 
     checked = load_spec(spec, overrides or ())
     from ftrain_cli.examples import print_prepared
@@ -143,15 +143,15 @@ def evaluate(
     run: Run, overrides: Overrides = None, as_json: AsJson = False, base: Base = None, model: Code = None
 ) -> None:
     """Loss, and perplexity or accuracy, on all of data.valid."""
-    from ftrain.trainer import launch
+    from ftrain.launch import tasks
 
-    def make_spec() -> tuple[Any, launch.Task]:
-        from ftrain.trainer.saved_spec import spec_for_evaluation
+    def make_spec() -> tuple[Any, tasks.Task]:
+        from ftrain.spec.saved import spec_for_evaluation
 
         spec, facts = spec_for_evaluation(run, overrides or (), base, model)
-        return spec, launch.Task("ftrain.trainer.evaluation:evaluate_run", facts | {"as_json": as_json}, training=False)
+        return spec, tasks.Task("ftrain.commands.evaluate:evaluate_run", facts | {"as_json": as_json}, training=False)
 
-    launch.run(make_spec)
+    tasks.run(make_spec)
 
 
 @app.command()
@@ -170,8 +170,8 @@ def generate(
     compile: Annotated[bool, typer.Option("--compile", help="Slower to start, faster for each token.")] = False,
 ) -> None:
     """Print a continuation as it is made."""
-    from ftrain.runtime.generation import Sampling
-    from ftrain.trainer.generation import continue_text
+    from ftrain.commands.generate import continue_text
+    from ftrain.generation import Sampling
 
     sampling, console = Sampling(max_tokens, temperature, top_k, top_p, seed), plain_console()
     for text in continue_text(
@@ -191,7 +191,7 @@ def export(
     dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. By default, one that loses nothing.")] = None,
 ) -> None:
     """Write weights that other tools load."""
-    from ftrain.checkpoint import exporting
+    from ftrain.interop import exporting
 
     step = exporting.export(run, folder, format, base, model, dtype)
     plain_console().print(printable(f"Exported step {step} to {folder}."))

@@ -10,8 +10,8 @@ from ftrain_cli.pictures import tiling, timeline
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from ftrain.compiler.mesh import Mesh
-from ftrain.trainer.report import plain_console, printable
+from ftrain.plan.mesh import Mesh
+from ftrain.trainer.report.console import plain_console, printable
 
 
 def table(*headings: str, whole: Container[str] = ()) -> Table:

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 from ftrain.backends.hardware import hardware_named
-from ftrain.trainer.spec_file import spec_from
+from ftrain.spec.loading import spec_from
 from tests.support import library
 from tests.support.outside import random_transformers_model
 from tests.support.ranks import on_ranks

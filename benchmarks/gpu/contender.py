@@ -20,8 +20,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import ftrain as ft
 from benchmarks.gpu import plain
 from benchmarks.gpu.jobs import JOBS, SPECS
-from ftrain.trainer.launch import Task, run
-from ftrain.trainer.spec_file import load_spec
+from ftrain.launch.tasks import Task, run
+from ftrain.spec.loading import load_spec
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Enough for each of the batches to be captured.

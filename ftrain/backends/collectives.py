@@ -31,7 +31,7 @@ class Group:
     name: str
     size: int
 
-    def start_gather(self, x: Tensor, stacked: Tensor | None = None) -> Finish:
+    def start_all_gather(self, x: Tensor, stacked: Tensor | None = None) -> Finish:
         """Every rank's `x`, stacked. If `stacked` is given, `x` may be this rank's row of it, which spares a copy."""
         gather = (
             collectives.all_gather_into_tensor
@@ -41,22 +41,22 @@ class Group:
         pending = gather(x.contiguous()[None], self.size, self.name)
         return lambda: collectives.wait_tensor(pending)
 
-    def start_scatter(self, parts: Tensor) -> Finish:
+    def start_reduce_scatter(self, parts: Tensor) -> Finish:
         """For rank i, the sum of every rank's `parts[i]`."""
         pending = collectives.reduce_scatter_tensor(parts.contiguous(), "sum", self.size, self.name)
         return lambda: collectives.wait_tensor(pending)[0]
 
-    def start_sum(self, x: Tensor) -> Finish:
+    def start_all_reduce(self, x: Tensor) -> Finish:
         """The sum of every rank's `x`, the same to the bit on all. It may overwrite `x`."""
         pending = collectives.all_reduce_(x, "sum", self.name)
         return lambda: collectives.wait_tensor(pending)
 
-    def gather_wire(self, numel: int) -> Wire:
+    def all_gather_wire(self, numel: int) -> Wire:
         return Wire("all_gather", numel, numel * self.size)
 
-    def scatter_wire(self, numel: int) -> Wire:
+    def reduce_scatter_wire(self, numel: int) -> Wire:
         """`numel` is one rank's part."""
         return Wire("reduce_scatter", numel * self.size, numel * (1 + self.size))
 
-    def sum_wire(self, numel: int) -> Wire:
+    def all_reduce_wire(self, numel: int) -> Wire:
         return Wire("all_reduce", numel, numel)

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from ftrain.core.errors import UserError, unknown
-from ftrain.core.files import read_text
 from ftrain.core.precision import Precision
+from ftrain.files.text import read_text
 
 LOCAL = "local"
 

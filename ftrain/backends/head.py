@@ -64,7 +64,7 @@ _KERNELS: dict[str, HeadKernel] = {}
 
 def combine_ranks(sums: Tensor, group: Group) -> Tensor:
     """[rows, 2] has the log of a row's summed exponentials and its target's logit; gives those of all ranks' parts."""
-    everyone = group.start_gather(sums)()
+    everyone = group.start_all_gather(sums)()
     return torch.stack([everyone[..., 0].logsumexp(0), everyone[..., 1].sum(0)], 1)
 
 
@@ -109,7 +109,7 @@ def _work(node: fx.Node) -> Work:
         flops=2.0 * products * logits * x.shape[1],
         traffic=3 * logits * x.itemsize * (tile * rows > _CACHED),
         workspace=chunks[0] * (len(head) + 4 * x.shape[1]) * x.itemsize,
-        wires=[(group.gather_wire(2 * each), 4) for each in chunks if ranks > 1],
+        wires=[(group.all_gather_wire(2 * each), 4) for each in chunks if ranks > 1],
     )
 
 

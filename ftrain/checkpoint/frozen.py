@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import xxhash
 
-from ftrain.checkpoint.pretrained import Tensors
+from ftrain.checkpoint.reading import Tensors
 from ftrain.checkpoint.tensor_files import raw
 from ftrain.core.box import Box
 

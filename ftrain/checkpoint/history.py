@@ -8,7 +8,7 @@ from upath import UPath
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.manifest import NAME
 from ftrain.core.errors import UserError
-from ftrain.core.run_files import home_of
+from ftrain.files.run_names import home_of
 
 _STEP = re.compile(r"step-(\d{8,})")
 

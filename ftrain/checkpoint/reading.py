@@ -42,6 +42,10 @@ class Stored:
         return self.read(Box.whole(self.shape), torch.empty(self.shape, dtype=dtype))
 
 
+Tensors = Mapping[str, Stored]
+"""Stored tensors, by their paths."""
+
+
 def is_distributed(tensors: Mapping[str, Tensor]) -> bool:
     return any(isinstance(x, DTensor) for x in tensors.values())
 

@@ -9,7 +9,7 @@ from typing import IO
 from upath import UPath
 
 from ftrain.core.errors import UserError
-from ftrain.core.files import require_whole_url
+from ftrain.files.hub import require_whole_url
 
 Location = str | PathLike[str] | UPath
 

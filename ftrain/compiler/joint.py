@@ -10,16 +10,16 @@ from torch.distributed.tensor import Placement
 from torch.distributed.tensor.experimental import implicit_replication
 
 from ftrain.compiler.graph import Example, Source, Trace, trace
-from ftrain.compiler.lowering import Fused, IdRange, Lowering, Site, TableOf
-from ftrain.compiler.plan import Plan
+from ftrain.compiler.lowering import Fused, IdRange, Lowering, TableOf, TraceContext
 from ftrain.compiler.stacks import Projection, Stack, stacks_for
-from ftrain.compiler.tensor_parallel import SUMMAND, WHOLE, TensorParallel, placement_of, settled
-from ftrain.compiler.users_code import users_code
+from ftrain.compiler.tensor_parallel import PARTIAL, REPLICATED, TensorParallel, placement_of, settled
+from ftrain.compiler.trace_errors import explaining_errors
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Piece
 from ftrain.core.nodes import because
 from ftrain.core.tree import Tree
+from ftrain.plan.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Value:
     shape: tuple[int, ...]
     local: tuple[int, ...]
     dtype: torch.dtype
-    placement: Placement = WHOLE
+    placement: Placement = REPLICATED
     differentiable: bool = False
 
 
@@ -38,7 +38,7 @@ class Call:
     """A piece, with all that its trace depends on. `slots` says which of `weights` each of its parameters is."""
 
     plan: Plan
-    site: Site
+    context: TraceContext
     piece: Piece
     slots: Tree[int]
     weights: Sequence[Value]
@@ -86,7 +86,7 @@ class Joint:
                 return self._run(*(list(islice(arguments, len(each))) for each in groups.values()))
 
         examples = [example for each in groups.values() for example in each]
-        decompositions = plan.backend.decompositions(call.site.compiled)
+        decompositions = plan.backend.decompositions(call.context.compiled)
         self.traced = trace(f"The piece {call.piece.name}", both_passes, examples, plan.device, decompositions)
         names: list[Source] = [(group, index) for group, each in groups.items() for index in range(len(each))]
         self.sources = dict(zip(self.traced.inputs, names, strict=True))
@@ -103,7 +103,7 @@ class Joint:
         """The outputs; placeholders for tables and for the outputs' gradients; the gradients of inputs and stacks."""
         local_stacks, local_x, batch, (key,), (scale,), _ = groups
         call, name = self.call, self.call.piece.name
-        tp = TensorParallel(call.site.tp, call.plan.sharding.tp_axes)
+        tp = TensorParallel(call.context.tp, call.plan.sharding.tp_axes)
         # A stack of several is plain, since its members may be split along different dimensions.
         likes = [*tree.leaves(call.x), *(call.weights[stack.members[0]] for stack in self.stacks)]
         is_plain = [False] * len(local_x) + [len(stack.members) > 1 for stack in self.stacks]
@@ -114,9 +114,9 @@ class Joint:
             for local, like, plain in zip([*local_x, *local_stacks], likes, is_plain, strict=True)
         ]
         weights, fused = self._members(tp, leaves[len(local_x) :])
-        with Lowering(call.plan, call.site, tp, batch, weights, fused) as lowering:
+        with Lowering(call.plan, call.context, tp, batch, weights, fused) as lowering:
             params, x = tree.map(weights.__getitem__, call.slots), tree.refill(call.x, leaves)
-            with users_code(f"The piece {name}"):
+            with explaining_errors(f"The piece {name}"):
                 result = call.piece.fn(params, x, tree.refill(call.batch, batch), key if call.train else None)
         self.id_ranges, self.tables, self.projections = lowering.id_ranges, list(lowering.tables), lowering.projections
 
@@ -126,7 +126,7 @@ class Joint:
         wanted = [index for index, like in enumerate(likes) if like.differentiable]
         found: Sequence[Tensor | None] = [None] * len(wanted)
         if roots and wanted:
-            with users_code(f"The gradient of the piece {name}"):
+            with explaining_errors(f"The gradient of the piece {name}"):
                 found = torch.autograd.grad(roots, [leaves[i] for i in wanted], dy or [scale], allow_unused=True)
         gradients = []
         for index, gradient in zip(wanted, found, strict=True):
@@ -161,7 +161,7 @@ class Joint:
         for path, leaf in tree.flatten(result).items():
             if not isinstance(leaf, Tensor):
                 raise UserError(f"The piece {call.piece.name} passes on {path or leaf!r}, which is no tensor.")
-        places = tree.map(lambda y: WHOLE if call.last else settled(placement_of(y)), result)
+        places = tree.map(lambda y: REPLICATED if call.last else settled(placement_of(y)), result)
         tp.cause = "the piece's result"
         with because(tp.cause):
             local = tree.map(lambda y, place: tp.local(y, place).contiguous(), result, places)
@@ -188,9 +188,9 @@ def loss_terms(piece: Piece, result: Tree, device: str) -> dict[str, Tensor]:
 
 
 def _local_gradient(tp: TensorParallel, gradient: Tensor, placement: Placement, is_weight: bool) -> Tensor:
-    # The gradient of a weight that every tp rank holds is a summand, as it is over the data axes.
-    is_summand = is_weight and placement == WHOLE and tp.size > 1
-    if is_summand and placement_of(gradient) == SUMMAND:
-        return tp.unwrap(gradient, SUMMAND)
+    # The gradient of a weight that every tp rank holds is a partial sum, as it is over the data axes.
+    is_partial_sum = is_weight and placement == REPLICATED and tp.size > 1
+    if is_partial_sum and placement_of(gradient) == PARTIAL:
+        return tp.unwrap(gradient, PARTIAL)
     local = tp.unwrap(gradient, placement)
-    return local.float() / tp.size if is_summand else local
+    return local.float() / tp.size if is_partial_sum else local

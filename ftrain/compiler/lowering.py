@@ -15,18 +15,18 @@ from ftrain import nn
 from ftrain.backends.collectives import Group
 from ftrain.backends.tables import Listed, Table
 from ftrain.compiler.fp8 import fp8_linear
-from ftrain.compiler.plan import Plan
-from ftrain.compiler.rules import STORAGE
 from ftrain.compiler.stacks import Projection, Stack
-from ftrain.compiler.tensor_parallel import WHOLE, TensorParallel
+from ftrain.compiler.tensor_parallel import REPLICATED, TensorParallel
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import IGNORED
 from ftrain.core.nodes import because
 from ftrain.core.torch_internals import version
+from ftrain.plan.plan import Plan
+from ftrain.plan.sharding import STORAGE
 
 
 @dataclass(frozen=True)
-class Site:
+class TraceContext:
     """What a rank's graphs need to know of the world."""
 
     tp: DeviceMesh | None = None
@@ -64,23 +64,23 @@ class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return group.start_gather(x)()
+        return group.start_all_gather(x)()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         with because("the gradient of attention"):
-            return ctx.group.start_scatter(gradient.float())(), None
+            return ctx.group.start_reduce_scatter(gradient.float())(), None
 
 
 class Lowering(TorchFunctionMode):
     """It notes what the piece asks of its `batch` and `weights`: ids in range, tables, and projections."""
 
     def __init__(
-        self, plan: Plan, site: Site, tp: TensorParallel, batch: Sequence[Tensor], weights: Sequence[Tensor],
+        self, plan: Plan, context: TraceContext, tp: TensorParallel, batch: Sequence[Tensor], weights: Sequence[Tensor],
         fused: Sequence[Fused],
     ) -> None:  # fmt: skip
         super().__init__()
-        self.plan, self.site, self.tp, self.backend = plan, site, tp, plan.backend
+        self.plan, self.context, self.tp, self.backend = plan, context, tp, plan.backend
         self.id_ranges: list[tuple[int, IdRange]] = []
         self.tables: dict[TableOf, Listed] = {}
         self.projections: list[Projection] = []
@@ -138,9 +138,9 @@ class Lowering(TorchFunctionMode):
 
     def positions(self, x: Tensor, limit: int | None = None, documents: Tensor | None = None) -> Tensor:
         length = x.shape[1] * self.plan.mesh.cp
-        numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, WHOLE))
+        numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, REPLICATED))
         every = nn.positions(torch.empty(0, length, device=x.device), limit, numbers)
-        return torch.cat([every[..., s.start : s.stop] for s in self.plan.spans(length, self.site.cp_index)], -1)
+        return torch.cat([every[..., s.start : s.stop] for s in self.plan.spans(length, self.context.cp_index)], -1)
 
     def attention(
         self,
@@ -153,8 +153,8 @@ class Lowering(TorchFunctionMode):
         documents: Tensor | None = None,
     ) -> Tensor:
         def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            spans = self.plan.spans(q.shape[1] * self.plan.mesh.cp, self.site.cp_index)
-            numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, WHOLE))
+            spans = self.plan.spans(q.shape[1] * self.plan.mesh.cp, self.context.cp_index)
+            numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, REPLICATED))
             lister = partial(self._list, documents if documents is None or documents.shape == q.shape[:2] else None)
             return self.backend.attention(
                 q, self._whole_row(k), self._whole_row(v), spans, causal, window, numbers, lister
@@ -164,22 +164,22 @@ class Lowering(TorchFunctionMode):
 
     def cross_entropy(self, x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         self._require(targets, IdRange(len(head), may_be_ignored=True))
-        ids = self.tp.unwrap(targets, WHOLE).flatten()
+        ids = self.tp.unwrap(targets, REPLICATED).flatten()
         valid, lister = ids != IGNORED, partial(self._list, targets)
 
         def kernel(x: Tensor, part: Tensor, first: int, ranks: int) -> Tensor:
             # By the whole vocabulary, since ranks with unequal parts must cut the rows alike.
             rows = min(1 << max(1, self.backend.head_logits * ranks // len(head)).bit_length() - 1, len(ids))
-            group = Group(self.site.tp.get_group().group_name if self.site.tp else "", ranks)
+            group = Group(self.context.tp.get_group().group_name if self.context.tp else "", ranks)
             x = x.flatten(0, -2).to(part.dtype)
-            return self.backend.cross_entropy(x, part, ids - first, valid, rows, group, lister, self.site.compiled)
+            return self.backend.cross_entropy(x, part, ids - first, valid, rows, group, lister, self.context.compiled)
 
         return self.tp.head(kernel, x, head), valid.sum()
 
     def classify(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         self._require(targets, IdRange(logits.shape[-1], may_be_ignored=True))
-        total, *counts = nn.classify(self.tp.local(logits, WHOLE), self.tp.unwrap(targets, WHOLE))
-        return self.tp.placed(total, WHOLE, ()), *counts  # type: ignore[return-value]
+        total, *counts = nn.classify(self.tp.local(logits, REPLICATED), self.tp.unwrap(targets, REPLICATED))
+        return self.tp.placed(total, REPLICATED, ()), *counts  # type: ignore[return-value]
 
     def _leaf(self, x: Tensor | None) -> int | None:
         """Its place in the batch, if it is one of the batch's tensors and still holds what the host has."""
@@ -192,7 +192,7 @@ class Lowering(TorchFunctionMode):
 
     def _list(self, x: Tensor | None, table: Table) -> Listed | None:
         """The table's tensors are placeholders here, and become inputs of the graphs."""
-        if x is None or (leaf := self._leaf(x)) is None or x.is_floating_point() or not self.site.has_tables:
+        if x is None or (leaf := self._leaf(x)) is None or x.is_floating_point() or not self.context.has_tables:
             return None
         if (wanted := TableOf(leaf, table)) not in self.tables:
             shape = (len(x), x.shape[1] * self.plan.mesh.cp) if table.reads_whole_rows else tuple(x.shape)
@@ -201,7 +201,7 @@ class Lowering(TorchFunctionMode):
         return self.tables[wanted]
 
     def _whole_row(self, x: Tensor) -> Tensor:
-        return whole_row(self.plan, self.site.cp, x)
+        return whole_row(self.plan, self.context.cp, x)
 
 
 def whole_row(plan: Plan, cp: Group | None, x: Tensor) -> Tensor:

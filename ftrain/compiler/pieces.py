@@ -10,15 +10,15 @@ from torch.distributed.tensor import Shard
 from ftrain.compiler import accumulate, recompute
 from ftrain.compiler.graph import Graph, Source
 from ftrain.compiler.joint import Call, Joint, Value
-from ftrain.compiler.lowering import IdRange, Site, TableOf
-from ftrain.compiler.mesh import split_dim
-from ftrain.compiler.plan import Plan, TensorPlan
+from ftrain.compiler.lowering import IdRange, TableOf, TraceContext
 from ftrain.compiler.stacks import Stack, find_fusions
-from ftrain.compiler.tensor_parallel import WHOLE, TensorParallel
+from ftrain.compiler.tensor_parallel import REPLICATED, TensorParallel
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.nodes import PREPARED, ancestors, aten, is_view, producer, value
 from ftrain.core.tree import Tree
+from ftrain.plan.mesh import split_dim
+from ftrain.plan.plan import Plan, TensorPlan
 
 # Larger values are recomputed at each call: a fused loop makes a mask faster than memory delivers it.
 _CONSTANT_LIMIT = 1 << 20
@@ -56,13 +56,15 @@ def microbatch_like(plan: Plan, batch: Tree, rows: int, whole_rows: bool = False
     return tree.map(one, batch)
 
 
-def trace_pieces(plan: Plan, site: Site, batch: Tree[Value], microbatches: int, train: bool) -> list[PieceGraphs]:
+def trace_pieces(
+    plan: Plan, context: TraceContext, batch: Tree[Value], microbatches: int, train: bool
+) -> list[PieceGraphs]:
     """The graphs of every piece, for a microbatch like `batch`. Equal pieces share theirs."""
     paths = tree.map_with_path(lambda path, _: path, plan.model.params)
     known: dict[Hashable, PieceGraphs] = {}
     graphs, x = [], None
     for index, (piece, reads) in enumerate(zip(plan.model.pieces, plan.reads, strict=True)):
-        tp, tensors = TensorParallel(site.tp, ()), [plan.tensors[path] for path in reads]
+        tp, tensors = TensorParallel(context.tp, ()), [plan.tensors[path] for path in reads]
         weights = [_weight(plan, tp, tensor, train) for tensor in tensors]
         summed = [microbatches > 1 or len(tensor.readers) > 1 for tensor in tensors]
         kinds = [stacking_kind(plan, tensor) for tensor in tensors]
@@ -70,7 +72,7 @@ def trace_pieces(plan: Plan, site: Site, batch: Tree[Value], microbatches: int, 
         last = index == len(plan.reads) - 1
         identity = (piece.fn, repr(slots), *weights, *summed, *kinds, repr(x), last)
         if identity not in known:
-            joint = Joint(Call(plan, site, piece, slots, weights, x, batch, train, last))
+            joint = Joint(Call(plan, context, piece, slots, weights, x, batch, train, last))
             if fusions := find_fusions(joint.projections, kinds):
                 # A stack's results are slices, which a piece may be unable to view or to change in place.
                 with suppress(UserError):
@@ -90,7 +92,7 @@ def stacking_kind(plan: Plan, tensor: TensorPlan) -> Hashable:
 
 def _weight(plan: Plan, tp: TensorParallel, tensor: TensorPlan, train: bool) -> Value:
     dim = split_dim(tensor.compute, "tp")
-    placement = WHOLE if dim is None else Shard(dim)
+    placement = REPLICATED if dim is None else Shard(dim)
     local = tp.box(tensor.shape, placement).sizes
     return Value(tensor.shape, local, plan.precision.compute, placement, train and tensor.trainable)
 
@@ -131,7 +133,7 @@ def _cut(
             needed = set(ancestors(outputs))
             passed = [node for node in traced.nodes if producer(node) in needed]
             activations = {node for node in passed if node in sources and sources[node][0] == "x"}
-            plan, cp_group = call.plan, call.site.cp.name if call.site.cp else ""
+            plan, cp_group = call.plan, call.context.cp.name if call.context.cp else ""
             keep = recompute.kept(passed, activations, plan.remat, cp_group, plan.backend.redoes_activation)
 
             def given_or_saved(node: fx.Node) -> Source | None:

@@ -14,12 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
 from ftrain.compiler.joint import Value, loss_terms
-from ftrain.compiler.plan import Plan
 from ftrain.core import keys, tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model, Piece
 from ftrain.core.param import Param
 from ftrain.core.tree import Tree
+from ftrain.plan.plan import Plan
 
 _ROWS, _SHORT, _POOL = 4, 16, 10007
 

@@ -9,15 +9,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from ftrain.compiler.mesh import leaves_a_rank_empty
 from ftrain.core.box import Box
 from ftrain.core.nodes import because
+from ftrain.plan.mesh import leaves_a_rank_empty
 
-WHOLE, SUMMAND = Replicate(), Partial()
+REPLICATED, PARTIAL = Replicate(), Partial()
 
 if torch.__version__ < "2.13":
     # The gradient of cumsum needs it.
-    register_sharding(torch.ops.aten.flip.default)(lambda x, dims: [([WHOLE], [WHOLE, None])])
+    register_sharding(torch.ops.aten.flip.default)(lambda x, dims: [([REPLICATED], [REPLICATED, None])])
 
 
 def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
@@ -31,12 +31,12 @@ def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement],
 
 
 def placement_of(x: Tensor) -> Placement:
-    return x.placements[0] if isinstance(x, DTensor) else WHOLE
+    return x.placements[0] if isinstance(x, DTensor) else REPLICATED
 
 
 def settled(placement: Placement) -> Placement:
     """Where the gradient of a tensor lies: that of a sum goes whole to each of its terms."""
-    return WHOLE if placement.is_partial() else placement
+    return REPLICATED if placement.is_partial() else placement
 
 
 class _Convert(torch.autograd.Function):
@@ -74,7 +74,7 @@ class TensorParallel:
     def unwrap(self, x: Tensor, placement: Placement) -> Tensor:
         if self.mesh is None:
             return x
-        placed = x if isinstance(x, DTensor) else as_dtensor(x, self.mesh, [WHOLE], x.shape)
+        placed = x if isinstance(x, DTensor) else as_dtensor(x, self.mesh, [REPLICATED], x.shape)
         return placed.redistribute(placements=[placement]).to_local()
 
     def local(self, x: Tensor, placement: Placement, gradient: Placement | None = None, defer: bool = False) -> Tensor:
@@ -101,13 +101,13 @@ class TensorParallel:
     def shared(self, x: Tensor) -> Tensor:
         """All of `x`, for ranks that each do part of the work. All its users share one gather and one sum."""
         if id(x) not in self._shared:
-            self._shared[id(x)] = x, self.local(x, WHOLE, SUMMAND)
+            self._shared[id(x)] = x, self.local(x, REPLICATED, PARTIAL)
         return self._shared[id(x)][1]
 
     def constrain(self, x: Tensor, axes: Sequence[str]) -> Tensor:
         dims = (axes.index(axis) for axis in self.axes if axis in axes)
         dim = next((dim for dim in dims if not leaves_a_rank_empty(x.shape[dim], self.size)), None)
-        placement = WHOLE if dim is None else Shard(dim)
+        placement = REPLICATED if dim is None else Shard(dim)
         return self.placed(self.local(x, placement), placement, x.shape)
 
     def linear(
@@ -121,17 +121,21 @@ class TensorParallel:
         elif isinstance(split, Shard):
             operand, lies, bias_at = (
                 self.local(x, Shard(rows + split.dim - outputs)),
-                SUMMAND,
-                (WHOLE, SUMMAND),
+                PARTIAL,
+                (REPLICATED, PARTIAL),
             )
         else:
             own = placement_of(x)
-            lies = own if isinstance(own, Shard) and own.dim < rows else WHOLE
-            operand, split, bias_at = self.local(x, lies), WHOLE, (WHOLE, WHOLE if lies == WHOLE else SUMMAND)
+            lies = own if isinstance(own, Shard) and own.dim < rows else REPLICATED
+            operand, split, bias_at = (
+                self.local(x, lies),
+                REPLICATED,
+                (REPLICATED, REPLICATED if lies == REPLICATED else PARTIAL),
+            )
         matrix = self.local(weight, split, split if isinstance(split, Shard) else bias_at[1], defer=True)
         if bias is not None:
             bias = self.local(bias, bias_at[0], bias_at[1], defer=True)
-            bias = bias / self.size if lies == SUMMAND else bias
+            bias = bias / self.size if lies == PARTIAL else bias
         return self.placed(kernel(operand, matrix, bias, inputs), lies, (*x.shape[:rows], *weight.shape[:outputs]))
 
     def splits_outputs(self, weight: Tensor, bias: Tensor | None, inputs: int) -> bool:
@@ -143,22 +147,22 @@ class TensorParallel:
     def projected(self, local: Tensor, x: Tensor, weight: Tensor, inputs: int) -> Tensor:
         """The result of such a `linear`, from this rank's part of it."""
         split, rows = placement_of(weight), x.shape[:-inputs]
-        lies = Shard(len(rows) + split.dim) if isinstance(split, Shard) else WHOLE
+        lies = Shard(len(rows) + split.dim) if isinstance(split, Shard) else REPLICATED
         return self.placed(local, lies, (*rows, *weight.shape[:-inputs]))
 
     def embedding(self, kernel: Callable[..., Tensor], ids: Tensor, table: Tensor) -> Tensor:
         split, shape = settled(placement_of(table)), (*ids.shape, table.shape[1])
-        ids, rows = self.unwrap(ids, WHOLE), self.local(table, split, defer=True)
+        ids, rows = self.unwrap(ids, REPLICATED), self.local(table, split, defer=True)
         if split != Shard(0):
-            return self.placed(kernel(ids, rows), Shard(ids.ndim) if split == Shard(1) else WHOLE, shape)
+            return self.placed(kernel(ids, rows), Shard(ids.ndim) if split == Shard(1) else REPLICATED, shape)
         ids = ids - self.box(table.shape, split).offsets[0]
         nearest = ids.clamp(0, len(rows) - 1)
-        return self.placed(kernel(nearest, rows) * (nearest == ids)[..., None], SUMMAND, shape)
+        return self.placed(kernel(nearest, rows) * (nearest == ids)[..., None], PARTIAL, shape)
 
     def attention(self, kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        split = Shard(2) if placement_of(q) == Shard(2) else WHOLE
+        split = Shard(2) if placement_of(q) == Shard(2) else REPLICATED
         heads, kv_heads = q.shape[2], k.shape[2]
-        if split == WHOLE or kv_heads == heads or kv_heads % self.size == 0:
+        if split == REPLICATED or kv_heads == heads or kv_heads % self.size == 0:
             keys, values = self.local(k, split), self.local(v, split)
         else:
             # This rank's query heads do not end where a group ends, so each gets its own copy.
@@ -169,6 +173,6 @@ class TensorParallel:
     def head(self, kernel: Callable[..., Tensor], x: Tensor, head: Tensor) -> Tensor:
         """`kernel(x, rows of the head, the first one's id, ranks that share the head)` gives the loss."""
         if placement_of(head) != Shard(0):
-            return self.placed(kernel(self.local(x, WHOLE), self.local(head, WHOLE), 0, 1), WHOLE, ())
+            return self.placed(kernel(self.local(x, REPLICATED), self.local(head, REPLICATED), 0, 1), REPLICATED, ())
         first = self.box(head.shape, Shard(0)).offsets[0]
-        return self.placed(kernel(self.shared(x), self.local(head, Shard(0)), first, self.size), WHOLE, ())
+        return self.placed(kernel(self.shared(x), self.local(head, Shard(0)), first, self.size), REPLICATED, ())

@@ -18,7 +18,6 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from ftrain.backends import Backend
 from ftrain.compiler.graph import Graph, Source, Trace, trace
-from ftrain.compiler.mesh import Layout, Mesh, split_dim
 from ftrain.compiler.shared_work import run_sharing
 from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.core import keys, tree
@@ -26,6 +25,7 @@ from ftrain.core.box import Box
 from ftrain.core.errors import UserError
 from ftrain.core.nodes import ancestors, value
 from ftrain.core.tree import Tree
+from ftrain.plan.mesh import Layout, Mesh, split_dim
 
 Unit = tuple[int, ...]
 """The pieces that read a group of tensors. The empty unit is for what every rank holds whole."""
@@ -67,7 +67,7 @@ class TreeProgram:
 
 
 @dataclass(frozen=True)
-class Where:
+class RankPlace:
     mesh: Mesh
     place: Mapping[str, int]
     backend: Backend
@@ -88,7 +88,7 @@ def placements(layout: Layout, mesh: DeviceMesh) -> list[Placement]:
 
 
 def compile_treewise(
-    fn: Callable[[Tree], Tree], inputs: Tree[Slot], slot_for: Callable[[str, Tensor], Slot], where: Where
+    fn: Callable[[Tree], Tree], inputs: Tree[Slot], slot_for: Callable[[str, Tensor], Slot], where: RankPlace
 ) -> TreeProgram:
     """`fn` reads "tensors" by path, and each result replaces the tensor at its own path."""
     outputs: dict[str, Tree] = {}
@@ -120,7 +120,9 @@ def compile_treewise(
 
 
 class _Cutter:
-    def __init__(self, traced: Trace, paths: Mapping[fx.Node, str], slots: Mapping[str, Slot], where: Where) -> None:
+    def __init__(
+        self, traced: Trace, paths: Mapping[fx.Node, str], slots: Mapping[str, Slot], where: RankPlace
+    ) -> None:
         self.traced, self.paths, self.slots, self.where = traced, paths, slots, where
         self.owners = {slot.unit: slot.owners for slot in slots.values()}
         self.lowered: dict[Hashable, Graph] = {}

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ftrain.compiler.plan import Plan, TensorPlan
-from ftrain.compiler.treewise import Slot, TreeProgram, Where, compile_treewise
-from ftrain.compiler.users_code import users_code
+from ftrain.compiler.trace_errors import explaining_errors
+from ftrain.compiler.treewise import RankPlace, Slot, TreeProgram, compile_treewise
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import FakeTensorMode
 from ftrain.core.tree import Tree
 from ftrain.optim import Transform, global_norm
+from ftrain.plan.plan import Plan, TensorPlan
 
 # The scale multiplies the loss's sum, not its mean, so it is small beside other trainers'.
 _FIRST_SCALE, _STEPS_TO_GROW = 16.0, 200
@@ -29,7 +29,7 @@ def first_metrics(plan: Plan) -> dict[str, float]:
     return {"loss": float("nan"), "grad_norm": float("nan"), **first_counters(plan)}
 
 
-def compile_init(plan: Plan, optimizer: Transform, where: Where) -> TreeProgram:
+def compile_init(plan: Plan, optimizer: Transform, where: RankPlace) -> TreeProgram:
     inputs = {"params": _trainable(plan)}
     return compile_treewise(partial(_init, optimizer), inputs, partial(_slot_for, plan), where)
 
@@ -42,7 +42,7 @@ def optimizer_slots(plan: Plan, optimizer: Transform) -> Tree[Slot]:
 
 
 def _init(optimizer: Transform, given: Tree) -> Tree:
-    with users_code("The optimizer's init"):
+    with explaining_errors("The optimizer's init"):
         state = {"opt": optimizer.init(_widened(given["params"]))}
     for path, leaf in tree.flatten(state).items():
         if not isinstance(leaf, Tensor):
@@ -57,7 +57,7 @@ def compile_update(
     optimizer: Transform,
     opt: Tree[Slot],
     terms: Mapping[str, tuple[int, ...]],
-    where: Where,
+    where: RankPlace,
     writes_copies: bool,
 ) -> TreeProgram:
     """`terms` has the shapes of the sums that the loss returns. The copies are those that the plan keeps."""
@@ -71,7 +71,7 @@ def compile_update(
         grads = tree.map(lambda g: g.float() * share, given["grads"])
         norm = global_norm(grads)
         finite = norm.isfinite()
-        with users_code("The optimizer's update"):
+        with explaining_errors("The optimizer's update"):
             updates, following = optimizer.update(grads, state, params)
         if tree.flatten(updates).keys() != tree.flatten(params).keys():
             raise UserError("The optimizer's update must return (updates, state), with an update for each gradient.")

@@ -12,7 +12,7 @@ import xxhash
 from platformdirs import user_cache_path
 from upath import UPath
 
-from ftrain.core import locks
+from ftrain.files import locks
 
 # It rises whenever the same key would now give other content.
 _LAYOUT = 2

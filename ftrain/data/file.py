@@ -14,8 +14,8 @@ from typing import IO
 from xopen import xopen
 
 from ftrain.core.errors import UserError
-from ftrain.core.files import not_utf8
 from ftrain.data.cache import cached, version
+from ftrain.files.text import not_utf8
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 

@@ -11,12 +11,13 @@ import fsspec
 import yaml
 
 from ftrain.core.errors import Unavailable, UserError
-from ftrain.core.files import is_hub_dataset, read_json, read_text, require_whole_url
 from ftrain.core.redaction import redacted
 from ftrain.data.cache import cached
 from ftrain.data.file import DataFile
 from ftrain.data.hub import hub_files
 from ftrain.data.splits import CARD, SPLITS, files_of_split
+from ftrain.files.hub import is_hub_dataset, require_whole_url
+from ftrain.files.text import read_json, read_text
 
 _VERSION_KEYS = ("size", "etag", "last-modified", "lastmodified", "mtime", "updated", "digest", "blob_id")
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ftrain.core.model import Model
-from ftrain.core.user_code import call_with
+from ftrain.files.named_code import call_with
 from ftrain.models.transformer import Config
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from ftrain.backends import Backend, find_backend
-from ftrain.compiler.mesh import Mesh
-from ftrain.compiler.plan import make_plan
-from ftrain.compiler.rules import Sharding
-from ftrain.compiler.schedule import Pipeline
 from ftrain.core.model import Model
 from ftrain.core.state import State
 from ftrain.optim import Transform
+from ftrain.plan.mesh import Mesh
+from ftrain.plan.plan import make_plan
+from ftrain.plan.schedule import Pipeline
+from ftrain.plan.sharding import Sharding
+from ftrain.runtime.graph_cache import Compiler, choose_compiler
 from ftrain.runtime.hosts import TIMEOUT_SECONDS
-from ftrain.runtime.runner import Compiler, choose_compiler
 from ftrain.runtime.step import Step
 from ftrain.runtime.world import join, started_ranks
 

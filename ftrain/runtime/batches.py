@@ -12,14 +12,14 @@ from torch.distributed.tensor import DTensor
 from ftrain.backends import Backend, find_backend
 from ftrain.backends.tables import Table
 from ftrain.compiler.lowering import IdRange
-from ftrain.compiler.mesh import AXES, Mesh
-from ftrain.compiler.plan import Plan
 from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.compiler.treewise import placements
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import IGNORED
 from ftrain.core.tree import Tree
+from ftrain.plan.mesh import AXES, Mesh
+from ftrain.plan.plan import Plan
 from ftrain.runtime.hosts import hosts
 from ftrain.runtime.world import World, join, local
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from ftrain.backends.collectives import Group
-from ftrain.compiler.routes import room
 from ftrain.core.torch_internals import copy_each
+from ftrain.plan.routes import room
 
 Result = TypeVar("Result")
 Task = Generator[None, None, Result]
@@ -23,7 +23,7 @@ def finish(task: Task[Result]) -> Result:
             return done.value
 
 
-def gather(
+def all_gather(
     shards: Mapping[str, Tensor], dims: Mapping[str, int], wholes: Mapping[str, Tensor], group: Group, index: int
 ) -> Task[None]:
     """Fills `wholes` from every rank's `shards`, which travel in the dtype of `wholes`."""
@@ -31,20 +31,20 @@ def gather(
     slots, size = _layout(tuple(x.shape for x in targets), tuple(dims.values()), group.size)
     stack = targets[0].new_empty(group.size, size)
     copy_each([slot.part(stack, x.shape, index * size) for slot, x in zip(slots, parts, strict=True)], parts)
-    wait = group.start_gather(stack[index], stack)
+    wait = group.start_all_gather(stack[index], stack)
     yield
     in_stack, in_wholes = _matching(slots, wait(), targets)
     copy_each(in_wholes, in_stack)
 
 
-def scatter(wholes: dict[str, Tensor], dims: Mapping[str, int], group: Group, index: int) -> Task[None]:
+def reduce_scatter(wholes: dict[str, Tensor], dims: Mapping[str, int], group: Group, index: int) -> Task[None]:
     """Replaces each of `dims`' tensors in `wholes` with this rank's part of its sum over `group`."""
     sources = [wholes.pop(path) for path in dims]
     slots, size = _layout(tuple(x.shape for x in sources), tuple(dims.values()), group.size)
     packed = sources[0].new_empty(group.size, size)
     copy_each(*_matching(slots, packed, sources))
     del sources
-    wait = group.start_scatter(packed)
+    wait = group.start_reduce_scatter(packed)
     del packed
     yield
     summed = wait()
@@ -53,14 +53,14 @@ def scatter(wholes: dict[str, Tensor], dims: Mapping[str, int], group: Group, in
     )
 
 
-def add_up(tensors: dict[str, Tensor], paths: list[str], group: Group) -> Task[None]:
+def all_reduce(tensors: dict[str, Tensor], paths: list[str], group: Group) -> Task[None]:
     """Replaces the tensors at `paths` with their sums over `group`."""
     sources = [tensors.pop(path) for path in paths]
     slots, size = _layout(tuple(x.shape or (1,) for x in sources), (0,) * len(paths), 1)
     shapes = [x.shape for x in sources]
     packed = sources[0].new_empty(size)
     copy_each([slot.part(packed, shape) for slot, shape in zip(slots, shapes, strict=True)], sources)
-    wait = group.start_sum(packed)
+    wait = group.start_all_reduce(packed)
     del packed, sources
     yield
     summed = wait()

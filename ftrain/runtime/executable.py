@@ -6,12 +6,12 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ftrain.compiler.costs.ledger import piece_costs
 from ftrain.compiler.lowering import IdRange, TableOf
 from ftrain.compiler.pieces import PieceGraphs
-from ftrain.compiler.plan import Plan
-from ftrain.compiler.program import Instruction
 from ftrain.core import tree
+from ftrain.costs.ledger import piece_costs
+from ftrain.plan.plan import Plan
+from ftrain.plan.program import Instruction
 from ftrain.runtime.weights import Stacked
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ftrain.compiler.lowering import TableOf
 from ftrain.compiler.pieces import PieceGraphs
-from ftrain.compiler.program import Backward, Forward, Gather, Instruction, Receive, Reduce, Release, Send
 from ftrain.core.torch_internals import is_profiling
+from ftrain.plan.program import Backward, Forward, Gather, Instruction, Receive, Reduce, Release, Send
 from ftrain.runtime.executable import Executable
 from ftrain.runtime.gradients import Gradients
-from ftrain.runtime.runner import Runner
+from ftrain.runtime.graph_cache import GraphCache
 from ftrain.runtime.weights import Weights
 from ftrain.runtime.world import World
 
@@ -47,11 +47,11 @@ class Microbatch(NamedTuple):
     counts: Mapping[TableOf, Tensor]
 
 
-class Execution:
+class Executor:
     def __init__(
         self,
         world: World,
-        run: Runner,
+        run: GraphCache,
         executable: Executable,
         weights: Weights,
         microbatches: Sequence[Microbatch],
@@ -82,7 +82,7 @@ class Execution:
         # Every tp rank has the same loss, and only the last stage has any.
         if self._results and self.world.place["tp"] == 0:
             totals = torch.cat([x.view(-1) for x in self._results]).view(-1, len(totals)).sum(0)
-        wait = self.world.group().start_sum(totals) if self.plan.mesh.size > 1 else lambda: totals
+        wait = self.world.group().start_all_reduce(totals) if self.plan.mesh.size > 1 else lambda: totals
         with named_range("reduce"):
             gradients = self.gradients.finish()
         sums = zip(self.terms.items(), wait().split(sizes), strict=True)

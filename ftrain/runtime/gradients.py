@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ftrain.compiler import routes
-from ftrain.compiler.plan import Plan
 from ftrain.core.torch_internals import clone_each, zero_each
+from ftrain.plan import routes
+from ftrain.plan.plan import Plan
 from ftrain.runtime import buckets
 from ftrain.runtime.buckets import Task
 from ftrain.runtime.weights import Stacked
@@ -46,7 +46,7 @@ class Gradients:
             self._advance()
         # Stages that share a weight meet only now, so that neither holds up the pipeline.
         for owners, tied in routes.tied_sums(self.plan, list(self._reduced)):
-            buckets.finish(buckets.add_up(self._reduced, tied, self.world.group("pp", owners)))
+            buckets.finish(buckets.all_reduce(self._reduced, tied, self.world.group("pp", owners)))
             self._reduced |= {path: self._reduced[path].to(self.plan.precision.storage) for path in tied}
         return self._reduced
 
@@ -64,7 +64,7 @@ class Gradients:
             return
         yield from self._scatter(sums, routes.scatters(self.plan, paths, stored=False))
         for axis, whole in routes.sums(self.plan, paths):
-            yield from buckets.add_up(sums, whole, self.world.group(axis))
+            yield from buckets.all_reduce(sums, whole, self.world.group(axis))
         if (dtype := self.plan.precision.storage) != torch.float32:
             untied = [path for path in paths if len(tensors[path].owners) == 1]
             sums |= zip(untied, clone_each([sums[path] for path in untied], dtype), strict=True)
@@ -72,4 +72,4 @@ class Gradients:
 
     def _scatter(self, sums: dict[str, Tensor], rounds: Iterable[tuple[str, dict[str, int]]]) -> Task[None]:
         for axis, dims in rounds:
-            yield from buckets.scatter(sums, dims, self.world.group(axis), self.world.place[axis])
+            yield from buckets.reduce_scatter(sums, dims, self.world.group(axis), self.world.place[axis])

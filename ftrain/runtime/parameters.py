@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ftrain.compiler.plan import Plan
 from ftrain.compiler.treewise import Slot, placements
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.tree import Tree
+from ftrain.plan.plan import Plan
 from ftrain.runtime.world import World, local
 
 

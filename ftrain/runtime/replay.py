@@ -20,7 +20,7 @@ from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import clone_each, is_profiling
 from ftrain.runtime.executable import Executable
-from ftrain.runtime.passes import Feed, Inputs, Sums
+from ftrain.runtime.forward_backward import Feed, Inputs, Sums
 from ftrain.runtime.world import World, started_the_group
 
 # The first run compiles, and the second is the first that takes the lasting path.

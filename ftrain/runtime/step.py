@@ -8,19 +8,19 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ftrain.compiler.plan import Plan
 from ftrain.compiler.update import first_metrics
 from ftrain.core import tree
 from ftrain.core.state import State
 from ftrain.core.tree import Tree
 from ftrain.optim import Transform
+from ftrain.plan.plan import Plan
 from ftrain.runtime.executable import Executable
 from ftrain.runtime.executor import Watch
-from ftrain.runtime.held import Held, KeptCopies
+from ftrain.runtime.forward_backward import Feed, ForwardBackward, Sums
+from ftrain.runtime.graph_cache import Compiler, GraphCache
+from ftrain.runtime.local_state import KeptCopies, LocalState
 from ftrain.runtime.parameters import Parameters
-from ftrain.runtime.passes import Feed, Passes, Sums
 from ftrain.runtime.replay import Replayer
-from ftrain.runtime.runner import Compiler, Runner
 from ftrain.runtime.taps import Taps, with_logits
 from ftrain.runtime.updater import Updater
 from ftrain.runtime.world import World, local
@@ -51,12 +51,12 @@ class Step:
         cuda_graphs: bool | str = "auto",
     ) -> None:
         self.plan, self.optimizer, self.world, self.donate = plan, optimizer, world, donate
-        self.compiler, self._run = compiler, Runner(compiler)
-        self.parameters, self.passes = Parameters(plan, world), Passes(plan, world, self._run)
+        self.compiler, self._run = compiler, GraphCache(compiler)
+        self.parameters, self.passes = Parameters(plan, world), ForwardBackward(plan, world, self._run)
         self._updater = Updater(plan, optimizer, world, self._run)
         self._replay = Replayer(world, cuda_graphs, compiler == "inductor")
         self._copies: KeptCopies | None = None
-        self._scratch: Held | None = None
+        self._scratch: LocalState | None = None
         plan.backend.settle(plan.mesh.size, plan.reshard)
 
     @torch.no_grad()
@@ -80,7 +80,7 @@ class Step:
         copies = self._kept_copies(feed.executable)
         copies.bring_up_to(params, held, may_be_fresh)
 
-        def work(feed: Feed, own: Held, target: Callable[[], Held]) -> Sums:
+        def work(feed: Feed, own: LocalState, target: Callable[[], LocalState]) -> Sums:
             sums = self.passes.run(feed, own.params, self._scale(feed.inputs["counters"]), kept=copies.stacks)
             return self._updater.apply(program, target(), feed.inputs, *sums, copies.by_path)
 
@@ -138,28 +138,28 @@ class Step:
         return self._entering(self._logit_passes, state, batch, len(self.plan.reads))
 
     @_computes
-    def _entering(self, passes: Passes, state: State, batch: Tree, piece: int) -> Tree[Tensor]:
+    def _entering(self, passes: ForwardBackward, state: State, batch: Tree, piece: int) -> Tree[Tensor]:
         taps = Taps(passes, lambda index, gradient: index == piece)
         passes.run(passes.feed(state, batch, train=False), self.parameters.stored(state.params), None, taps)
         return taps.placed(piece, gradient=False)
 
     @cached_property
-    def _logit_passes(self) -> Passes:
-        return Passes(with_logits(self.plan), self.world, self._run)
+    def _logit_passes(self) -> ForwardBackward:
+        return ForwardBackward(with_logits(self.plan), self.world, self._run)
 
-    def _held(self, params: Tree[Tensor], opt: Tree[Tensor]) -> Held:
+    def _held(self, params: Tree[Tensor], opt: Tree[Tensor]) -> LocalState:
         stored, tensors = self.parameters.stored(params), self.plan.tensors
         trained = {path: stored.pop(path) for path in list(stored) if tensors[path].trainable}
-        return Held(trained, stored, {path: local(x) for path, x in tree.flatten(opt, "opt").items()})
+        return LocalState(trained, stored, {path: local(x) for path, x in tree.flatten(opt, "opt").items()})
 
-    def _writable(self, state: State, held: Held) -> Held:
+    def _writable(self, state: State, held: LocalState) -> LocalState:
         """The tensors that become the next state's."""
         if not self.donate:
             return held.copied()
         state.donate()
         return held
 
-    def _placed(self, params: Tree[Tensor], opt: Tree[Tensor], held: Held) -> tuple[Tree[Tensor], Tree[Tensor]]:
+    def _placed(self, params: Tree[Tensor], opt: Tree[Tensor], held: LocalState) -> tuple[Tree[Tensor], Tree[Tensor]]:
         """Trees like `params` and `opt` that have the tensors of `held`."""
         if self.donate:
             return params, opt

@@ -13,21 +13,21 @@ from ftrain import nn
 from ftrain.compiler.joint import Value
 from ftrain.compiler.lowering import whole_row
 from ftrain.compiler.pieces import PieceGraphs
-from ftrain.compiler.plan import Plan
-from ftrain.compiler.tensor_parallel import WHOLE, TensorParallel
+from ftrain.compiler.tensor_parallel import REPLICATED, TensorParallel
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Piece
 from ftrain.core.tree import Tree
+from ftrain.plan.plan import Plan
 from ftrain.runtime.batches import place_on
+from ftrain.runtime.forward_backward import ForwardBackward
 from ftrain.runtime.hosts import hosts
-from ftrain.runtime.passes import Passes
 
 
 class Taps:
     """A watch that keeps the inputs of pieces, or their gradients."""
 
-    def __init__(self, passes: Passes, is_wanted: Callable[[int, bool], bool]) -> None:
+    def __init__(self, passes: ForwardBackward, is_wanted: Callable[[int, bool], bool]) -> None:
         self.passes, self.is_wanted = passes, is_wanted
         self._caught: dict[tuple[int, bool], list[Sequence[Tensor]]] = defaultdict(list)
         self._pieces: Sequence[PieceGraphs] = ()
@@ -50,13 +50,13 @@ class Taps:
         return place_on(self.passes.world, tree.refill(described, found))
 
     def _joined(self, like: Value, parts: list[Tensor]) -> Tensor | None:
-        plan, world, site = self.passes.plan, self.passes.world, self.passes.site
+        plan, world, context = self.passes.plan, self.passes.world, self.passes.context
         if like.shape[:1] != (self._rows,):
             return None
         if parts:
-            tp = TensorParallel(site.tp, ())
-            rows = torch.cat([tp.unwrap(tp.wrap(part, like.placement, like.shape), WHOLE) for part in parts])
-            rows = whole_row(plan, site.cp, rows) if rows.ndim > 1 else rows
+            tp = TensorParallel(context.tp, ())
+            rows = torch.cat([tp.unwrap(tp.wrap(part, like.placement, like.shape), REPLICATED) for part in parts])
+            rows = whole_row(plan, context.cp, rows) if rows.ndim > 1 else rows
         else:
             shape = [
                 self._microbatches * self._rows,
@@ -66,7 +66,7 @@ class Taps:
             rows = torch.zeros(shape, dtype=like.dtype, device=world.device)
         if plan.mesh.pp == 1:
             return rows
-        return world.group("pp", tuple(range(plan.mesh.pp))).start_sum(rows)().to(like.dtype)
+        return world.group("pp", tuple(range(plan.mesh.pp))).start_all_reduce(rows)().to(like.dtype)
 
 
 class FirstNonFinite:

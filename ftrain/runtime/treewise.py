@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ftrain.compiler.treewise import TreeProgram
 from ftrain.core import keys
-from ftrain.runtime.runner import Runner
+from ftrain.runtime.graph_cache import GraphCache
 from ftrain.runtime.world import World
 
 
@@ -18,7 +18,7 @@ def rounding_keys(program: TreeProgram, seed: int, step: int) -> Tensor | None:
 
 
 def run_treewise(
-    program: TreeProgram, tensors: Mapping[str, Tensor], rounding: Tensor | None, world: World, run: Runner
+    program: TreeProgram, tensors: Mapping[str, Tensor], rounding: Tensor | None, world: World, run: GraphCache
 ) -> dict[str, Tensor]:
     """Updates sharded `tensors` in place, and returns the results that every rank holds."""
     by_unit = {} if rounding is None else dict(zip(program.rounded_units, rounding[:, 0], strict=True))
@@ -32,6 +32,6 @@ def run_treewise(
         if phase.sums:
             sums = torch.stack(parts).sum(0) if parts else torch.zeros(len(phase.sums), device=world.device)
             if world.mesh.size > 1:
-                sums = world.group().start_sum(sums)()
+                sums = world.group().start_all_reduce(sums)()
             environment["sums"] = {**environment["sums"], **dict(zip(phase.sums, sums, strict=True))}
     return {path: environment["scalars"][name] for path, name in program.shared_outputs.items()}

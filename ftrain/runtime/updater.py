@@ -6,7 +6,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ftrain.compiler.plan import Plan
 from ftrain.compiler.treewise import TreeProgram
 from ftrain.compiler.update import compile_init, compile_update, first_counters
 from ftrain.core import tree
@@ -14,17 +13,18 @@ from ftrain.core.state import State
 from ftrain.core.torch_internals import clone_each, copy_each
 from ftrain.core.tree import Tree
 from ftrain.optim import Transform
+from ftrain.plan.plan import Plan
 from ftrain.runtime.executor import named_range
-from ftrain.runtime.held import Held
-from ftrain.runtime.passes import Inputs, Sums
-from ftrain.runtime.runner import Runner
+from ftrain.runtime.forward_backward import Inputs, Sums
+from ftrain.runtime.graph_cache import GraphCache
+from ftrain.runtime.local_state import LocalState
 from ftrain.runtime.treewise import rounding_keys, run_treewise
 from ftrain.runtime.weights import optimizer_parts, share_updates
 from ftrain.runtime.world import World
 
 
 class Updater:
-    def __init__(self, plan: Plan, optimizer: Transform, world: World, run: Runner) -> None:
+    def __init__(self, plan: Plan, optimizer: Transform, world: World, run: GraphCache) -> None:
         self.plan, self.optimizer, self.world, self._run = plan, optimizer, world, run
         self._programs: dict[Hashable, TreeProgram] = {}
 
@@ -42,7 +42,7 @@ class Updater:
         tensors = {path: world.empty(slot) for path, slot in tree.flatten(program.outputs).items()}
         given = tree.flatten(optimizer_parts(self.plan, world, stored), "params")
         rounding = world.uploaded(rounding_keys(program, seed, 0))
-        for path, x in run_treewise(program, tensors | given, rounding, world, Runner(None)).items():
+        for path, x in run_treewise(program, tensors | given, rounding, world, GraphCache(None)).items():
             tensors[path].copy_(x)
         return tree.map_with_path(lambda path, slot: world.placed(tensors[path], slot), program.outputs)["opt"]
 
@@ -65,7 +65,7 @@ class Updater:
         return {"counters": self.counters(state), "rounding": rounding_keys(program, state.seed, state.step)}
 
     def apply(
-        self, program: TreeProgram, held: Held, inputs: Inputs, totals: Sums, gradients: Sums, copies: Sums
+        self, program: TreeProgram, held: LocalState, inputs: Inputs, totals: Sums, gradients: Sums, copies: Sums
     ) -> Sums:
         """Updates `held` and `copies` in place, and returns the step's metrics."""
         parts = optimizer_parts(self.plan, self.world, held.trained)

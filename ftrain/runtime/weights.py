@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ftrain.compiler import routes
-from ftrain.compiler.plan import Plan
 from ftrain.compiler.stacks import Stack
 from ftrain.core.torch_internals import copy_each
+from ftrain.plan import routes
+from ftrain.plan.plan import Plan
 from ftrain.runtime import buckets
 from ftrain.runtime.buckets import Task
 from ftrain.runtime.world import World
@@ -84,7 +84,7 @@ class Weights:
             for path, dim in dims.items():
                 shape = (*found[path].shape[:dim], plan.tensors[path].shape[dim], *found[path].shape[dim + 1 :])
                 wholes[path] = copies[path] if shape == copies[path].shape else self._empty(shape)
-            yield from buckets.gather(found, dims, wholes, self.world.group(axis), self.world.place[axis])
+            yield from buckets.all_gather(found, dims, wholes, self.world.group(axis), self.world.place[axis])
             found |= wholes
         cast = [path for path in copies if found[path] is not copies[path]]
         copy_each([copies[path] for path in cast], [found[path] for path in cast])
@@ -114,7 +114,7 @@ def share_updates(plan: Plan, world: World, parts: Mapping[str, Tensor], stored:
     previous = None
     for paths in plan.buckets:
         if dims := routes.shared_updates(plan, [path for path in paths if path in parts]):
-            task = buckets.gather(parts, dims, stored, world.group("dp"), world.place["dp"])
+            task = buckets.all_gather(parts, dims, stored, world.group("dp"), world.place["dp"])
             next(task)
             if previous:
                 buckets.finish(previous)

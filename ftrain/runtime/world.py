@@ -15,14 +15,14 @@ from torch.distributed.tensor import DTensor
 
 from ftrain.backends import Backend
 from ftrain.backends.collectives import Group
-from ftrain.compiler.mesh import AXES, NESTING, Mesh
 from ftrain.compiler.tensor_parallel import as_dtensor
-from ftrain.compiler.treewise import Slot, Where, placements
+from ftrain.compiler.treewise import RankPlace, Slot, placements
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import set_timeout
 from ftrain.core.tree import Tree
-from ftrain.runtime import meeting
+from ftrain.plan.mesh import AXES, NESTING, Mesh
+from ftrain.runtime import rendezvous
 from ftrain.runtime.hosts import LAZY_GLOO, TIMEOUT_SECONDS, Hosts, forget_hosts, hosts
 
 _started: dict[object, Backend] = {}
@@ -53,12 +53,12 @@ def join(mesh: Mesh, backend: Backend, timeout: float = TIMEOUT_SECONDS) -> "Wor
 
 def start_process_group(place: str, backend: Backend, timeout: float) -> None:
     _take_device(backend)
-    meeting.choose_interface()
+    rendezvous.choose_interface()
     if not backend.is_host:
         # gloo would connect every pair of ranks in every group, and here it carries no tensors.
         os.environ.update(LAZY_GLOO)
     # Joining has its own, generous limit: ranks reach it at very different times.
-    store, rank, size = meeting.meet(place, max(timeout, TIMEOUT_SECONDS))
+    store, rank, size = rendezvous.meet(place, max(timeout, TIMEOUT_SECONDS))
     dist.init_process_group(backend.transport(), store=store, rank=rank, world_size=size)
     assert dist.group.WORLD is not None
     set_timeout(dist.group.WORLD, timedelta(seconds=timeout))
@@ -95,7 +95,7 @@ class World:
         self.rank = dist.get_rank() if mesh.size > 1 else 0
         self.place = mesh.coordinates(self.rank)
         self.ranks = torch.arange(mesh.size).view([mesh[axis] for axis in AXES])
-        self.where = Where(mesh, self.place, backend, self.device_mesh)
+        self.where = RankPlace(mesh, self.place, backend, self.device_mesh)
         self._meshes: dict[tuple[tuple[int, ...], tuple[str, ...]], DeviceMesh] = {}
         self.form((stage,) for stage in range(mesh.pp))
         if mesh.pp > 1:

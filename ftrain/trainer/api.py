@@ -7,9 +7,9 @@ from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.data.mixture import Batch
 from ftrain.runtime.step import Step
-from ftrain.trainer.job import Job, make_job
+from ftrain.spec.job import Job, make_job
+from ftrain.spec.loading import load_spec
 from ftrain.trainer.resume import fresh_state
-from ftrain.trainer.spec_file import load_spec
 
 
 class Recipe:

@@ -13,15 +13,15 @@ from xxhash import xxh3_64_hexdigest
 
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.history import History
-from ftrain.checkpoint.pretrained import describe
 from ftrain.checkpoint.retention import Retention, Terms
 from ftrain.checkpoint.saving import Saver
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.data.tokenizers import BYTES
+from ftrain.interop.pretrained import describe
 from ftrain.runtime.hosts import hosts
-from ftrain.trainer.job import Job
+from ftrain.spec.job import Job
 from ftrain.trainer.resume import Start
 from ftrain.trainer.run_folder import RunFolder
 

@@ -11,8 +11,8 @@ from ftrain.checkpoint.storage import locate
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.redaction import redacted
-from ftrain.trainer.job import Job
-from ftrain.trainer.moving import as_moved
+from ftrain.spec.job import Job
+from ftrain.spec.moving import as_moved
 
 Record = Mapping[str, Any]
 """What a checkpoint says of its run."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from upath import UPath
 
 from ftrain.checkpoint.storage import is_local, make_folder
-from ftrain.core import locks
 from ftrain.core.errors import RunError, Unavailable, UserError
+from ftrain.files import locks
 
 # Long enough for the ranks of a launcher that was just killed to follow it.
 _WAIT_SECONDS = 2.0

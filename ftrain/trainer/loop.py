@@ -13,28 +13,28 @@ import torch
 import torch.distributed as dist
 
 from ftrain.checkpoint.storage import locate
-from ftrain.compiler.mesh import AXES
 from ftrain.core.errors import Diverged, RunError, UserError
-from ftrain.core.run_files import RESULTS
 from ftrain.data.mixture import Batch, real_tokens
+from ftrain.files.run_names import RESULTS
+from ftrain.launch.signals import StopRequest
+from ftrain.plan.mesh import AXES
 from ftrain.runtime.hosts import hosts
 from ftrain.runtime.step import Step
 from ftrain.runtime.taps import FirstNonFinite
+from ftrain.spec.job import Job
+from ftrain.spec.loading import dump_spec
 from ftrain.trainer import resume
 from ftrain.trainer.checkpoints import Checkpoints
-from ftrain.trainer.checkups import Checkups
-from ftrain.trainer.fit import check_fit
 from ftrain.trainer.identity import changes
-from ftrain.trainer.job import Job
 from ftrain.trainer.lock import hold
-from ftrain.trainer.meter import AGREE_SECONDS, Line, Meter
+from ftrain.trainer.memory_check import check_fit
 from ftrain.trainer.ownership import require_own
-from ftrain.trainer.profiling import check_profile, profiling
-from ftrain.trainer.report import Report
+from ftrain.trainer.report.console import Report
+from ftrain.trainer.report.meter import AGREE_SECONDS, Line, Meter
+from ftrain.trainer.report.profiling import check_profile, profiling
+from ftrain.trainer.report.trackers import Track, check_trackers, tracking
 from ftrain.trainer.run_folder import RunFolder
-from ftrain.trainer.signals import StopRequest
-from ftrain.trainer.spec_file import dump_spec
-from ftrain.trainer.trackers import Track, check_trackers, tracking
+from ftrain.trainer.validation import Validation
 
 # The others may be waiting, in a collective of the user's, for the rank that has failed.
 _PATIENCE_SECONDS = 60.0
@@ -109,7 +109,7 @@ class _Loop:
         self.checkpoints = Checkpoints(job, start, folder)
         self.failures = hosts(job.plan.mesh.size > 1, "failures")
         self.failures.timeout = step.world.timeout
-        self.checkups = Checkups(job, step, folder, report, self._record, self._is_stopped)
+        self.validation = Validation(job, step, folder, report, self._record, self._is_stopped)
         self.trackers: list[Track] = []
         self.reader = ThreadPoolExecutor(1, "batches")
         self.next_batch: Future[Batch] = self.reader.submit(job.train_batch, self.rows)
@@ -134,7 +134,7 @@ class _Loop:
             self.report.say("Compiling, once for each distinct piece. Later runs find this in torch's cache.")
             self.report.busy("compiling")
             self.stop.then = _stop_compiling
-        self.checkups.validate_at_start(self.state, first == 0 or self._is_due(spec.eval.every))
+        self.validation.validate_at_start(self.state, first == 0 or self._is_due(spec.eval.every))
         with profiling(spec.profile, job.plan, self.step.world.rank, out, first, self.report.say) as follow:
             self.meter.restart()
             while self.state.step < job.last_step and not self.stopping:
@@ -173,14 +173,14 @@ class _Loop:
         if self._is_due(spec.eval.every) and not self.stopping:
             self._read_meter(drain=True)
             with self.meter.paused():
-                self._guarded(partial(self.checkups.validate, self.state))
-                self._guarded(partial(self.checkups.sample, self.state))
+                self._guarded(partial(self.validation.validate, self.state))
+                self._guarded(partial(self.validation.sample, self.state))
         if self._is_due(spec.checkpoint.every) and self.state.step < self.job.last_step and not self.stopping:
             self._read_meter(drain=True)
             self._save(background=True)
         if self._ends_epoch() and (spec.train.epochs or "epoch" in (spec.checkpoint.every, spec.eval.every)):
             self._read_meter(drain=True)
-            self.checkups.sum_up_epoch(self.state.step, self.rows // self.job.data.train.count)
+            self.validation.sum_up_epoch(self.state.step, self.rows // self.job.data.train.count)
         self.checkpoints.wait(block=False)
         if self.folder:
             self.folder.hold.check(looks=False)

@@ -10,8 +10,8 @@ from upath import UPath
 
 from ftrain.checkpoint import storage
 from ftrain.core.errors import UserError
-from ftrain.core.run_files import METRICS, RESULTS, SAMPLES, SPEC
-from ftrain.trainer.moving import is_resolved
+from ftrain.files.run_names import METRICS, RESULTS, SAMPLES, SPEC
+from ftrain.spec.moving import is_resolved
 from ftrain.trainer.run_folder import is_metrics, is_sample, parsed
 
 _HEAD = 1 << 22

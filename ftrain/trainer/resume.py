@@ -7,18 +7,18 @@ from ftrain.checkpoint import storage
 from ftrain.checkpoint.excerpts import own_excerpt
 from ftrain.checkpoint.frozen import Base, checksum_of
 from ftrain.checkpoint.history import History
-from ftrain.checkpoint.importing import frozen_tensors
 from ftrain.checkpoint.loading import load_into, state_tensors
 from ftrain.checkpoint.manifest import NAME, Damaged, is_shard, read_manifest
 from ftrain.checkpoint.reading import fill
 from ftrain.core import tree
 from ftrain.core.errors import UserError
-from ftrain.core.run_files import RESULTS
 from ftrain.core.state import State
+from ftrain.files.run_names import RESULTS
+from ftrain.interop.importing import frozen_tensors
 from ftrain.runtime.step import Step
+from ftrain.spec.job import Job
 from ftrain.trainer.identity import Record, changes, require_same_run, weights_mark
-from ftrain.trainer.job import Job
-from ftrain.trainer.report import Report
+from ftrain.trainer.report.console import Report
 from ftrain.trainer.run_folder import RunFolder
 
 

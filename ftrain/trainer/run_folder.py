@@ -12,7 +12,7 @@ from upath import UPath
 
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.history import History
-from ftrain.core.run_files import METRICS, RESULTS, SAMPLES, SPEC, SUPERSEDED
+from ftrain.files.run_names import METRICS, RESULTS, SAMPLES, SPEC, SUPERSEDED
 from ftrain.trainer.lock import Hold
 
 Line = Mapping[str, Any]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import ftrain as ft
-from ftrain.checkpoint.exporting import export
-from ftrain.trainer.job import make_job
-from ftrain.trainer.spec_file import load_spec
+from ftrain.interop.exporting import export
+from ftrain.spec.job import make_job
+from ftrain.spec.loading import load_spec
 from tests.support.outside import assert_same_logits, imported, load_transformers, random_transformers_model
 from tests.support.runs import assert_same_run, lines, run, saved
 

@@ -7,8 +7,8 @@ import transformers
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import ftrain as ft
-from ftrain.checkpoint.exporting import export
-from ftrain.checkpoint.importing import open_weights
+from ftrain.interop.exporting import export
+from ftrain.interop.importing import open_weights
 from tests.support.outside import imported, our_logits, random_model
 from tests.support.runs import lines, run
 from tests.support.sources import write_records

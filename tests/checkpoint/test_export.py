@@ -7,8 +7,8 @@ import torch
 from transformers import AutoTokenizer
 
 import ftrain as ft
-from ftrain.checkpoint import huggingface
-from ftrain.checkpoint.exporting import export
+from ftrain.interop import huggingface
+from ftrain.interop.exporting import export
 from tests.support.outside import assert_same_logits, hub_model, imported, llmc_file, load_transformers
 from tests.support.runs import run, write_spec
 

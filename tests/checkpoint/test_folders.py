@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import ftrain as ft
-from ftrain.checkpoint.exporting import export
-from ftrain.checkpoint.importing import open_weights
 from ftrain.data.chat import encode_question
 from ftrain.data.tokenizers import load_tokenizer
-from ftrain.trainer.job import make_job
-from ftrain.trainer.spec_file import load_spec
+from ftrain.interop.exporting import export
+from ftrain.interop.importing import open_weights
+from ftrain.spec.job import make_job
+from ftrain.spec.loading import load_spec
 from tests.support.outside import (
     assert_same_logits,
     imported,

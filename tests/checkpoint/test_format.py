@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 
 import ftrain as ft
 from ftrain.checkpoint import saving
-from ftrain.checkpoint.exporting import export
 from ftrain.checkpoint.loading import state_tensors
 from ftrain.checkpoint.snapshot import slabs
 from ftrain.checkpoint.storage import locate
 from ftrain.core.errors import RunError
+from ftrain.interop.exporting import export
 from tests.support import on_each_rank
 from tests.support.parity import Case
 from tests.support.ranks import on_ranks

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ftrain as ft
-from ftrain.checkpoint.importing import open_weights
-from ftrain.core.files import model_file
+from ftrain.files.hub import model_file
+from ftrain.interop.importing import open_weights
 from tests.support.outside import (
     CONFIGS,
     LLAMA3_ROPE,

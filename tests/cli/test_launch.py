@@ -153,7 +153,7 @@ def test_a_divergence_is_not_restarted(spec, launcher):
 def test_ranks_meet_again_when_only_one_agent_has_counted_a_restart(tmp_path):
     (script := tmp_path / "ranks.py").write_text("""
 import os, pathlib, time
-from ftrain.runtime.meeting import meet
+from ftrain.runtime.rendezvous import meet
 store, rank, size = meet("env://", 60)
 is_first = not (mark := pathlib.Path(f"started-{rank}")).exists()
 mark.touch()
@@ -189,7 +189,7 @@ def test_a_run_whose_reader_has_gone_goes_on_and_saves_at_a_hang_up(spec):
 
 def test_what_is_typed_in_slurms_shell_waits_for_no_other_task():
     shell = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1"}
-    code = "from ftrain.trainer.launch_environment import *; os.login_tty(0); adopt_slurm(); exit(10 + is_rank())"
+    code = "from ftrain.launch.environment import *; os.login_tty(0); adopt_slurm(); exit(10 + is_rank())"
     for more, is_rank in (({}, True), ({"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": "1"}, False)):
         ours, theirs = pty.openpty()
         assert (

@@ -6,10 +6,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ftrain as ft
 from ftrain.backends import backend_for, hardware
-from ftrain.trainer.inspection import inspect
-from ftrain.trainer.outline import Outline
-from ftrain.trainer.planning import rank_layouts
-from ftrain.trainer.spec_file import load_spec
+from ftrain.commands.inspect import inspect
+from ftrain.commands.plan import rank_layouts
+from ftrain.spec.loading import load_spec
+from ftrain.spec.outline import Outline
 from tests.support.accounts import LAYOUTS, SPEC, predicted_and_measured
 
 

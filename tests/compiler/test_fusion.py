@@ -13,13 +13,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ftrain as ft
+from ftrain.commands.inspect import inspect
 from ftrain.compiler.joint import Value
-from ftrain.compiler.lowering import Site
+from ftrain.compiler.lowering import TraceContext
 from ftrain.compiler.pieces import trace_pieces
-from ftrain.compiler.plan import make_plan
 from ftrain.core.nodes import name_of, value
-from ftrain.trainer.inspection import inspect
-from ftrain.trainer.spec_file import load_spec
+from ftrain.plan.plan import make_plan
+from ftrain.spec.loading import load_spec
 from tests.support.gpu import GpuOnCpu
 from tests.support.parity import Case, assert_close_updates
 from tests.support.runs import ROOT
@@ -27,7 +27,7 @@ from tests.support.runs import ROOT
 
 def block_of(model, names=("tokens", "targets"), microbatches=1):
     batch = dict.fromkeys(names, Value((2, 64), (2, 64), torch.int64))
-    return trace_pieces(make_plan(model, backend=GpuOnCpu()), Site(), batch, microbatches, train=True)[1]
+    return trace_pieces(make_plan(model, backend=GpuOnCpu()), TraceContext(), batch, microbatches, train=True)[1]
 
 
 def calls(graph):

@@ -7,15 +7,15 @@ import ftrain as ft
 from ftrain.backends.collectives import Group
 from ftrain.backends.cpu import Cpu
 from ftrain.compiler.joint import Value
-from ftrain.compiler.lowering import Site
+from ftrain.compiler.lowering import TraceContext
 from ftrain.compiler.pieces import microbatch_like, trace_pieces
-from ftrain.compiler.plan import make_plan
 from ftrain.core.nodes import value
+from ftrain.plan.plan import make_plan
 
 
 def graphs(model, rows=2, length=64, names=("tokens", "targets"), microbatches=1, **options):
     batch = dict.fromkeys(names, Value((rows, length), (rows, length), torch.int64))
-    return trace_pieces(make_plan(model, **options), Site(), batch, microbatches, train=True)
+    return trace_pieces(make_plan(model, **options), TraceContext(), batch, microbatches, train=True)
 
 
 def tensors(*each):
@@ -49,7 +49,7 @@ def test_selective_keeps_no_scores_of_keys_from_other_ranks():
     backend = Cpu(has_slow_mkl=True)
     plan = make_plan(ft.models.llama(layers=1, width=64, heads=4), ft.Mesh(cp=2), remat="selective", backend=backend)
     batch = microbatch_like(plan, dict.fromkeys(("tokens", "targets"), torch.zeros(2, 100, dtype=torch.int64)), 2)
-    block = trace_pieces(plan, Site(cp=Group("cp", 2)), batch, 1, train=True)[1]
+    block = trace_pieces(plan, TraceContext(cp=Group("cp", 2)), batch, 1, train=True)[1]
     saved = [value(node) for node in block.backward.nodes.nodes if node.name.startswith("saved")]
     # Two rows of four heads, for each of the rank's two spans of 25 queries.
     assert [tuple(x.shape) for x in saved if len(x) == 8] == [(8, 25, 16)] * 2

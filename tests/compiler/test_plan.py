@@ -7,9 +7,9 @@ import torch
 
 import ftrain as ft
 from ftrain.backends import imagined_backend
-from ftrain.compiler import stages
-from ftrain.compiler.plan import make_plan
-from ftrain.compiler.program import Gather, Reduce, program
+from ftrain.plan import stages
+from ftrain.plan.plan import make_plan
+from ftrain.plan.program import Gather, Reduce, program
 from tests.support.parity import Case
 
 

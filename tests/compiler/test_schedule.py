@@ -5,9 +5,9 @@ from collections import deque
 import pytest
 
 import ftrain as ft
-from ftrain.compiler.plan import make_plan
-from ftrain.compiler.program import Backward, Forward, Receive, Send, program
-from ftrain.compiler.schedule import Work, timeline
+from ftrain.plan.plan import make_plan
+from ftrain.plan.program import Backward, Forward, Receive, Send, program
+from ftrain.plan.schedule import Work, timeline
 
 
 def play(plan, microbatches, train=True):

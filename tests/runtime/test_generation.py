@@ -6,8 +6,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 import ftrain as ft
 from ftrain.data.tokenizers import load_tokenizer
-from ftrain.runtime.generation import CachedDecoder, Sampling
-from ftrain.trainer.prompting import Prompting
+from ftrain.generation import CachedDecoder, Sampling
+from ftrain.generation.prompting import Prompting
 from tests.support import on_each_rank
 from tests.support.outside import imported, random_transformers_model
 from tests.support.parity import Case

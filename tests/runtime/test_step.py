@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ftrain as ft
-from ftrain.runtime import passes
+from ftrain.runtime import forward_backward
 from tests.support.parity import Case
 
 
@@ -105,8 +105,8 @@ def test_a_mesh_without_its_ranks_is_refused():
 
 
 def test_only_the_latest_shapes_of_batch_are_kept_and_many_are_remarked_on(monkeypatch, caplog):
-    monkeypatch.setattr(passes, "_MANY_SHAPES", 2)
-    monkeypatch.setattr(passes, "_MOST_SHAPES", 3)
+    monkeypatch.setattr(forward_backward, "_MANY_SHAPES", 2)
+    monkeypatch.setattr(forward_backward, "_MOST_SHAPES", 3)
     init, step = Case(settings={"layers": 1}).compile()
     state, losses, graphs = init(), [], []
     for length in (2, 3, 4, 5, 6, 7, 2):

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 import ftrain as ft
+from ftrain.commands.inspect import inspect
 from ftrain.runtime.world import local
-from ftrain.trainer.inspection import inspect
-from ftrain.trainer.spec_file import load_spec
+from ftrain.spec.loading import load_spec
 from tests.support.ranks import on_ranks
 
 SPEC = """

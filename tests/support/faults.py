@@ -3,14 +3,14 @@
 from contextlib import nullcontext
 from unittest import mock
 
+from ftrain.commands.verify.task import verify
 from ftrain.core.errors import RunError
-from ftrain.runtime.executor import Execution
+from ftrain.runtime.executor import Executor
 from ftrain.runtime.gradients import Gradients
 from ftrain.runtime.step import Step
 from ftrain.runtime.weights import Weights
 from ftrain.runtime.world import local
-from ftrain.trainer.job import make_job
-from ftrain.trainer.verifying.task import verify
+from ftrain.spec.job import make_job
 from tests.support.runs import NoSignals
 
 
@@ -31,7 +31,7 @@ def gradient_counted_twice():
 
 
 def dropped_microbatch():
-    return _after(Execution, "_take", lambda _, tensors, edge: [x * (edge != (2, 1, True)) for x in tensors])
+    return _after(Executor, "_take", lambda _, tensors, edge: [x * (edge != (2, 1, True)) for x in tensors])
 
 
 def stale_update():

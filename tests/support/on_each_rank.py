@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import ftrain as ft
 from ftrain.backends.collectives import Group
-from ftrain.backends.cpu.swaps import SwappingGroup
+from ftrain.backends.cpu.send_receive import SendReceiveGroup
 from ftrain.core.box import Box
 from ftrain.runtime import buckets
 from ftrain.runtime.hosts import hosts
@@ -133,15 +133,15 @@ def skip_a_poisoned_step(mesh):
 def through_buckets(swaps):
     """What a gather, a scatter and a sum give, each beside what it should."""
     index, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    group, r = (SwappingGroup if swaps else Group)(torch.distributed.group.WORLD.group_name, size), random.Random(0)
+    group, r = (SendReceiveGroup if swaps else Group)(torch.distributed.group.WORLD.group_name, size), random.Random(0)
     shapes = {str(n): [r.randint(1, 9) for _ in range(r.randint(1, 3))] for n in range(12)}
     wholes = {path: torch.arange(1.0, 1 + math.prod(shape)).view(shape) for path, shape in shapes.items()}
     dims = {path: r.randrange(len(shape)) for path, shape in shapes.items()}
     shards = {path: x[Box.whole(x.shape).chunk(dims[path], size, index).slices] for path, x in wholes.items()}
     gathered, scattered, summed = ({path: x * index for path, x in wholes.items()} for _ in range(3))
-    buckets.finish(buckets.gather(shards, dims, gathered, group, index))
-    buckets.finish(buckets.scatter(scattered, dims, group, index))
-    buckets.finish(buckets.add_up(summed, list(summed), group))
+    buckets.finish(buckets.all_gather(shards, dims, gathered, group, index))
+    buckets.finish(buckets.reduce_scatter(scattered, dims, group, index))
+    buckets.finish(buckets.all_reduce(summed, list(summed), group))
     total = sum(range(size))
     checks = (gathered, wholes, 1), (scattered, shards, total), (summed, wholes, total)
     return [

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ftrain as ft
-from ftrain.checkpoint.importing import open_weights
+from ftrain.interop.importing import open_weights
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 

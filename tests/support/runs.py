@@ -21,10 +21,10 @@ from ftrain.checkpoint.history import newest_checkpoint
 from ftrain.checkpoint.loading import stored_tensors
 from ftrain.checkpoint.manifest import read_manifest
 from ftrain.checkpoint.storage import locate
-from ftrain.compiler.mesh import Mesh
-from ftrain.trainer.job import make_job
+from ftrain.plan.mesh import Mesh
+from ftrain.spec.job import make_job
+from ftrain.spec.loading import load_spec
 from ftrain.trainer.loop import train
-from ftrain.trainer.spec_file import load_spec
 from tests.support.ranks import on_ranks
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -138,7 +138,7 @@ def assert_same_run(found, expected, tolerance=0.0):
 
 def invoke(*arguments, status=0):
     """A command's output, from this process. Signals stay pytest's."""
-    with mock.patch("ftrain.trainer.launch.StopRequest", NoSignals):
+    with mock.patch("ftrain.launch.tasks.StopRequest", NoSignals):
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.stdout

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import ftrain as ft
-from ftrain.runtime.generation import Sampling
-from ftrain.trainer.generation import continue_text
+from ftrain.commands.generate import continue_text
+from ftrain.generation import Sampling
 from tests.support.runs import assert_same_run, checkpoints, invoke, lines, run
 from tests.support.sources import TEMPLATE, chat_tokenizer, write_records
 

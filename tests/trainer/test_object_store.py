@@ -11,9 +11,9 @@ from botocore.exceptions import EndpointConnectionError
 from moto.server import ThreadedMotoServer
 
 import ftrain as ft
-from ftrain.checkpoint.exporting import export
 from ftrain.checkpoint.storage import locate
-from ftrain.core import locks
+from ftrain.files import locks
+from ftrain.interop.exporting import export
 from ftrain.trainer import lock
 from tests.support.runs import assert_same_run, checkpoints, command, run
 

@@ -13,13 +13,13 @@ import tomli_w
 import torch
 
 import ftrain as ft
-from ftrain.checkpoint.exporting import export
 from ftrain.checkpoint.storage import locate
-from ftrain.core import locks
 from ftrain.core.errors import RunError
 from ftrain.data.cache import cached
+from ftrain.files import locks
+from ftrain.interop.exporting import export
+from ftrain.spec.job import Job
 from ftrain.trainer import lock
-from ftrain.trainer.job import Job
 from tests.support.runs import DIVERGING, assert_same_run, checkpoints, contents, invoke, lines, run, saved
 
 EACH_STEP = "checkpoint.every=1"

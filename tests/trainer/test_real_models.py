@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import ftrain as ft
-from ftrain.checkpoint.exporting import export
+from ftrain.interop.exporting import export
 from tests.support.outside import assert_same_logits, hub_model, imported, load_transformers, our_logits, shared_file
 from tests.support.runs import ROOT, lines, run
 
@@ -46,7 +46,7 @@ def test_lora_lowers_held_out_loss_with_pefts_losses_and_peft_loads_it(tmp_path)
         optimizer.step()
         optimizer.zero_grad()
         differences.append(abs(line["loss"] - loss.item()))
-    print(f"Held-out loss {before:.3f} to {after:.3f}; losses within {max(differences):.1g} of PEFT's.")
+    print(f"LocalState-out loss {before:.3f} to {after:.3f}; losses within {max(differences):.1g} of PEFT's.")
     assert max(differences) < 1e-3
     export(str(out), tmp_path / "adapter", "peft")
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)

@@ -9,11 +9,11 @@ import pytest
 
 import ftrain as ft
 from ftrain.checkpoint import saving
-from ftrain.checkpoint.exporting import export
 from ftrain.checkpoint.storage import locate
 from ftrain.core.errors import RunError
+from ftrain.interop.exporting import export
+from ftrain.spec.job import Job
 from ftrain.trainer import lock
-from ftrain.trainer.job import Job
 from tests.support.runs import assert_same_run, checkpoints, curve, invoke, lines, run
 
 

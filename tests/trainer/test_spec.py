@@ -1,10 +1,10 @@
 import pytest
 
 import ftrain as ft
-from ftrain.trainer.job import make_job
-from ftrain.trainer.launch_environment import first_host
-from ftrain.trainer.spec import DataSpec, ModelSpec, OptimizerSpec
-from ftrain.trainer.spec_file import load_spec
+from ftrain.launch.environment import first_host
+from ftrain.spec.job import make_job
+from ftrain.spec.loading import load_spec
+from ftrain.spec.schema import DataSpec, ModelSpec, OptimizerSpec
 from tests.support.runs import ROOT, SPEC, curve, run
 
 

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import ftrain as ft
 from ftrain.backends.cpu import host
-from ftrain.trainer import meter
+from ftrain.trainer.report import meter
 from tests.support.runs import assert_same_run, invoke, lines, run
 
 

@@ -20,7 +20,7 @@ from ftrain.backends.cpu import host
 from ftrain.backends.cpu.attention import attend_in_blocks
 from ftrain.backends.cpu.head import TILED
 from ftrain.backends.cpu.loops import FASTER_LOOPS
-from ftrain.backends.cpu.swaps import SWAPPING, SwappingGroup
+from ftrain.backends.cpu.send_receive import BY_SEND_RECEIVE, SendReceiveGroup
 from ftrain.backends.hardware import LOCAL, Hardware
 from ftrain.backends.operators import operator
 from ftrain.backends.tables import Lister
@@ -81,7 +81,7 @@ class Cpu(Backend):
         return host.fastest_products()
 
     def group(self, name: str, size: int) -> Group:
-        return SwappingGroup(name, size)
+        return SendReceiveGroup(name, size)
 
     def wait(self, transfer: Any, timeout: timedelta) -> None:
         """gloo's sends and receives ignore their group's timeout."""
@@ -91,7 +91,7 @@ class Cpu(Backend):
         return x
 
     def decompositions(self, compiled: bool) -> dict[Any, Callable[..., Any]]:
-        return SWAPPING | (FASTER_LOOPS if compiled else {})
+        return BY_SEND_RECEIVE | (FASTER_LOOPS if compiled else {})
 
     def row_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
         """For one row, torch's own way to oneDNN reads the weight at two thirds of the speed, and MKL at a third."""

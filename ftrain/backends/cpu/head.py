@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ftrain.backends.adding import add_product_, add_rows_
-from ftrain.backends.cpu.swaps import SwappingGroup
+from ftrain.backends.cpu.send_receive import SendReceiveGroup
 from ftrain.backends.head import HeadKernel, HeadTask, combine_ranks
 
 # With a row's target within this of 0, and its sums below the limit, fp32 holds its exponentials as they are.
@@ -92,4 +92,4 @@ def _in_tiles(task: HeadTask) -> tuple[Tensor, Tensor]:
     return losses, dx
 
 
-TILED = HeadKernel("tiled", _in_tiles, SwappingGroup)
+TILED = HeadKernel("tiled", _in_tiles, SendReceiveGroup)

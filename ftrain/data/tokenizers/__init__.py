@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from ftrain.core.errors import UserError
-from ftrain.core.files import model_file
 from ftrain.data.tokenizers.base import Tokenizer
 from ftrain.data.tokenizers.byte_tables import BYTES, LLMC_FILE, ByteTokenizer, LlmcTokenizer, is_llmc_tokenizer
 from ftrain.data.tokenizers.huggingface import PIECES, WORDS, HuggingFaceTokenizer
 from ftrain.data.tokenizers.sentence_piece import SentencePieceTokenizer
+from ftrain.files.hub import model_file
 
 __all__ = ["BYTES", "ByteTokenizer", "Tokenizer", "load_tokenizer", "tokenizer_file"]
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ftrain.core.errors import UserError
-from ftrain.core.files import read_json
+from ftrain.files.text import read_json
 
 CONFIG, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 

@@ -9,8 +9,9 @@ from shutil import copyfile
 from typing import Any
 
 from ftrain.core.errors import Unavailable
-from ftrain.core.files import model_file, read_json, read_text
 from ftrain.data.tokenizers.base import CONFIG, TEMPLATE
+from ftrain.files.hub import model_file
+from ftrain.files.text import read_json, read_text
 
 NAMES = tuple(f"{each}_token" for each in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 

@@ -12,9 +12,10 @@ import tokenizers
 import xxhash
 
 from ftrain.core.errors import UserError
-from ftrain.core.files import model_file, read_text
 from ftrain.data.tokenizers.base import LAST_GAP, Tokenizer
 from ftrain.data.tokenizers.folder import NAMES, Folder, content_of
+from ftrain.files.hub import model_file
+from ftrain.files.text import read_text
 
 # The library takes over a hundred bytes for each character of a text.
 _LONG = 1 << 20

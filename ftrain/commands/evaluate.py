@@ -1,0 +1,55 @@
+"""An exact pass over validation data, for a run under way and for `ftrain eval`."""
+
+import json
+import math
+
+from ftrain.core.errors import UserError
+from ftrain.launch.signals import StopRequest
+from ftrain.spec.datasets import Datasets
+from ftrain.spec.job import Job
+from ftrain.spec.saved import TrainedOn
+from ftrain.trainer import resume
+from ftrain.trainer.report.console import Report
+from ftrain.trainer.validation import validate
+
+
+def _contents(fingerprint: str) -> list[str]:
+    """Without a mix's shares, which depend on the length of a row."""
+    return [part.partition("*")[0] for part in fingerprint.split()]
+
+
+def _require_held_out(job: Job, run: TrainedOn) -> None:
+    if not isinstance(share := job.spec.data.valid, float) or job.data.is_endless:
+        return
+    spec = job.spec.model_copy(update={"data": job.spec.data.model_copy(update={"valid": run.held_out})})
+    data = job.data if share == run.held_out else Datasets(job.architecture.origin.changed_to(spec))
+    is_same = _contents(run.fingerprint) == _contents(data.train.fingerprint)
+    if run.has_same_name and run.has_same_tokenizer and not is_same:
+        raise UserError(
+            "data.train has changed since the run, so its share data.valid may now hold what was trained on. "
+            "Put the data back, or give data.valid=FILE."
+        )
+    if (is_same or run.has_same_name) and share > (run.held_out or 0):
+        raise UserError(
+            f"data.valid = {share} would score what was trained on, since the run held out {run.held_out or 'none'} of "
+            "data.train. Give no more than that, or data.valid=FILE."
+        )
+
+
+def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int, trained_on: TrainedOn) -> None:
+    stop.quit_on_request()
+    _require_held_out(job, trained_on)
+    step = job.make_step()
+    means = validate(step, state := resume.fresh_state(job, step), job.valid_batches())
+    assert means is not None
+    means |= job.call_hook("eval", state, {name: x for name, x in means.items() if name != "count"})
+    found = {"step": step_number, "targets": int(means.pop("count")), **means}
+    if "accuracy" not in found:
+        found["perplexity"] = math.exp(min(found["loss"], 700))
+    # As metrics.jsonl names them, too.
+    named = {f"valid_{name}": means[name] for name in means}
+    if as_json and step.world.rank == 0:
+        print(json.dumps({name: x if math.isfinite(x) else None for name, x in (found | named).items()}), flush=True)
+    elif not as_json:
+        report = Report(0, 1, quiet=step.world.rank > 0)
+        report.say("  ".join(f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.4f}" for name, x in found.items()))

@@ -1,0 +1,105 @@
+"""`ftrain inspect-sharding`: a spec's Plan and its costs as plain data. It starts no rank and allocates no tensor."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+from ftrain.backends import find_backend
+from ftrain.backends.hardware import LOCAL
+from ftrain.core import tree
+from ftrain.core.errors import unknown
+from ftrain.costs.estimate import Estimate, pretend_ranks
+from ftrain.plan.mesh import NESTING, Layout, split_dim
+from ftrain.plan.plan import Plan
+from ftrain.plan.sharding import require_matches
+from ftrain.spec.outline import Outline, batch_rows, mesh_for, stated_mesh, with_mesh
+from ftrain.spec.schema import Spec
+
+
+def inspect(
+    spec: Spec, devices: int | None = None, hardware: str = LOCAL, only: str | None = None, tile: str | None = None
+) -> dict[str, Any]:
+    """Shapes and bytes are those of the fullest rank. `only` is a glob over tensors, and `tile` one's path."""
+    here = find_backend().device_count()
+    spec = with_mesh(spec, devices or here, hardware)
+    mesh, outline = mesh_for(spec, devices) if devices else stated_mesh(spec).over(here), Outline(spec, hardware)
+    figures = outline.hardware(mesh.size)
+    plan = outline.architecture.plan(mesh, outline.backend(figures))
+    globs = [only, f"*{only}*"] if only else ["*"]
+    require_matches("--tensors", globs[-1:], plan.tensors)
+    tiles = {"tiles": list(_tiles(plan, tile))} if tile else {}
+    with pretend_ranks(mesh.size // mesh.pp):
+        estimate = outline.estimator(plan, outline.optimizer, trace_update=True)
+    timing = estimate.timing(figures)
+    return {
+        "mesh": vars(mesh),
+        "device": figures.device,
+        "hardware": figures.name,
+        "precision": plan.precision.name,
+        "parameters": sum(tensor.param.numel for tensor in plan.tensors.values()),
+        "trainable_parameters": sum(tensor.param.numel for tensor in plan.tensors.values() if tensor.trainable),
+        "microbatches": estimate.microbatches,
+        "microbatch": plan.split(batch_rows(spec))[1],
+        "tensors": [_tensor(plan, path) for path in plan.tensors if tree.matches(path, globs)],
+        **tiles,
+        "stages": [
+            {"pp": stage % mesh.pp, "pieces": [plan.model.pieces[piece].name for piece in pieces]}
+            for stage, pieces in enumerate(plan.stages)
+        ],
+        "schedule": plan.schedule,
+        "timeline": [{**vars(span.work), "start": span.start, "end": span.end} for span in timing.spans],
+        "bubble": timing.bubble,
+        "collectives": list(_collectives(estimate)),
+        "weights_gib": max(ledger.memory["weights"] for ledger in estimate.ledgers) / 2**30,
+        "memory": {kind: size / 2**30 for kind, size in estimate.fullest.memory.items()},
+        "memory_gib": estimate.memory_gib,
+        "fullest_pp": [ledger.peak for ledger in estimate.ledgers].index(estimate.fullest.peak),
+        "usable_gib": figures.usable_gib,
+        "step_seconds": timing.seconds,
+    }
+
+
+def _tensor(plan: Plan, path: str) -> dict[str, Any]:
+    tensor = plan.tensors[path]
+    local = plan.mesh.box(tensor.shape, tensor.storage, plan.mesh.coordinates(0)).sizes
+    return {
+        "path": path,
+        "shape": list(tensor.shape),
+        "axes": list(tensor.param.axes),
+        "placements": _placements(plan, tensor.storage),
+        "optimizer_placements": _placements(plan, tensor.optimizer),
+        "local_shape": list(local),
+        "bytes": prod(local) * tensor.dtype.itemsize,
+        "pp": list(tensor.owners),
+        "trainable": tensor.trainable,
+    }
+
+
+def _placements(plan: Plan, layout: Layout) -> dict[str, str]:
+    dims = {axis: split_dim(layout, axis) for axis in NESTING if axis != "pp" and plan.mesh[axis] > 1}
+    return {axis: "Replicate()" if dim is None else f"Shard({dim})" for axis, dim in dims.items()}
+
+
+def _tiles(plan: Plan, path: str) -> Iterator[dict[str, Any]]:
+    if path not in plan.tensors:
+        raise unknown("tensor for --tile", path, plan.tensors)
+    tensor, holders = plan.tensors[path], {}  # type: ignore[var-annotated]
+    for rank in range(plan.mesh.size):
+        if (place := plan.mesh.coordinates(rank))["pp"] in tensor.owners:
+            holders.setdefault(plan.mesh.box(tensor.shape, tensor.storage, place), []).append(rank)
+    for box, ranks in holders.items():
+        if box.numel:
+            yield {
+                "path": path,
+                "axes": list(tensor.param.axes),
+                "offsets": box.offsets,
+                "sizes": box.sizes,
+                "ranks": ranks,
+            }
+
+
+def _collectives(estimate: Estimate) -> Iterator[dict[str, Any]]:
+    """Those of one rank at each pp coordinate. `bytes` is what it hands to each call."""
+    for pp, ledger in enumerate(estimate.ledgers):
+        for collective, count in (ledger.between + ledger.inside).items():
+            yield {"pp": pp, **collective._asdict(), "count": count}

@@ -1,0 +1,101 @@
+"""`ftrain plan`: the layouts that fit as plain data, and the best few timed for real."""
+
+import json
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from ftrain.backends import find_backend
+from ftrain.backends.hardware import LOCAL
+from ftrain.core.errors import UserError
+from ftrain.costs.search import Candidate
+from ftrain.launch.signals import StopRequest
+from ftrain.launch.tasks import Task, run
+from ftrain.spec.job import Job
+from ftrain.spec.outline import Outline, batch_rows, with_choice
+from ftrain.spec.schema import Spec
+
+_TIMED_STEPS, _TIMED_SECONDS = 3, 3.0
+
+
+def rank_layouts(
+    spec: Spec, devices: int | None, hardware: str = LOCAL, measure: int = 0, say: Callable[[str], None] = print
+) -> list[dict[str, Any]]:
+    """Best first. With `measure`, only that many, by their measured time."""
+    if measure and hardware != LOCAL:
+        raise UserError("--measure times layouts on this machine. Use it with --hardware local.")
+    devices = devices or find_backend().device_count()
+    candidates = Outline(spec, hardware).search(devices)
+    if not measure:
+        return [_entry(spec, each, devices) for each in candidates]
+    timed = []
+    for candidate in candidates:
+        outcome = _time(with_choice(spec, candidate.choice))
+        if isinstance(outcome, str):
+            say(f"Dropped {candidate.choice.mesh}, which failed: {outcome}")
+            continue
+        timed.append(_entry(spec, candidate, devices) | {"measured_seconds": outcome})
+        if len(timed) == measure:
+            break
+    if not timed:
+        raise UserError("Every layout failed when it was run. The causes are above.")
+    return sorted(timed, key=lambda entry: entry["measured_seconds"])
+
+
+def _entry(spec: Spec, candidate: Candidate, devices: int) -> dict[str, Any]:
+    choice, stated = candidate.choice, {} if isinstance(spec.mesh, str) else spec.mesh.model_dump()
+    overrides = [
+        *(f"mesh.{axis}={size}" for axis, size in vars(choice.mesh).items() if size != 1 or stated.get(axis, 1) != 1),
+        *([f"sharding.zero1={str(choice.zero1).lower()}"] if choice.zero1 != spec.sharding.zero1 else []),
+        f"train.microbatch={choice.microbatch}",
+        *([f"train.remat={choice.remat}"] if choice.remat != spec.train.remat else []),
+    ]
+    return {
+        **vars(choice),
+        "mesh": vars(choice.mesh),
+        "memory_gib": candidate.estimate.memory_gib,
+        "step_seconds": candidate.seconds,
+        "tokens_per_second_per_device": batch_rows(spec) * spec.data.seq_len / candidate.seconds / devices,
+        "overrides": overrides,
+    }
+
+
+def _time(spec: Spec) -> float | str:
+    """A step's seconds, or why it failed. It has a process of its own, which may run out of memory."""
+    with tempfile.TemporaryDirectory(prefix="ftrain-") as scratch:
+        result = Path(scratch, "result.json")
+        process = multiprocessing.get_context("spawn").Process(target=_launch, args=(spec, result))
+        process.start()
+        process.join()
+        return json.loads(result.read_text()) if result.exists() else f"it ended with status {process.exitcode}."
+
+
+def _launch(spec: Spec, result: Path) -> None:
+    try:
+        run(lambda: (spec, Task(f"{__name__}:time_steps", {"result": result})))
+    except Exception as error:
+        result.write_text(json.dumps(str(error).strip().splitlines()[-1]))
+
+
+def time_steps(job: Job, stop: StopRequest, result: Path) -> None:
+    stop.quit_on_request()
+    step = job.make_step()
+    state, batch = step.init(), job.train_batch(0)
+
+    def one() -> float:
+        nonlocal state
+        started = time.perf_counter()
+        state = step(state, batch)
+        float(state.metrics["loss"])
+        return time.perf_counter() - started
+
+    one()
+    once = one()
+    count = job.from_rank_zero(lambda: max(_TIMED_STEPS, int(_TIMED_SECONDS / once)))
+    seconds = median(one() for _ in range(count))
+    if step.world.rank == 0:
+        result.write_text(json.dumps(seconds))

@@ -1,0 +1,46 @@
+"""`ftrain prepare`: tokenizes a spec's data, and shows what the model will learn from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from ftrain.core.model import IGNORED
+from ftrain.data.rows import PADDING
+from ftrain.spec.datasets import Datasets
+
+
+@dataclass(frozen=True)
+class Shown:
+    parts: list[tuple[str, bool]]
+    """The text, and whether each stretch carries loss."""
+    label: str | None = None
+
+
+def summary(data: Datasets) -> Iterator[str]:
+    data.require_apart()
+    for key, mixture in (("train", data.train), ("valid", data.valid)):
+        if mixture and not data.is_endless:
+            rows, tokens = sum(part.count for part in mixture.parts), sum(part.tokens for part in mixture.parts)
+            yield f"data.{key}: {tokens:,} tokens, for {rows:,} rows of {mixture.seq_len:,}."
+    yield from data.notes()
+
+
+def examples(data: Datasets) -> Iterator[Shown]:
+    """Those of the first epoch, in the order of training. A row of a stream counts as one."""
+    spec, decode = data.origin.spec, data.origin.tokenizer.decode
+    for position in range(data.train.count):
+        batch = data.train.batch(range(position, position + 1), spec.seed, spec.data.shuffle)
+        row = {name: x[0].numpy() for name, x in batch.items()}
+        documents = row.get("documents", np.zeros_like(row["tokens"]))
+        for document in np.unique(documents[documents != PADDING]):
+            tokens, targets = (row[name][documents == document].tolist() for name in ("tokens", "targets"))
+            if data.classes:
+                yield Shown([(decode(tokens), False)], data.classes[max(targets)])
+                continue
+            ids, parts, done = [*tokens, targets[-1]], [], 0
+            for learned, run in groupby([False, *(target != IGNORED for target in targets)]):
+                before, done = decode(ids[:done]), done + len(list(run))
+                parts.append((decode(ids[:done])[len(before) :], learned))
+            yield Shown(parts)

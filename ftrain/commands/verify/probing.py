@@ -1,0 +1,89 @@
+"""A step's activations and gradients, from a layout and from plain autograd, in one order and one form."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ftrain.commands.verify.findings import Finding, finding
+from ftrain.compiler.joint import loss_terms
+from ftrain.core import tree
+from ftrain.core.model import step_seed
+from ftrain.core.state import State
+from ftrain.core.tree import Tree
+from ftrain.plan.plan import Plan
+from ftrain.runtime.parameters import whole
+from ftrain.runtime.step import Step
+from ftrain.runtime.taps import Taps
+
+# A gradient that is zero by symmetry is all rounding, so each is allowed this share of its layer's largest.
+_BESIDE_LARGEST = 0.01
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Whole tensors. For each piece but the first: its input, and that input's gradient for the mean loss."""
+
+    inputs: Sequence[Tree[Tensor]]
+    input_gradients: Sequence[Tree[Tensor]]
+    loss: Tensor
+    gradients: Mapping[str, Tensor]
+
+    def findings(self, plan: Plan, step: int, tolerance: float) -> Iterator[Finding]:
+        last = len(plan.reads) - 1
+        for piece, x in enumerate(self.inputs):
+            for path, values in tree.flatten(x, "output").items():
+                yield finding(step, "activation", plan.piece_name(piece), path, values)
+        yield finding(step, "loss", plan.piece_name(last), "the batch", self.loss)
+        for piece in reversed(range(last + 1)):
+            own = {path: g for path, g in self.gradients.items() if plan.tensors[path].readers[0] == piece}
+            rounding = (
+                tolerance * _BESIDE_LARGEST * max((float(g.norm().nan_to_num(0, 0)) for g in own.values()), default=0)
+            )
+            for path in reversed(own):
+                yield finding(step, "gradient", plan.piece_name(piece), path, own[path], rounding)
+            for path, values in tree.flatten(self.input_gradients[piece - 1], "input").items() if piece else ():
+                yield finding(step, "gradient", plan.piece_name(piece), path, values)
+
+
+def probe_layout(step: Step, state: State, batch: Tree) -> tuple[Probe | None, Tree[Tensor]]:
+    """All ranks call it, and rank 0 gets the probe. The gradients also come as `step.update` takes them."""
+    taps = Taps(step.passes, lambda piece, gradient: True)
+    means, grads = step.value_and_grad(state, batch, taps)
+    divisor = float(means["count"].clamp(min=1) * state.metrics.get("loss_scale", 1))
+    pieces = range(1, len(step.plan.reads))
+    inputs = [on_rank_zero(step, taps.placed(piece, gradient=False)) for piece in pieces]
+    sums = [on_rank_zero(step, taps.placed(piece, gradient=True)) for piece in pieces]
+    probe = Probe(inputs, tree.map(lambda x: x / divisor, sums), means["loss"], tree.flatten(on_rank_zero(step, grads)))
+    return probe if step.world.rank == 0 else None, grads
+
+
+def on_rank_zero(step: Step, values: Tree[Tensor]) -> Tree[Tensor]:
+    """Whole fp32 copies on the host. The other ranks hold one at a time, and keep none."""
+
+    def one(x: Tensor) -> Tensor | None:
+        full = whole(x)
+        return full.to("cpu", torch.float32, copy=True) if step.world.rank == 0 else None
+
+    return tree.map(one, values)
+
+
+@torch.enable_grad()
+def probe_reference(plan: Plan, params: Tree[Tensor], batch: Tree, seed: int, step: int) -> Probe:
+    model = plan.model
+    params = tree.map_with_path(lambda path, x: x.detach().requires_grad_(plan.tensors[path].trainable), params)
+    rows, x, inputs = torch.arange(len(tree.leaves(batch)[0])), None, []
+    for piece, key in zip(model.pieces, model.row_keys(torch.tensor(step_seed(seed, step)), rows), strict=True):
+        # A view is a node of its own, so a tensor that is only passed on has a gradient at each edge.
+        inputs.append(x := tree.map(lambda each: each.view_as(each), x))
+        for each in tree.leaves(x):
+            each.requires_grad and each.retain_grad()
+        x = piece.fn(piece.select(params), x, batch, key)
+    terms = loss_terms(model.pieces[-1], x, "cpu")
+    (loss := terms["loss"] / terms["count"].clamp(min=1)).backward()
+
+    def gradient(x: Tensor) -> Tensor | None:
+        return (torch.zeros_like(x) if x.grad is None else x.grad) if x.requires_grad else None
+
+    return Probe(inputs[1:], tree.map(gradient, inputs[1:]), loss, tree.flatten(tree.map(gradient, params)))

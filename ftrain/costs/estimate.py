@@ -1,0 +1,106 @@
+"""All the costs of a Plan for a batch, with no ranks, no device and no memory."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ftrain.backends.collectives import Group
+from ftrain.backends.hardware import Hardware
+from ftrain.compiler.joint import Value
+from ftrain.compiler.lowering import TraceContext
+from ftrain.compiler.pieces import PieceGraphs, microbatch_like, stacking_kind, trace_pieces
+from ftrain.core import tree
+from ftrain.core.torch_internals import forget_meshes, start_fake_process_group
+from ftrain.core.tree import Tree
+from ftrain.costs.ledger import Bookkeeper, Ledger, PieceCost, piece_costs
+from ftrain.costs.optimizer import update_cost
+from ftrain.costs.timing import Timing, step_timing
+from ftrain.optim import Transform
+from ftrain.plan.mesh import NESTING
+from ftrain.plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class Estimate:
+    plan: Plan
+    microbatches: int
+    costs: Sequence[PieceCost]
+    ledgers: Sequence[Ledger]
+    """One for each pp coordinate."""
+
+    @property
+    def fullest(self) -> Ledger:
+        return max(self.ledgers, key=lambda ledger: ledger.peak)
+
+    @property
+    def memory_gib(self) -> float:
+        return self.fullest.peak / 2**30
+
+    @property
+    def flops(self) -> float:
+        """The whole step's, over all ranks, without what is recomputed or masked."""
+        graphs = (graph for cost in self.costs for graph in (cost.forward, cost.backward))
+        own = sum(graph.flops + graph.attention_flops - graph.surplus_flops for graph in graphs)
+        return own * self.microbatches * self.plan.mesh.size / self.plan.mesh.pp
+
+    def timing(self, hardware: Hardware) -> Timing:
+        return step_timing(self.plan, self.costs, self.ledgers, self.microbatches, hardware)
+
+
+class Estimator:
+    """For many layouts of one model. Those with the same tp, cp, microbatch and remat share one trace."""
+
+    def __init__(self, batch: Tree[Value], fused: bool, context: TraceContext | None = None) -> None:
+        """`context` is a running rank's, for plans with its tp and cp; without one, it needs `pretend_ranks`."""
+        self.batch, self.fused, self.context = batch, fused, context
+        self._traced: dict[Hashable, tuple[Sequence[PieceGraphs], list[PieceCost]]] = {}
+        self._mesh = cache(_device_mesh)
+
+    def __call__(
+        self, plan: Plan, optimizer: Transform, trace_update: bool = False, pieces: Sequence[PieceGraphs] = ()
+    ) -> Estimate:
+        """`pieces` are the plan's own, if they are already traced."""
+        plan = plan if self.context else plan.traced_on_host()
+        microbatches, rows = plan.split(tree.leaves(self.batch)[0].shape[0])
+        trained = tuple((tensor.trainable, stacking_kind(plan, tensor)) for tensor in plan.tensors.values())
+        kind = plan.mesh.tp, plan.mesh.cp, rows, microbatches > 1, plan.remat, plan.precision, trained
+        if kind not in self._traced:
+            cp = Group("cp", plan.mesh.cp) if plan.mesh.cp > 1 else None
+            context = self.context or TraceContext(self._mesh((("tp", plan.mesh.tp),)), cp, compiled=self.fused)
+            pieces = pieces or trace_pieces(plan, context, microbatch_like(plan, self.batch, rows), microbatches, True)
+            self._traced[kind] = pieces, piece_costs(pieces, context.cp.name if context.cp else "", self.fused)
+        pieces, costs = self._traced[kind]
+        if trace_update:
+            terms = {name: each.shape for name, each in tree.flatten(pieces[-1].outputs).items()}
+            stage = tuple((axis, plan.mesh[axis]) for axis in NESTING if axis != "pp")
+            update = update_cost(plan, optimizer, terms, lambda: self._mesh(stage), self.fused)
+        else:
+            update = update_cost(plan, optimizer)
+        keeper = Bookkeeper(plan, pieces, costs, update, microbatches)
+        return Estimate(plan, microbatches, costs, [keeper.ledger(index) for index in range(plan.mesh.pp)])
+
+
+@contextmanager
+def pretend_ranks(count: int) -> Iterator[None]:
+    """This process as the first of `count`, of which the others do not exist."""
+    if count == 1:
+        yield
+        return
+    start_fake_process_group(count)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        forget_meshes()
+
+
+def _device_mesh(sizes: tuple[tuple[str, int], ...]) -> DeviceMesh | None:
+    if not (long := {axis: size for axis, size in sizes if size > 1}):
+        return None
+    shape = torch.Size(long.values())
+    return DeviceMesh("cpu", torch.arange(shape.numel()).view(shape), mesh_dim_names=tuple(long))

@@ -1,0 +1,64 @@
+"""The optimizer's state and work. Equal blocks are traced once, so depth costs nothing."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from ftrain.compiler.treewise import RankPlace, Unit
+from ftrain.compiler.update import compile_update, optimizer_slots
+from ftrain.core import tree
+from ftrain.costs.graphs import GraphCost, graph_cost
+from ftrain.optim import Transform
+from ftrain.plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class UpdateCost:
+    state: Mapping[Unit, int]
+    """A rank's bytes, for the tensors of each unit."""
+    work: Mapping[Unit, list[GraphCost]] = field(default_factory=dict)
+    sums: list[int] = field(default_factory=list)
+    """How many tree-wide sums each phase takes."""
+
+
+def update_cost(
+    plan: Plan,
+    optimizer: Transform,
+    terms: Mapping[str, tuple[int, ...]] | None = None,
+    device_mesh: Callable[[], DeviceMesh | None] = lambda: None,
+    fused: bool = True,
+) -> UpdateCost:
+    """Without the loss's `terms`, the state alone, which needs no mesh of one stage's ranks."""
+    units: dict[Unit, list[object]] = {}
+    for path, tensor in plan.tensors.items():
+        kind = re.sub(r"\d+", "", path), tensor.shape, tensor.optimizer, tensor.trainable
+        units.setdefault(tensor.readers, []).append(kind)
+    first = {tuple(kinds): unit for unit, kinds in reversed(units.items())}
+    like = {unit: first[tuple(kinds)] for unit, kinds in units.items()}
+    tensors = {
+        path: replace(each, owners=(0,), trainable=each.trainable and like[each.readers] == each.readers)
+        for path, each in plan.tensors.items()
+    }
+    sample = replace(plan.traced_on_host(), mesh=replace(plan.mesh, pp=1), tensors=tensors)
+    mesh = device_mesh()
+    where = RankPlace(sample.mesh, sample.mesh.coordinates(0), sample.backend, lambda _: mesh)
+    opt = optimizer_slots(sample, optimizer)
+    state = dict.fromkeys((*units, ()), 0)
+    for slot in tree.leaves(opt):
+        state[slot.unit] += prod(where.box(slot).sizes) * slot.dtype.itemsize
+    state |= {unit: state[like[unit]] for unit in units}
+    if terms is None:
+        return UpdateCost(state)
+    program = compile_update(sample, optimizer, opt, terms, where, writes_copies=False)
+    axes = {str(mesh.get_group(axis).group_name): axis for axis in mesh.mesh_dim_names or ()} if mesh else {}
+    slots = tree.flatten(program.outputs)
+    work: dict[Unit, list[GraphCost]] = {unit: [] for unit in state}
+    for graph in (graph for phase in program.phases for graph in phase.units):
+        paths = (re.sub(r"^grads", "params", name) for group, name in graph.reads if group == "tensors")
+        work[next((slots[path].unit for path in paths if path in slots), ())].append(graph_cost(graph, axes, fused))
+    return UpdateCost(
+        state, work | {unit: work[like[unit]] for unit in units}, [len(p.sums) for p in program.phases[:-1]]
+    )

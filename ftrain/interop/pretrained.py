@@ -1,0 +1,104 @@
+"""Weights from anywhere, in one form."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from ftrain.checkpoint.reading import Stored, Tensors
+from ftrain.core.box import Box
+from ftrain.models import FAMILIES, Config
+from ftrain.models.adapters import ROOT, Factors, Lora
+from ftrain.models.own import OwnModel
+
+_KINDS: dict[str, type[Config]] = {**FAMILIES, "own": OwnModel}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: str | None
+    lora: Lora
+    tensors: Callable[[], Tensors]
+    """Its factors, and whatever else was trained with them."""
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    config: Config
+    tensors: Callable[[], Tensors | None]
+    """By our paths; None for a config alone. It may download, which the config did not need."""
+    tokenizer: str | None = None
+    hints: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of a Hugging Face config that change no output, and that an export should carry on."""
+    source: str | None = None
+    """The name under which `tensors` can be found again; None for a run's, which retention may remove."""
+    adapter: Adapter | None = None
+    chat: bool | None = None
+    """Whether it was last trained on conversations, where that is known."""
+    template: str | None = None
+    """The chat template that a run had in place of its tokenizer's."""
+    notes: Sequence[str] = ()
+
+    def merged(self) -> "Pretrained":
+        """With the adapter folded into the weights, a tensor at a time as they are read."""
+        if (adapter := self.adapter) is None:
+            return self
+
+        def tensors() -> Tensors:
+            found = {**(self.tensors() or {}), **adapter.tensors()}
+
+            def merge(path: str, factors: Factors) -> Tensor:
+                return adapter.lora.merged(*(found[each].whole() for each in (path, *factors)))
+
+            targets = adapter.lora.factors(self.config.build().params)
+            merged = {path: Stored.of(found[path].shape, partial(merge, path, each)) for path, each in targets.items()}
+            return {path: each for path, each in (found | merged).items() if not path.startswith(f"{ROOT}.")}
+
+        return replace(self, tensors=tensors, source=adapter.source, adapter=None)
+
+    def tensors_for(self, config: Config) -> Tensors | None:
+        """Those that suit `config`, which may have another vocabulary, an untied head, or one for other classes."""
+        if (tensors := self.tensors()) is None:
+            return None
+        if config.classes != self.config.classes:
+            tensors = {
+                path: each for path, each in tensors.items() if path not in ("head", "head.out", "head.out_bias")
+            }
+        if config.vocab != self.config.vocab:
+            by_token = ("embed",) if config.is_classifier else ("embed", "head")
+            tensors = {path: _resized(x, config.vocab) if path in by_token else x for path, x in tensors.items()}
+        if config.is_classifier or "embed" not in tensors:
+            return tensors
+        return {"head": tensors["embed"], **tensors} if self.config.tie and not config.tie else tensors
+
+
+def _resized(rows: Stored, count: int) -> Stored:
+    """A new token starts as the mean of the others, which leaves their odds nearly as they were."""
+    bands = list(Box.whole(rows.shape).bands(1 << 22))
+    total = cache(lambda: torch.stack([rows.read(band, torch.empty(band.sizes)).sum(0) for band in bands]).sum(0))
+
+    def read_new(box: Box, out: Tensor) -> None:
+        out.copy_((total() / rows.shape[0])[box.slices[1]])
+
+    new = Box((rows.shape[0], 0), (max(0, count - rows.shape[0]), rows.shape[1]))
+    return Stored((count, rows.shape[1]), [*rows.parts, (new, read_new)])
+
+
+def family_of(config: Config) -> str:
+    return next(name for name, family in _KINDS.items() if isinstance(config, family))
+
+
+def describe(config: Config) -> dict[str, Any]:
+    return {"family": family_of(config), **asdict(config)}
+
+
+def config_from(description: Mapping[str, Any]) -> Config:
+    return TypeAdapter(_KINDS[description["family"]]).validate_python(description)
+
+
+def lora_from(description: Mapping[str, Any] | None) -> Lora | None:
+    return TypeAdapter(Lora).validate_python(description) if description else None

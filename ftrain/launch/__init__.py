@@ -1,0 +1,1 @@
+"""Starts ranks, or joins those of torchrun or Slurm, and turns signals into a request to stop."""

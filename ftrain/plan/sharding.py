@@ -1,0 +1,102 @@
+"""Rule tables: which mesh axis each logical axis is stored on, and which it is computed on."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ftrain.core import tree
+from ftrain.core.errors import UserError, unknown
+from ftrain.core.param import Param
+from ftrain.plan.mesh import NESTING, Layout, Mesh, leaves_a_rank_empty, without
+
+STORAGE = {"embed": "fsdp", "heads": "tp", "kv_heads": "tp", "mlp": "tp", "vocab": "tp"}
+SPLITTING = ("dp", "fsdp", "cp", "tp", "")
+GATHERED = ("dp", "fsdp", "cp")
+"""Axes that split the data. A weight stored on one of them is gathered for compute."""
+
+EVEN_ONLY = ("kv_heads",)
+"""Replicated where tp does not divide them, since each serves a group of query heads."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """A user's changes to the default rules. None of them changes a result."""
+
+    zero1: bool = False
+    sequence_parallel: bool = True
+    rules: Mapping[str, str] = field(default_factory=dict)
+    tensors: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    reshard: bool | None = None
+
+    @property
+    def storage_rules(self) -> dict[str, str]:
+        """The user's come first: of two dimensions that ask for one mesh axis, the earlier rule gets it."""
+        return {**self.rules, **{axis: on for axis, on in STORAGE.items() if axis not in self.rules}}
+
+    @property
+    def tp_axes(self) -> list[str]:
+        """The logical axes of an activation that tp splits, in order of preference."""
+        stored = [axis for axis, on in self.storage_rules.items() if on == "tp"]
+        return [*stored, "seq"] if self.sequence_parallel else stored
+
+    def check(self, params: Mapping[str, Param]) -> None:
+        declared = {axis for param in params.values() for axis in param.axes}
+        for axis in self.rules.keys() - declared:
+            raise unknown("logical axis in sharding.rules", axis, declared)
+        for axis in [*self.rules.values(), *(axis for axes in self.tensors.values() for axis in axes)]:
+            if axis not in SPLITTING:
+                raise unknown("mesh axis for a tensor", axis, filter(None, SPLITTING))
+        require_matches("sharding.tensors", self.tensors, params)
+
+    def storage(self, path: str, param: Param, mesh: Mesh) -> Layout:
+        explicit = next((axes for glob, axes in self.tensors.items() if tree.matches(path, [glob])), None)
+        if explicit is None:
+            layout = self._by_rules(param, mesh)
+        elif len(explicit) != len(param.axes) or any(explicit.count(on) > 1 for on in explicit if on):
+            raise UserError(
+                f"sharding.tensors gives {list(explicit)} for {path}, whose axes are {list(param.axes)}. "
+                'Give one mesh axis, or "", for each, and no mesh axis twice.'
+            )
+        else:
+            layout = tuple((on,) if on and mesh[on] > 1 else () for on in explicit)
+        for axis, length, on in zip(param.axes, param.shape, layout, strict=True):
+            if "tp" in on and leaves_a_rank_empty(length, mesh.tp):
+                working = [n for n in range(1, min(length, 64) + 1) if not leaves_a_rank_empty(length, n)]
+                raise UserError(
+                    f"tp = {mesh.tp} would leave a rank none of {path}'s {length} {axis}. "
+                    f"Sizes of tp that work for it: {', '.join(map(str, working))}."
+                )
+        return layout
+
+    def optimizer(self, param: Param, storage: Layout, mesh: Mesh) -> Layout:
+        """Where a tensor's gradient is summed to, and its moments are kept."""
+        if not self.zero1 or mesh.dp == 1 or any("dp" in on for on in storage):
+            return storage
+        return _split_longest(param, storage, "dp", [dim for dim, on in enumerate(storage) if "tp" not in on])
+
+    def _by_rules(self, param: Param, mesh: Mesh) -> Layout:
+        sizes = dict(zip(param.axes, param.shape, strict=True))
+        chosen: dict[str, str] = {}
+        for axis, on in self.storage_rules.items():
+            if axis in sizes and on and mesh[on] > 1 and not (axis in EVEN_ONLY and sizes[axis] % mesh[on]):
+                chosen.setdefault(on, axis)
+        layout = tuple(tuple(on for on in chosen if chosen[on] == axis) for axis in param.axes)
+        if mesh.fsdp == 1 or "fsdp" in chosen:
+            return layout
+        return _split_longest(param, layout, "fsdp", [dim for dim, on in enumerate(layout) if not on])
+
+
+def compute_layout(storage: Layout) -> Layout:
+    return without(storage, *GATHERED)
+
+
+def require_matches(setting: str, globs: Iterable[str], paths: Iterable[str]) -> None:
+    for glob in globs:
+        if not any(tree.matches(path, [glob]) for path in paths):
+            raise UserError(f"{setting}: {glob!r} matches no parameter. `ftrain inspect-sharding` lists their paths.")
+
+
+def _split_longest(param: Param, layout: Layout, axis: str, dims: Sequence[int]) -> Layout:
+    longest = max(dims, key=lambda dim: param.shape[dim], default=None)
+    return tuple(
+        tuple(sorted((*on, axis), key=NESTING.index)) if dim == longest else on for dim, on in enumerate(layout)
+    )

@@ -1,0 +1,237 @@
+"""A spec made concrete: model, data, optimizer and plan. Making one checks all that needs no ranks."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from ftrain.backends import Backend, find_backend
+from ftrain.core.errors import UserError
+from ftrain.core.state import State
+from ftrain.data.chat import end_of_reply
+from ftrain.data.mixture import Batch
+from ftrain.data.tokenizers import BYTES, ByteTokenizer
+from ftrain.files.named_code import load_object, names_code, short_name
+from ftrain.generation.prompting import Prompting, stated_ends
+from ftrain.interop.pretrained import describe
+from ftrain.optim import Transform
+from ftrain.plan.mesh import Mesh
+from ftrain.plan.plan import Plan
+from ftrain.runtime.graph_cache import check_compiler, choose_compiler
+from ftrain.runtime.hosts import hosts
+from ftrain.runtime.step import Step
+from ftrain.runtime.world import join, started_ranks
+from ftrain.spec.architecture import Architecture
+from ftrain.spec.datasets import Datasets
+from ftrain.spec.optimizer import make_optimizer, own_settings
+from ftrain.spec.origin import Origin
+from ftrain.spec.outline import batch_rows, stated_mesh, with_mesh
+from ftrain.spec.pace import Pace
+from ftrain.spec.schema import MeshSpec, Spec
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: Spec
+    architecture: Architecture
+    data: Datasets
+    plan: Plan
+    pace: Pace
+
+    @property
+    def batch(self) -> int:
+        return self.pace.batch
+
+    @cached_property
+    def steps(self) -> int:
+        return self.spec.train.steps or self.pace.steps(self._budget)
+
+    @property
+    def _budget(self) -> float:
+        """In rows."""
+        train = self.spec.train
+        if train.epochs and self.data.is_endless:
+            raise UserError('"random" data has no epochs. Set train.steps or train.tokens.')
+        return (train.epochs or 0) * self.data.train.count or (train.tokens or 0) / self.data.train.tokens_a_row
+
+    def resumed(self, step: int, run: Mapping[str, Any]) -> "Job":
+        """This job, going on from a checkpoint's record. A budget in steps needs no conversion."""
+        pace = Pace.resumed(self.batch, step, run) if step and not self.spec.train.steps else self.pace
+        return self if pace == self.pace else replace(self, pace=pace)
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.spec.train.stop_at or self.steps)
+
+    @cached_property
+    def optimizer(self) -> Transform:
+        steps = self.spec.train.steps or self.pace.schedule_steps(self._budget)
+        return make_optimizer(self.spec.optimizer, steps, self.plan.model, self.pace)
+
+    @cached_property
+    def tokenizer_name(self) -> str | None:
+        """None where ids come ready made and no tokenizer was named, since the default did not make them."""
+        return self.architecture.origin.named_tokenizer or (BYTES if self.data.is_text else None)
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        """For an exported config."""
+        origin, config = self.architecture.origin, self.architecture.config
+        tokenizer = origin.tokenizer
+        # transformers finds a text's last token by the padding.
+        pad = tokenizer.eos if tokenizer.pad is None and config.is_classifier else tokenizer.pad
+        ids = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos, "pad_token_id": pad}
+        hints: dict[str, Any] = {
+            name: id for name, id in ids.items() if self.tokenizer_name and id is not None and id < config.vocab
+        }
+        hints |= {
+            name: x for name, x in (origin.pretrained.hints if origin.pretrained else {}).items() if x is not None
+        }
+        if self.data.is_chat and (end := end_of_reply(tokenizer)) not in (ends := stated_ends(hints)):
+            hints["eos_token_id"] = [end, *ends]
+        hints |= {"headings": True} if self.data.is_chat and tokenizer.template is None else {}
+        longest = max(self.spec.data.seq_len, hints.get("max_position_embeddings", 0))
+        return hints | {"max_position_embeddings": longest}
+
+    @cached_property
+    def prompting(self) -> Prompting:
+        tokenizer, chat = self.architecture.origin.tokenizer, self.data.is_chat
+        if self.architecture.config.is_classifier:
+            raise UserError("eval.prompts asks for text, and a classifier writes none. Remove it.")
+        chat = tokenizer.template is not None if chat is None else chat
+        return Prompting(tokenizer, chat, self.architecture.config.vocab, self.hints)
+
+    @cached_property
+    def hooks(self) -> dict[str, Callable[..., Any]]:
+        named = self.spec.hooks.model_dump(exclude_none=True) if self.spec.hooks else {}
+        return {moment: load_object(name) for moment, name in named.items()}
+
+    def call_hook(self, moment: str, state: State, facts: dict[str, Any]) -> dict[str, float]:
+        """The numbers that it gives for the log."""
+        found = self.hooks[moment](state, facts) if moment in self.hooks else None
+        return {str(name): float(x) for name, x in found.items()} if isinstance(found, Mapping) else {}
+
+    def from_rank_zero(self, work: Callable[[], Result]) -> Result:
+        return hosts(self.plan.mesh.size > 1).on_first(work)
+
+    def make_step(self, donate: bool = True) -> Step:
+        train = self.spec.train
+        world = join(self.plan.mesh, self.plan.backend, train.timeout)
+        compiler = self.from_rank_zero(lambda: choose_compiler(train.compile, self.plan.backend))
+        return Step(self.plan, self.optimizer, world, compiler, donate, train.cuda_graphs)
+
+    def train_batch(self, position: int) -> Batch:
+        """The batch that starts `position` rows into the run."""
+        start = 0 if self.spec.train.overfit else position
+        return self.data.train.batch(range(start, start + self.batch), self.spec.seed, self.spec.data.shuffle)
+
+    def valid_batches(self) -> Iterator[Batch]:
+        assert self.data.valid is not None
+        return self.data.valid.once(self.batch, self.spec.eval.rows)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with its checkpoint, by the keys that set it."""
+        spec, model, lora = self.spec, describe(self.architecture.config), self.architecture.lora
+        family = model.pop("family")
+        return {
+            "model.name": short_name(model.pop("name")) if "name" in model else family,
+            "data.tokenizer": self.architecture.origin.tokenizer.identity,
+            **{f"model.{key}": value for key, value in model.items()},
+            "model.weights": spec.model.weights,
+            "lora": lora is not None,
+            **({f"lora.{key}": value for key, value in asdict(lora).items()} if lora else {}),
+            "lora.weights": spec.lora.weights if spec.lora else None,
+            "data.valid": spec.data.valid if isinstance(spec.data.valid, float) else None,
+            "data.seq_len": spec.data.seq_len,
+            "data.pack": spec.data.pack,
+            "data.shuffle": spec.data.shuffle,
+            "data.train": self.data.train.fingerprint,
+            "seed": spec.seed,
+            "train.trainable": [path for path, tensor in self.plan.tensors.items() if not tensor.trainable],
+            "optimizer.name": short_name(name) if names_code(name := spec.optimizer.name) else name,
+            "optimizer.groups": list(spec.optimizer.groups or ()),
+            "optimizer.momentum": bool(spec.optimizer.momentum),
+        }
+
+
+def make_job(spec: Spec, training: bool = True) -> Job:
+    """Without `training`, the training data is read only if validation takes a share of it."""
+    backend = find_backend(spec.train.device)
+    spec = with_mesh(spec, started_ranks() or backend.device_count())
+    mesh, origin, batch = _mesh(spec, backend), Origin(spec), batch_rows(spec)
+    check_compiler(spec.train.compile)
+    settings = own_settings(spec.optimizer)
+    if spec.data.seq_len > (context := getattr(origin.config, "context", spec.data.seq_len)):
+        raise UserError(
+            f"data.seq_len is {spec.data.seq_len}, but the model has {context} positions. Lower data.seq_len."
+        )
+    _require_tokenizer(origin, data := Datasets(origin))
+    architecture = Architecture(origin, data.classes)
+    plan = architecture.plan(mesh, backend)
+    if not training and not (spec.train.batch or spec.train.batch_tokens):
+        batch = mesh.data_ranks * max(1, 4096 // spec.data.seq_len)
+    plan.split(batch)
+    plan.spans(spec.data.seq_len, 0)
+    resolved = {
+        "mesh": MeshSpec(**vars(mesh)),
+        "train": spec.train.model_copy(update={} if spec.train.batch_tokens else {"batch": batch}),
+        "optimizer": spec.optimizer.model_copy(update=settings),
+    }
+    if origin.pretrained and origin.config.vocab != origin.pretrained.config.vocab:
+        resolved["model"] = spec.model.model_copy(update={"vocab": origin.config.vocab})
+    if data.has_bos:
+        resolved["data"] = spec.data.model_copy(update={"bos": True})
+    if spec.lora and (lora := architecture.lora):
+        resolved["lora"] = spec.lora.model_copy(update=asdict(lora) | {"targets": list(lora.targets)})
+    job = Job(spec.model_copy(update=resolved), architecture, data, plan, Pace(batch, batch))
+    _ = (job.data.train, job.optimizer, job.hooks) if training else None, job.data.valid
+    if training:
+        data.require_apart()
+        _require_new_tokens_to_train(job)
+    for prompt in spec.eval.prompts:
+        if len(job.prompting.encode(prompt)) > getattr(origin.config, "context", math.inf):
+            raise UserError(
+                f"The prompt {prompt!r:.60} of eval.prompts is longer than the model's positions. Shorten it."
+            )
+    return job
+
+
+def _require_tokenizer(origin: Origin, data: Datasets) -> None:
+    pretrained = origin.pretrained
+    is_foreign = pretrained and pretrained.source and origin.config.vocab > ByteTokenizer.size
+    if is_foreign and not origin.named_tokenizer and data.is_text and pretrained and pretrained.tensors() is not None:
+        raise UserError(
+            f"The weights at {pretrained.source} bring no tokenizer.json or tokenizer.model, and the data is text. "
+            'Set data.tokenizer to theirs; or to "bytes", if you mean that.'
+        )
+
+
+def _require_new_tokens_to_train(job: Job) -> None:
+    pretrained, config = job.architecture.origin.pretrained, job.architecture.config
+    if pretrained and config.vocab > pretrained.config.vocab and job.data.largest >= pretrained.config.vocab:
+        by_token = [path for path in ("embed", "head") if path in job.plan.tensors]
+        if not all(job.plan.tensors[path].trainable for path in by_token):
+            raise UserError(
+                "The data has tokens that are new to the model, and their rows are frozen, so they could not be "
+                f"learned. Add {by_token} to train.trainable."
+            )
+
+
+def _mesh(spec: Spec, backend: Backend) -> Mesh:
+    started = started_ranks()
+    mesh = stated_mesh(spec).over(started or backend.device_count())
+    if started and mesh.size != started:
+        raise UserError(
+            f"The mesh ({mesh}) needs {mesh.size} ranks, but {started} were started. "
+            "Change one or the other, or set a mesh axis to -1 to take the rest."
+        )
+    if not started and not backend.is_host and mesh.size > backend.device_count():
+        raise UserError(
+            f"The mesh ({mesh}) needs {mesh.size} devices, and this machine has {backend.device_count()}. "
+            "Make the mesh smaller, or start the run on several machines with torchrun or Slurm."
+        )
+    return mesh

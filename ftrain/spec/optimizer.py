@@ -1,0 +1,76 @@
+"""The spec's [optimizer] as a Transform."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ftrain import optim
+from ftrain.core import tree
+from ftrain.core.errors import UserError, unknown
+from ftrain.core.model import Model
+from ftrain.files.named_code import call_with, names_code
+from ftrain.plan.sharding import require_matches
+from ftrain.spec.pace import Pace
+from ftrain.spec.schema import OptimizerSpec
+
+_ADAMW = {"betas": [0.9, 0.95], "eps": 1e-8}
+_OWN_KEYS: dict[str, dict[str, Any]] = {
+    "adamw": _ADAMW,
+    "sgd": {"momentum": 0.0},
+    "agd": {"betas": [0.9, 0.999], "delta": 1e-5},
+    "muon": _ADAMW | {"momentum": 0.95},
+}
+_DECAY = ("weight_decay", "no_decay")
+
+
+def own_settings(spec: OptimizerSpec) -> dict[str, Any]:
+    """The keys that only some optimizers have, with this one's defaults."""
+    given = spec.model_dump(include={key for keys in _OWN_KEYS.values() for key in keys}, exclude_none=True)
+    if spec.floor is not None and spec.schedule == "constant":
+        raise UserError("optimizer.floor is where a decay ends, and the constant schedule has none. Remove it.")
+    if names_code(spec.name):
+        return given
+    if spec.name not in _OWN_KEYS:
+        raise unknown("optimizer", spec.name, _OWN_KEYS)
+    for key in sorted((given.keys() - _OWN_KEYS[spec.name].keys()) | (spec.settings or {}).keys()):
+        raise UserError(f"optimizer.{key} is no setting of {spec.name}. Remove it, or choose another optimizer.")
+    return _OWN_KEYS[spec.name] | given
+
+
+def make_optimizer(spec: OptimizerSpec, steps: int, model: Model, pace: Pace) -> optim.Transform:
+    """`steps` is the schedule's length, by the clock of `pace`."""
+    descent = _descent(spec, steps, model, pace)
+    if spec.groups:
+        require_matches("optimizer.groups", spec.groups, tree.flatten(model.params))
+        changed = {
+            glob: spec.model_copy(update=each.model_dump(exclude_none=True)) for glob, each in spec.groups.items()
+        }
+        descent = optim.by_path({glob: _descent(each, steps, model, pace) for glob, each in changed.items()}, descent)
+    return optim.chain(*([optim.clip_by_global_norm(spec.clip)] if spec.clip else []), descent)
+
+
+def _descent(spec: OptimizerSpec, steps: int, model: Model, pace: Pace) -> optim.Transform:
+    settings, decay = own_settings(spec), spec.model_dump(include=set(_DECAY))
+    if spec.schedule == "constant":
+        schedule = optim.constant(spec.lr, spec.warmup)
+    else:
+        schedule = getattr(optim, spec.schedule)(spec.lr, steps, spec.warmup, spec.floor or 0.0)
+
+    def rate(count: Tensor) -> Tensor:
+        return schedule(pace.clock(count))
+
+    if names_code(spec.name):
+        # It must take whatever the spec has changed, or that would be parsed and ignored.
+        changed = _changed(spec, ("lr", "schedule", "warmup", "floor", *_DECAY))
+        needed = {key: decay[key] for key in _DECAY if key in changed} | ({"lr": rate} if changed - {*_DECAY} else {})
+        offered: Mapping[str, Any] = {"lr": rate, "model": model, **decay}
+        return call_with(spec.name, "optimizer", settings | needed | (spec.settings or {}), offered, optim.Transform)
+    if spec.name == "muon":
+        momentum = settings.pop("momentum")
+        return optim.muon(model, rate, momentum, **decay, rest=optim.adamw(rate, **decay, **settings))
+    return getattr(optim, spec.name)(rate, **decay, **settings)
+
+
+def _changed(spec: OptimizerSpec, keys: tuple[str, ...]) -> set[str]:
+    return {key for key in keys if getattr(spec, key) != OptimizerSpec.model_fields[key].default}

@@ -1,0 +1,156 @@
+"""What a spec's model starts from: its weights, its tokenizer, and its settings before the data has a say."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ftrain import models
+from ftrain.checkpoint.history import newest_checkpoint
+from ftrain.checkpoint.manifest import read_manifest
+from ftrain.checkpoint.storage import locate
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.redaction import redacted
+from ftrain.data.template import with_defaults
+from ftrain.data.tokenizers import BYTES, Tokenizer, load_tokenizer
+from ftrain.files.named_code import names_code
+from ftrain.files.text import read_text
+from ftrain.interop.importing import open_weights, read_checkpoint, with_adapter
+from ftrain.interop.pretrained import Pretrained, family_of
+from ftrain.interop.trust import trust
+from ftrain.models import Config, Transformer
+from ftrain.models.own import OwnModel
+from ftrain.nn import RopeScaling
+from ftrain.spec.moving import Table, as_moved, stored_spec
+from ftrain.spec.schema import Spec
+
+_FIXED_BY_WEIGHTS = (
+    "layers",
+    "width",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "ffn",
+    "context",
+    "qkv_bias",
+    "qk_norm",
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    spec: Spec
+
+    @cached_property
+    def pretrained(self) -> Pretrained | None:
+        return self._found[0]
+
+    @property
+    def has_its_weights(self) -> bool:
+        return self._found[1]
+
+    @cached_property
+    def _found(self) -> tuple[Pretrained | None, bool]:
+        """A run under way no longer needs the weights that it started from, so its own stand in if they are gone."""
+        try:
+            return self._opened(), True
+        except UserError:
+            own = newest_checkpoint(locate(self.spec.out)) if self.spec.checkpoint.resume != "never" else None
+            run = as_moved(read_manifest(own).run, self.spec.out) if own else {}
+            needs_base, began_with = (run.get("base") or {}).get("taken"), run.get("identity", {}).get("model.weights")
+            if not own or needs_base or began_with != redacted(self.spec.model.weights):
+                raise
+            return read_checkpoint(own), False
+
+    def _opened(self) -> Pretrained | None:
+        """An adapter that comes with the weights trains on under [lora], and is merged in without it."""
+        weights, lora = self.spec.model.weights, self.spec.lora
+        if lora and lora.weights:
+            return with_adapter(open_weights(weights), lora.weights) if weights else open_weights(lora.weights)
+        if weights is None:
+            return None
+        found = open_weights(weights, self.spec.model.base, name if names_code(name := self.spec.model.name) else None)
+        return found if lora else found.merged()
+
+    def changed_to(self, spec: Spec) -> "Origin":
+        """For a spec with the same [model] and [data], without opening anything again."""
+        changed = Origin(spec)
+        vars(changed).update({name: each for name, each in vars(self).items() if name != "spec"})
+        return changed
+
+    @cached_property
+    def stored_spec(self) -> Table | None:
+        """That of the run which this one carries on. It keeps the defaults that it began with."""
+        return stored_spec(locate(self.spec.out)) if self.spec.checkpoint.resume != "never" else None
+
+    @property
+    def named_tokenizer(self) -> str | None:
+        return self.spec.data.tokenizer or (self.pretrained.tokenizer if self.pretrained else None)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.named_tokenizer or BYTES, self.template)
+
+    @cached_property
+    def template(self) -> str | None:
+        """The chat template, where it is not simply the tokenizer's own."""
+        data = self.spec.data
+        template = self.pretrained.template if self.pretrained and not data.tokenizer else None
+        if data.template:
+            template = data.template if "{" in data.template else read_text(Path(data.template))
+        if not data.template_arguments:
+            return template
+        return with_defaults(
+            template or load_tokenizer(self.named_tokenizer or BYTES).template, data.template_arguments
+        )
+
+    @cached_property
+    def config(self) -> Config:
+        name = self.spec.model.name
+        settings = self.spec.model.model_dump(exclude_none=True, exclude={"name", "weights", "base"})
+        if names_code(name) or (self.pretrained and isinstance(self.pretrained.config, OwnModel)):
+            return self._own(name, settings)
+        if "rope_scaling" in settings:
+            settings["rope_scaling"] = RopeScaling(**settings["rope_scaling"])
+        if self.pretrained:
+            return self._adjusted(self.pretrained, settings)
+        assert name is not None
+        config = models.named(name)
+        if name not in models.PRESETS and "vocab" not in settings:
+            settings["vocab"] = self.tokenizer.size
+        return models.configure(config, **settings)
+
+    def _own(self, name: str | None, settings: dict[str, Any]) -> OwnModel:
+        classes = tuple(settings.pop("classes", ())) or None
+        settings = {**settings.pop("settings", {}), **settings}
+        if self.pretrained and isinstance(own := self.pretrained.config, OwnModel):
+            return replace(own, settings=own.settings | settings, classes=classes or own.classes)
+        assert name is not None
+        trust(name)
+        return OwnModel(name=name, settings=settings, vocab=settings.get("vocab", self.tokenizer.size), classes=classes)
+
+    def _adjusted(self, pretrained: Pretrained, settings: dict[str, Any]) -> Transformer:
+        name, source, own = self.spec.model.name, self.spec.model.weights, pretrained.config
+        assert isinstance(own, Transformer)
+        if name and type(models.named(name)) is not type(own):
+            raise UserError(f"model.name is {name!r}, but {source} is a {family_of(own)} model. Change the name.")
+
+        def shapes(config: Transformer) -> dict[str, tuple[int, ...]]:
+            return {path: param.shape for path, param in tree.flatten(config.build().params).items()}
+
+        if settings.get("vocab", own.vocab) < own.vocab and pretrained.tensors() is not None:
+            raise UserError(
+                f"model.vocab is less than the {own.vocab:,} of the weights at {source}. Remove model.vocab."
+            )
+        if "vocab" not in settings and self.named_tokenizer and own.vocab < (size := self.tokenizer.size):
+            # Any other surplus is more likely the wrong tokenizer.
+            settings["vocab"] = size if self.tokenizer.added >= set(range(own.vocab, size)) else own.vocab
+            if self.stored_spec:
+                settings["vocab"] = self.stored_spec["model"].get("vocab", own.vocab)
+        for key in (key for key in _FIXED_BY_WEIGHTS if key in settings and hasattr(own, key)):
+            if shapes(replace(own, **{key: settings[key]})) != shapes(own) and pretrained.tensors() is not None:
+                raise UserError(
+                    f"model.{key} is {settings[key]}, but the weights at {source} bring their own. Remove model.{key}."
+                )
+        return models.configure(own, **settings)

@@ -1,0 +1,56 @@
+"""The spec that takes a finished run's checkpoint as its model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ftrain.checkpoint.history import require_checkpoint
+from ftrain.checkpoint.manifest import read_manifest
+from ftrain.core.errors import UserError
+from ftrain.core.redaction import redacted
+from ftrain.files.run_names import home_of
+from ftrain.spec.loading import spec_from
+from ftrain.spec.moving import as_moved
+from ftrain.spec.schema import Spec
+
+_KEPT_BY_THE_RUN = ("tokenizer", "template", "template_arguments")
+
+
+class TrainedOn(NamedTuple):
+    fingerprint: str
+    held_out: float | None
+    """The share."""
+    has_same_name: bool
+    has_same_tokenizer: bool
+
+
+def spec_for_evaluation(
+    run: str, overrides: Sequence[str], base: str | None, code: str | None
+) -> tuple[Spec, dict[str, Any]]:
+    """And what `evaluate_run` needs to know of the run. The run's layout is dropped, as this may be another machine."""
+    checkpoint = require_checkpoint(run)
+    manifest = read_manifest(checkpoint)
+    if "spec" not in manifest.run:
+        raise UserError(f"{checkpoint} was written by ft.save, so it names no model or data. Read it with ft.load.")
+    is_in_run = checkpoint.parent.name == "checkpoints"
+    saved = (as_moved(manifest.run, str(home_of(checkpoint.parent.parent))) if is_in_run else manifest.run)["spec"]
+    classes = manifest.run["model"].get("classes")
+    table = {
+        "seed": saved["seed"],
+        "out": saved["out"],
+        "model": {
+            "weights": str(checkpoint),
+            **({"classes": classes} if classes else {}),
+            **({"base": base} if base else {}),
+        },
+        "data": {key: value for key, value in saved["data"].items() if key not in _KEPT_BY_THE_RUN}
+        | {"classify": bool(classes), "bos": saved["data"].get("bos", False)},
+        "train": {"steps": 1, "compile": False},
+        "checkpoint": {"resume": "never"},
+    }
+    spec = spec_from(table, [*([f"model.name={code}"] if code else []), *overrides])
+    if spec.data.valid is None:
+        raise UserError(f"{run} has no validation data. Give some: data.valid=FILE.")
+    is_own = redacted(spec.model_dump()["data"]["train"]) == saved["data"]["train"]
+    share = saved["data"].get("valid") if isinstance(saved["data"].get("valid"), float) else None
+    trained_on = TrainedOn(manifest.run["identity"]["data.train"], share, is_own, spec.data.tokenizer is None)
+    return spec, {"step_number": manifest.step, "trained_on": trained_on}

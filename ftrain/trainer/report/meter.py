@@ -1,0 +1,100 @@
+"""A step's line of metrics. On an accelerator it is read one step late, so that the device never waits."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftrain.backends.base import Moment
+from ftrain.plan.plan import Plan
+from ftrain.runtime.hosts import hosts
+
+Line = dict[str, Any]
+
+# Ranks compare notes about this often, since doing it at each step would slow a small model.
+AGREE_SECONDS = 0.25
+_INNER = ("count", "steps_at_scale")
+
+
+@dataclass(frozen=True)
+class _Pending:
+    names: list[str]
+    values: Tensor
+    spans: list[tuple[Moment, Moment]]
+    facts: Line
+    tokens: int
+
+
+class Meter:
+    def __init__(self, plan: Plan, flops: float, peak_tflops: float | None) -> None:
+        """`flops` is a step's, over all ranks."""
+        self.plan, self.flops, self.lag = plan, flops, lag_for(plan)
+        self.peak = 1e12 * peak_tflops if peak_tflops else plan.backend.peak_flops(plan.precision)
+        self._peak_is_measured = plan.backend.is_host and not peak_tflops
+        self._since, self._gauged = plan.backend.moment(), 0.0
+        self._spans: list[tuple[Moment, Moment]] = []
+        self._gauges: Line = {}
+        # Where the host runs ahead, its own time says little of a step's.
+        self._last_seconds = 0.0
+        self._pending: deque[_Pending] = deque()
+
+    def add(self, metrics: Mapping[str, Tensor], facts: Line, tokens: int) -> None:
+        scalars = {name: x for name, x in metrics.items() if x.ndim == 0 and name not in _INNER}
+        values = torch.stack(list(scalars.values())).to("cpu", non_blocking=True)
+        now = self.plan.backend.moment()
+        self._pending.append(_Pending(list(scalars), values, [*self._spans, (self._since, now)], facts, tokens))
+        self._since, self._spans = now, []
+
+    def restart(self) -> None:
+        self._since = self.plan.backend.moment()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For what is no part of any step."""
+        self._spans.append((self._since, self.plan.backend.moment()))
+        yield
+        self.restart()
+
+    def lines(self, drain: bool = False) -> Iterator[Line]:
+        while len(self._pending) > (0 if drain else self.lag):
+            step = self._pending.popleft()
+            seconds, ranks = sum(end.since(start) for start, end in step.spans), self.plan.mesh.size
+            self._last_seconds = seconds * self.lag
+            if self._peak_is_measured:
+                # The measurement may have come at a busy moment.
+                self.peak = max(self.peak or 0, self.flops / seconds / ranks)
+            metrics = dict(zip(step.names, step.values.tolist(), strict=True))
+            yield {
+                "step": step.facts["step"],
+                **metrics,
+                "skipped": int(metrics["skipped"]),
+                **step.facts,
+                "step_seconds": seconds,
+                "tokens_per_second": step.tokens / seconds,
+                "tokens_per_second_per_device": step.tokens / seconds / ranks,
+                "tflops_per_device": self.flops / seconds / ranks / 1e12,
+                **({"mfu": self.flops / seconds / ranks / self.peak} if self.peak else {}),
+                **self._gauges,
+            }
+
+    def agree(self, stop: bool, step_seconds: float) -> tuple[bool, int]:
+        """Whether any rank was told to stop, and in how many steps to ask again. The gauges are read meanwhile."""
+        if self.plan.mesh.size == 1 and time.perf_counter() - self._gauged < AGREE_SECONDS:
+            return stop, 0
+        gauges, self._gauged = self.plan.backend.gauges(), time.perf_counter()
+        notes = stop, max(step_seconds, self._last_seconds), *gauges.values()
+        stopping, slowest, *most = hosts(self.plan.mesh.size > 1).largest(*notes)
+        self._gauges = dict(zip(gauges, most, strict=True))
+        if (utilization := self.plan.backend.utilization()) is not None:
+            self._gauges["gpu_utilization"] = utilization
+        return bool(stopping), int(AGREE_SECONDS / slowest) if self.plan.mesh.size > 1 else 0
+
+
+def lag_for(plan: Plan) -> int:
+    """By how many steps the reading of metrics trails the device."""
+    return int(not plan.backend.is_host)
