@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ftrain.spec.job import make_job
 from ftrain.spec.loading import load_spec
+from ftrain.spec.resolving import resolve
 
 
 def pairs(rows):
@@ -16,6 +16,6 @@ def pairs(rows):
 
 
 if __name__ == "__main__":
-    job = make_job(load_spec(Path(sys.argv[1]), sys.argv[2:]))
+    job = resolve(load_spec(Path(sys.argv[1]), sys.argv[2:]))
     seen, asked = pairs(job.data.train) + 0.01, pairs(job.data.valid)
     print(f"{-(asked * (seen / seen.sum(1, keepdim=True)).log()).sum() / asked.sum():.4f}")

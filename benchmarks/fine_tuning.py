@@ -17,8 +17,8 @@ from benchmarks.contenders import floor
 from benchmarks.turns import median_seconds
 from ftrain.backends.cpu.host import onednn_is_faster_and_exact
 from ftrain.data.mixture import real_tokens
-from ftrain.spec.job import make_job
 from ftrain.spec.loading import spec_from
+from ftrain.spec.resolving import resolve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP = 2
@@ -89,7 +89,7 @@ def products_alone(options):
         "data": {"train": options.data},
         "train": {"steps": options.steps, "batch": 2},
     }
-    job = make_job(spec_from(spec, ()))
+    job = resolve(spec_from(spec, ()))
     batches = [job.train_batch(2 * step) for step in range(options.steps)]
     tokens, targets = sum(map(real_tokens, batches)), sum(int((each["targets"] >= 0).sum()) for each in batches)
     cell = Cell(576, 30, 49152, 8, tokens // options.steps // 8, kv_heads=3, products=2, targets=targets / tokens)

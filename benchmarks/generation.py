@@ -9,22 +9,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ftrain as ft
 from benchmarks.turns import median_seconds
 from ftrain.backends.cpu.host import fastest_products
-from ftrain.generation import CachedDecoder, Sampling
-from ftrain.interop.importing import open_weights
 
 
 def compare(name, words, count, rounds):
     prompt = AutoTokenizer.from_pretrained(name)("Once upon a time, " * words).input_ids
-    theirs, weights = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), open_weights(name)
-    model, tensors = weights.config.build(), weights.tensors()
-    params = ft.tree.map_with_path(lambda path, _: tensors[path].whole(), model.params)
+    theirs, weights = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), ft.pretrained(name)
+    (init, eager), (_, compiled) = (ft.compile(weights.model, compile=each) for each in (False, True))
+    state = init(weights=weights)
     options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
-    eager, compiled = CachedDecoder(model, params), CachedDecoder(model, params, "inductor")
     contenders = {
         "transformers": lambda: theirs.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist(),
         "transformers, our host settings": fastest_products()(lambda: contenders["transformers"]()),
-        "ftrain": lambda: list(Sampling(count).continuation(eager, prompt)),
-        "ftrain --compile": lambda: list(Sampling(count).continuation(compiled, prompt)),
+        "ftrain": lambda: list(ft.generate(eager, state, prompt, count)),
+        "ftrain --compile": lambda: list(ft.generate(compiled, state, prompt, count)),
     }
     expected = contenders["transformers"]()
 

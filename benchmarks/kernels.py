@@ -93,7 +93,7 @@ class Tally(TorchDispatchMode):
         with mock.patch.object(self, "_is_compiled", True):
             return runner.eagerly(graph, environment)
 
-    def softmax(self, logits, vocab, targets, sums, finds, scales):
+    def softmax(self, logits, vocab, targets, sums, finds, scales, z_scales, cap):
         """It reads the logits for the sums, and again for the gradient, which it writes."""
         self.count("softmax_rows", logits.nbytes * (finds + 2 * (scales is not None)))
         if self.assembles:

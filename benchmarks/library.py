@@ -19,8 +19,8 @@ from torch import nn
 import ftrain as ft
 from benchmarks.turns import median_seconds, seconds_of
 from ftrain.backends.cpu.host import fastest_products, return_freed_memory
-from ftrain.spec.job import make_job
 from ftrain.spec.loading import load_spec
+from ftrain.spec.resolving import resolve
 from ftrain.trainer import loop
 from tests.support.runs import NoSignals
 
@@ -45,7 +45,7 @@ def command(*settings):
     with tempfile.TemporaryDirectory() as out, mock.patch.object(loop._Loop, "_read_meter", logged):
         with Path(out, "screen").open("w") as screen, redirect_stdout(screen):
             overrides = [f"out={out}/run", f"train.steps={STEPS}", "log.every=1", "eval.rows=1", *settings]
-            loop.train(make_job(load_spec(TINY, overrides)), NoSignals())
+            loop.train(resolve(load_spec(TINY, overrides)), NoSignals())
         lines = [
             line for line in map(json.loads, Path(out, "run/metrics.jsonl").read_text().splitlines()) if "loss" in line
         ]

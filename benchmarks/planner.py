@@ -6,8 +6,8 @@ from functools import partial
 from benchmarks.isolated import isolated
 from benchmarks.turns import median_seconds
 from ftrain.commands.plan import rank_layouts
-from ftrain.spec.job import make_job
 from ftrain.spec.loading import spec_from
+from ftrain.spec.resolving import resolve
 
 MODELS = [
     "model.name=llama model.width=128 model.layers=4 data.seq_len=128 train.batch=16",
@@ -21,7 +21,7 @@ def spec_for(overrides):
 
 
 def time_in_turns(layouts, rounds):
-    jobs = [make_job(spec_for(overrides)) for overrides in layouts]
+    jobs = [resolve(spec_for(overrides)) for overrides in layouts]
     steps = [job.make_step() for job in jobs]
     states = [step.init() for step in steps]
 

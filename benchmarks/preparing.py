@@ -20,8 +20,8 @@ from ftrain.data.columns import Columns
 from ftrain.data.sources import Source
 from ftrain.data.tokenizers import load_tokenizer
 from ftrain.files.hub import model_file
-from ftrain.spec.job import make_job
 from ftrain.spec.loading import spec_from
+from ftrain.spec.resolving import resolve
 
 DOCUMENT = 2000
 
@@ -58,7 +58,7 @@ def first_batch(scratch):
     data = {"train": str(scratch / "huge.bin"), "seq_len": 1024}
     spec = spec_from({"out": "unused", "model": {"name": "gpt2"}, "data": data, "train": {"steps": 2 * 10**6}}, ())
     started = time.perf_counter()
-    job = make_job(spec)
+    job = resolve(spec)
     _ = job.identity, job.train_batch(10**6 * job.batch)
     return time.perf_counter() - started
 

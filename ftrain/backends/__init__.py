@@ -1,19 +1,24 @@
 """What differs by device, behind one interface. No other folder asks which device it is on."""
 
 from functools import cache
+from pkgutil import resolve_name
 
 import torch
 
 from ftrain.backends.base import Backend
-from ftrain.backends.cpu import Cpu
-from ftrain.backends.cuda import Cuda
 from ftrain.core.errors import UserError
 
 __all__ = ["Backend", "backend_for", "find_backend", "imagined_backend"]
 
+_BACKENDS = {
+    "cpu": "ftrain.backends.cpu:Cpu",
+    "cuda": "ftrain.backends.cuda:Cuda",
+}
+"""By torch's name for a kind of device. Any other gets the plain `Backend`."""
+
 
 def find_backend(name: str | Backend = "auto") -> Backend:
-    """The backend that a user's `device` setting names on this machine."""
+    """Returns the backend that a user's `device` setting names on this machine."""
     if isinstance(name, Backend):
         return name
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -26,10 +31,10 @@ def find_backend(name: str | Backend = "auto") -> Backend:
 
 @cache
 def backend_for(device: str) -> Backend:
-    """That of a kind of device which is here."""
-    return Cpu() if device == "cpu" else Cuda.here() if device == "cuda" else Backend(device=device)
+    """Returns the backend of a kind of device that is here."""
+    return resolve_name(_BACKENDS[device]).here() if device in _BACKENDS else Backend(device=device)
 
 
 def imagined_backend(device: str) -> Backend:
-    """That of a kind of device which need not be here, for predictions. A CUDA device is taken to be an H100."""
-    return Cuda() if device == "cuda" else backend_for(device)
+    """Returns the backend of a device that need not be here, for predictions. CUDA is taken to be an H100."""
+    return resolve_name(_BACKENDS[device])() if device in _BACKENDS else Backend(device=device)

@@ -22,4 +22,4 @@ def adding_work(node: fx.Node) -> Work:
 
 
 add_product_ = operator(_add_product_, lambda *_: None, ["total"], adding_work)
-add_rows_ = operator(_add_rows_, lambda *_: None, ["total"])
+add_rows_ = operator(_add_rows_, lambda *_: None, ["total"], is_product=False)

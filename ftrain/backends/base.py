@@ -21,7 +21,9 @@ from ftrain.backends.head import HeadKernel
 from ftrain.backends.row_head import PLAIN
 from ftrain.backends.tables import Lister, RowsWithLoss
 from ftrain.core.precision import Precision
-from ftrain.nn.attention import attend
+from ftrain.primitives.logits import Scores
+from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.masks import attend
 
 # A smaller product is cheaper to add in a fused loop than through an operator of its own.
 _LARGE = 1 << 16
@@ -64,6 +66,11 @@ class Backend:
     """With fewer operations than this for each launch, the host is the limit. 0 if steps cannot be recorded."""
 
     # The process
+
+    @classmethod
+    def here(cls) -> "Backend":
+        """Makes the backend for this machine's device, which it may ask what it can do."""
+        return cls()  # type: ignore[call-arg]
 
     def device_count(self) -> int:
         return torch.accelerator.device_count()
@@ -120,20 +127,18 @@ class Backend:
         return ((a.float() @ b.float().T) * (scales[0] * scales[1])).to(dtype)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None,
-        documents: Tensor | None, lister: Lister,
-    ) -> Tensor:  # fmt: skip
-        """As `ftrain.nn.attention.attend`. `lister` gives tables of `documents`."""
-        return attend(q, k, v, spans, causal, window, documents)
+        self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions, lister: Lister
+    ) -> Tensor:
+        """Computes what `primitives.masks.attend` does. `lister` gives tables of the documents."""
+        return attend(q, k, v, spans, options)
 
-    def cross_entropy(
-        self, x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, rows: int, group: Group, lister: Lister,
-        compiled: bool,
-    ) -> Tensor:  # fmt: skip
-        """The summed loss of the `valid` rows of `x`, at most `rows` at a time. See `HeadTask`."""
+    def score(
+        self, x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, cap: float | None, rows: int, group: Group,
+        lister: Lister, compiled: bool,
+    ) -> Scores:  # fmt: skip
+        """Scores the `valid` rows of `x`, at most `rows` at a time. `HeadTask` describes the arguments."""
         listed = lister(RowsWithLoss())
-        losses = self.head_kernel(compiled).losses(x, head, targets, valid, listed, rows, len(head), group)
-        return torch.where(valid, losses, 0).sum()
+        return self.head_kernel(compiled).score(x, head, targets, valid, cap, listed, rows, len(head), group)
 
     def head_kernel(self, compiled: bool) -> HeadKernel:
         return PLAIN

@@ -14,13 +14,14 @@ from ftrain.backends.collectives import Group
 from ftrain.backends.operators import Work, operator
 from ftrain.backends.tables import Listed
 from ftrain.core.nodes import value
+from ftrain.primitives.logits import Scores
 
 # More logits than this at once do not stay in a cache.
 _CACHED = 1 << 22
 
 
 class HeadTask(NamedTuple):
-    """One call's work. A kernel returns each valid row's loss and, with `scales`, the gradient of `x`."""
+    """One call's work. A kernel returns [rows, 2], each valid row's loss and log-normalizer; and `x`'s gradient."""
 
     x: Tensor
     head: Tensor
@@ -34,8 +35,12 @@ class HeadTask(NamedTuple):
     """The most rows, and the most tokens of the vocabulary, in one product."""
     group: Group
     """The ranks that share the vocabulary."""
+    cap: float
+    """The soft cap on the logits, or 0."""
     scales: Tensor | None
-    """The gradient of each row's loss."""
+    """The gradient of each row's loss; None in a forward pass."""
+    z_scales: Tensor | None
+    """The gradient of the square of each row's log-normalizer, if anything uses that."""
     d_head: Tensor | None
     """An fp32 total, to which the head's gradient is added."""
 
@@ -50,13 +55,14 @@ class HeadKernel:
         # An operator's arguments cannot be functions, so graphs name their kernel.
         _KERNELS[self.name] = self
 
-    def losses(
-        self, x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, listed: Listed | None, rows: int, tile: int,
-        group: Group,
-    ) -> Tensor:  # fmt: skip
-        """Each row's loss, for autograd. That of a row that is not `valid` means nothing."""
-        settings = self.name, rows, tile, group.size, group.name
-        return _Losses.apply(x, head, targets, valid, *(listed or (None, None)), *settings)
+    def score(
+        self, x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, cap: float | None, listed: Listed | None,
+        rows: int, tile: int, group: Group,
+    ) -> Scores:  # fmt: skip
+        """Returns each row's scores, for autograd. Those of a row that is not `valid` are 0."""
+        settings = self.name, rows, tile, group.size, group.name, float(cap or 0)
+        losses, z = _Losses.apply(x, head, targets, valid, *(listed or (None, None)), *settings)
+        return Scores(torch.where(valid, -losses, 0), torch.where(valid, z, 0))
 
 
 _KERNELS: dict[str, HeadKernel] = {}
@@ -70,32 +76,37 @@ def combine_ranks(sums: Tensor, group: Group) -> Tensor:
 
 def _head_pass_(
     x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, order: Tensor | None, count: Tensor | None,
-    kernel: str, rows: int, tile: int, ranks: int, group: str, scales: Tensor | None, d_head: Tensor | None,
+    kernel: str, rows: int, tile: int, ranks: int, group: str, cap: float, scales: Tensor | None,
+    z_scales: Tensor | None, d_head: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     chosen = _KERNELS[kernel]
     used = len(x) if count is None else count.tolist()[0]
     wanted = order[:used] if order is not None and used < len(x) else None
-    return chosen.run(HeadTask(x, head, targets, valid, wanted, rows, tile, chosen.group(group, ranks), scales, d_head))
+    rest = rows, tile, chosen.group(group, ranks), cap, scales, z_scales, d_head
+    return chosen.run(HeadTask(x, head, targets, valid, wanted, *rest))
 
 
 def _head_losses(
     x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, order: Tensor | None, count: Tensor | None,
-    kernel: str, rows: int, tile: int, ranks: int, group: str,
+    kernel: str, rows: int, tile: int, ranks: int, group: str, cap: float,
 ) -> Tensor:  # fmt: skip
-    return _head_pass_(x, head, targets, valid, order, count, kernel, rows, tile, ranks, group, None, None)[0]
+    return _head_pass_(x, head, targets, valid, order, count, kernel, rows, tile, ranks, group, cap, None, None, None)[
+        0
+    ]
 
 
 def _head_gradients(
     x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, order: Tensor | None, count: Tensor | None,
-    kernel: str, rows: int, tile: int, ranks: int, group: str, scales: Tensor, trains: bool,
+    kernel: str, rows: int, tile: int, ranks: int, group: str, cap: float, scales: Tensor, z_scales: Tensor | None,
+    trains: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     d_head = head.new_zeros(head.shape if trains else 0, dtype=torch.float32)
-    task = x, head, targets, valid, order, count, kernel, rows, tile, ranks, group
-    return *_head_pass_(*task, scales, d_head if trains else None), d_head
+    task = x, head, targets, valid, order, count, kernel, rows, tile, ranks, group, cap
+    return *_head_pass_(*task, scales, z_scales, d_head if trains else None), d_head
 
 
 def _shapes(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(len(x), dtype=torch.float32), x.new_empty(x.shape)
+    return x.new_empty(len(x), 2, dtype=torch.float32), x.new_empty(x.shape)
 
 
 def _work(node: fx.Node) -> Work:
@@ -126,13 +137,17 @@ class _Losses(torch.autograd.Function):
     """The backward pass makes the losses again; in one graph, the compiler drops the forward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, head: Tensor, *rest: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, head: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, head)
+        ctx.set_materialize_grads(False)
         ctx.rest = rest
-        return head_losses(x, head, *rest)
+        losses, log_totals = head_losses(x, head, *rest).unbind(1)
+        # Squared in here, a z-loss is linear in what comes out, and so needs no pass of its own.
+        return losses.clone(), log_totals.square()
 
     @staticmethod
-    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
-        trains = ctx.needs_input_grad[1]
-        _, dx, d_head = head_gradients(*ctx.saved_tensors, *ctx.rest, scales, trains)
+    def backward(ctx: Any, scales: Tensor | None, z_scales: Tensor | None) -> tuple[Tensor | None, ...]:
+        (x, head), trains = ctx.saved_tensors, ctx.needs_input_grad[1]
+        scales = x.new_zeros(len(x), dtype=torch.float32) if scales is None else scales
+        _, dx, d_head = head_gradients(x, head, *ctx.rest, scales, z_scales, trains)
         return dx, d_head if trains else None, *[None] * len(ctx.rest)

@@ -1,6 +1,7 @@
 """Our own torch operators: how a function becomes one, and what a call of each costs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from ftrain.backends.collectives import Wire
-from ftrain.core.nodes import value
+from ftrain.core.nodes import aten, value
+from ftrain.primitives.masks import AttentionOptions as AttentionOptions
 
 
 class Work(NamedTuple):
@@ -27,7 +29,9 @@ class Work(NamedTuple):
 
 
 WORK: dict[Any, Callable[[fx.Node], Work]] = {}
-
+"""What a call costs, for each operator that is more than a pass over its tensors."""
+PRODUCTS: set[Any] = set()
+"""The operators whose results are too dear to make again in a backward pass."""
 BLOCKING_COLLECTIVES: set[Any] = set()
 """Operators that run a whole collective. Each takes the one before it as `after`, and its group's name last."""
 
@@ -39,17 +43,20 @@ def operator(
     fake: Callable[..., Any],
     mutates: Sequence[str] = (),
     work: Callable[[fx.Node], Work] = lambda node: Work(),
+    is_product: bool = True,
+    name: str | None = None,
 ) -> Any:
     """Makes `fn` an operator, with less cost per call than torch.library.custom_op has.
 
     `fake` gives the shapes of its results. There is no autograd: graphs hold their own backward.
     """
-    name = fn.__name__.lstrip("_")
+    name = name or fn.__name__.lstrip("_")
     _library.define(name + torch.library.infer_schema(fn, mutates_args=mutates))
     _library.impl(name, fn, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ftrain::{name}", fake, lib=_library)
     made = getattr(torch.ops.ftrain, name).default
     WORK[made] = work
+    PRODUCTS.update([made] if is_product else [])
     return made
 
 
@@ -62,3 +69,31 @@ def product_flops(a: Any, b: Any) -> float:
 def attention_work(pairs: float, is_backward: bool) -> Work:
     """`pairs` is the queries' elements times the keys that each sees. A backward pass makes the scores again."""
     return Work(attention_flops=10 * pairs, surplus_flops=2 * pairs) if is_backward else Work(attention_flops=4 * pairs)
+
+
+def _shapes(node: fx.Node) -> list[torch.Size]:
+    return [value(each).shape for each in node.args if isinstance(each, fx.Node) and isinstance(value(each), Tensor)]
+
+
+def _fused_attention(is_backward: bool, node: fx.Node) -> Work:
+    q, k = _shapes(node)[is_backward:][:2]
+    options = AttentionOptions(causal=any(each is True for each in node.args))
+    return attention_work(prod(q) * options.keys_seen(k[2]), is_backward)
+
+
+def _convolution_backward(node: fx.Node) -> Work:
+    dy, _, weight, *_ = _shapes(node)
+    return Work(2 * prod(dy) * prod(weight[1:]) * sum(node.args[-1][:2]))  # type: ignore[index, arg-type]
+
+
+_FUSED_ATTENTION = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+_OF_TORCH: dict[str, Callable[[fx.Node], Work]] = {
+    **dict.fromkeys(("mm", "bmm", "_scaled_mm"), lambda node: Work(product_flops(*node.args[:2]))),
+    **dict.fromkeys(("addmm", "baddbmm"), lambda node: Work(product_flops(*node.args[1:3]))),
+    "convolution": lambda node: Work(2 * value(node).numel() * prod(_shapes(node)[1][1:])),
+    "convolution_backward": _convolution_backward,
+    **{f"_scaled_dot_product_{kind}": partial(_fused_attention, False) for kind in _FUSED_ATTENTION},
+    **{f"_scaled_dot_product_{kind}_backward": partial(_fused_attention, True) for kind in _FUSED_ATTENTION},
+}
+WORK.update({getattr(aten, name).default: work for name, work in _OF_TORCH.items()})
+PRODUCTS.update(WORK)

@@ -10,29 +10,36 @@ from torch import Tensor
 from ftrain.backends.adding import add_product_
 from ftrain.backends.head import HeadKernel, HeadTask, combine_ranks
 
-Softmax = Callable[[Tensor, int, Tensor, Tensor, bool, Tensor | None], None]
-"""(logits, vocabulary, targets, sums, whether to find the sums, scales), as `plain_softmax` defines it."""
-
+Softmax = Callable[[Tensor, int, Tensor, Tensor, bool, Tensor | None, Tensor | None, float], None]
+"""A kernel with the arguments and the effect of `plain_softmax`."""
 # With GPT-2's 50,257 tokens as they are, cuBLAS takes kernels that are 1.7 times as slow.
 _ALIGN = 128
 
 
 def plain_softmax(
-    logits: Tensor, vocab: int, targets: Tensor, sums: Tensor, finds: bool, scales: Tensor | None
-) -> None:
-    """Finds each row's `sums`: the log of its summed exponentials, and its target's logit if that is here.
+    logits: Tensor, vocab: int, targets: Tensor, sums: Tensor, finds: bool, scales: Tensor | None,
+    z_scales: Tensor | None = None, cap: float = 0.0,
+) -> None:  # fmt: skip
+    """If it `finds`, writes each row's `sums`: its log-normalizer, and its target's logit if that is here.
 
     With `scales`, it then replaces `logits` by their gradient. Columns past `vocab` are padding, and get none.
     """
     wide, is_target = logits[:, :vocab].float(), targets[:, None] == torch.arange(vocab, device=logits.device)
+    wide = (wide / cap).tanh_().mul_(cap) if cap else wide
     if finds:
         sums[:, 0], sums[:, 1] = wide.logsumexp(1), torch.where(is_target, wide, 0).sum(1)
     if scales is not None:
-        logits[:, :vocab] = (wide - sums[:, :1]).exp_().sub_(is_target.float()).mul_(scales[:, None])
+        shares = (wide - sums[:, :1]).exp_()
+        from_z = None if z_scales is None else shares * (2 * z_scales * sums[:, 0])[:, None]
+        gradient = shares.sub_(is_target.float()).mul_(scales[:, None])
+        gradient = gradient if from_z is None else gradient.add_(from_z)
+        logits[:, :vocab] = gradient.mul_(1 - (wide / cap).square_()) if cap else gradient
         logits[:, vocab:].zero_()
 
 
 def by_rows(softmax: Softmax, add_product: Callable[..., None], task: HeadTask) -> tuple[Tensor, Tensor]:
+    """Does a HeadTask, `task.rows` at a time."""
+
     def taken(values: Tensor) -> Tensor:
         return values.contiguous() if task.wanted is None else values.index_select(0, task.wanted)
 
@@ -41,7 +48,8 @@ def by_rows(softmax: Softmax, add_product: Callable[..., None], task: HeadTask) 
             return values
         return values.new_zeros(len(task.x), *values.shape[1:]).index_copy_(0, task.wanted, values)
 
-    x, targets, scales = taken(task.x), taken(task.targets), None if task.scales is None else taken(task.scales)
+    x, targets = taken(task.x), taken(task.targets)
+    scales, z_scales = (None if each is None else taken(each) for each in (task.scales, task.z_scales))
     vocab, aligned = len(task.head), len(task.head) // _ALIGN * _ALIGN
     head = task.head if aligned == vocab else F.pad(task.head, (0, 0, 0, -vocab % _ALIGN))
     sums, dx = x.new_empty(len(x), 2, dtype=torch.float32), x.new_empty(0 if scales is None else x.shape)
@@ -49,17 +57,18 @@ def by_rows(softmax: Softmax, add_product: Callable[..., None], task: HeadTask) 
     for at in (slice(first, first + task.rows) for first in range(0, len(x), task.rows)):
         logits = torch.mm(x[at], head.T, out=space[: len(x[at])])
         if not is_alone:
-            softmax(logits, vocab, targets[at], sums[at], True, None)
+            softmax(logits, vocab, targets[at], sums[at], True, None, None, task.cap)
             sums[at] = combine_ranks(sums[at], task.group)
         if is_alone or scales is not None:
-            softmax(logits, vocab, targets[at], sums[at], is_alone, None if scales is None else scales[at])
+            own, own_z = (None if each is None else each[at] for each in (scales, z_scales))
+            softmax(logits, vocab, targets[at], sums[at], is_alone, own, own_z, task.cap)
         if scales is not None:
             torch.mm(logits, head, out=dx[at])
         if task.d_head is not None and aligned:
             add_product(task.d_head[:aligned], logits.T[:aligned], x[at])
         if task.d_head is not None and aligned < vocab:
             task.d_head[aligned:].add_((logits.T[aligned:] @ x[at])[: vocab - aligned])
-    return put_back(sums[:, 0] - sums[:, 1]), dx if scales is None else put_back(dx)
+    return put_back(torch.stack([sums[:, 0] - sums[:, 1], sums[:, 0]], 1)), dx if scales is None else put_back(dx)
 
 
 PLAIN = HeadKernel("plain", partial(by_rows, plain_softmax, add_product_))

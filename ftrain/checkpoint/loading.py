@@ -1,6 +1,6 @@
 """Reads our checkpoints, checking every byte that is read against the manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from math import prod
@@ -17,6 +17,7 @@ from ftrain.checkpoint.tensor_files import DTYPES, raw
 from ftrain.core import tree
 from ftrain.core.box import Box
 from ftrain.core.errors import UserError
+from ftrain.core.model import ADAPTERS
 from ftrain.core.state import State
 
 # Enough to keep a disk busy while checksums are taken.
@@ -94,3 +95,16 @@ def stored_tensors(folder: UPath, manifest: Manifest) -> dict[str, Stored]:
         path: Stored(entry.shape, [(shard.box, partial(read, shard, DTYPES[entry.dtype])) for shard in entry.shards])
         for path, entry in manifest.tensors.items()
     }
+
+
+def require_starting(name: str, shapes: Mapping[str, tuple[int, ...]], source: Mapping[str, Stored]) -> None:
+    """Raises unless `source` holds starting weights for these shapes. Only a head and adapters may be missing."""
+    needed = (path for path in shapes if path in source or not tree.matches(path, ["head*", f"{ADAPTERS}.*"]))
+    require_same_tensors(name, source, {path: shapes[path] for path in needed})
+
+
+def fill_starting(name: str, params: Mapping[str, Tensor], source: Mapping[str, Stored]) -> Container[str]:
+    """Reads starting weights into `params`, and returns the paths that it has filled."""
+    require_starting(name, {path: x.shape for path, x in params.items()}, source)
+    fill({path: params[path] for path in source}, source)
+    return source

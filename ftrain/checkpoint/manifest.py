@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter
+from pydantic import GetPydanticSchema, TypeAdapter
 from upath import UPath
 from xxhash import xxh3_64_hexdigest as checksum
 
+from ftrain.checkpoint.record import RunRecord
 from ftrain.checkpoint.storage import write_atomically
 from ftrain.core.box import Box
 from ftrain.core.errors import UserError
@@ -58,8 +59,8 @@ class File:
 class Manifest:
     step: int
     seed: int
-    run: dict[str, Any]
-    """What the trainer adds: its spec, the model's config and the place in the data."""
+    run: Annotated[RunRecord, GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))]
+    """It is stored as it stands, so that keys which this release does not know are kept."""
     files: dict[str, File]
     tensors: dict[str, Entry]
 

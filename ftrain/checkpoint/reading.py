@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ftrain.core.box import Box
 from ftrain.core.errors import UserError
+from ftrain.core.placements import local
 from ftrain.runtime.hosts import hosts
-from ftrain.runtime.world import local
 
 Read = Callable[[Box, Tensor], None]
 """Copies a box, counted from the corner of its part, into a tensor."""

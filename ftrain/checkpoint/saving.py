@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 from pydantic import TypeAdapter
 from upath import UPath
@@ -23,6 +22,7 @@ from ftrain.checkpoint.manifest import (
     read_manifest,
     write_manifest,
 )
+from ftrain.checkpoint.record import RunRecord
 from ftrain.checkpoint.snapshot import Part, Snapshots, own_parts
 from ftrain.checkpoint.tensor_files import DTYPE_NAMES, header, raw
 from ftrain.core.box import Box
@@ -49,7 +49,7 @@ class Saver:
         self,
         state: State,
         folder: UPath,
-        run: dict[str, Any] | None = None,
+        run: RunRecord | None = None,
         *,
         background: bool = False,
         check: Callable[[], None] = lambda: None,

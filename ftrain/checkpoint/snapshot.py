@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from ftrain.backends import backend_for
 from ftrain.checkpoint.reading import own_box
 from ftrain.core.box import Box
-from ftrain.runtime.world import local
+from ftrain.core.placements import local
 
 _ALIGN = 64
 

@@ -8,7 +8,6 @@ from ftrain.launch.signals import StopRequest
 from ftrain.spec.datasets import Datasets
 from ftrain.spec.job import Job
 from ftrain.spec.saved import TrainedOn
-from ftrain.trainer import resume
 from ftrain.trainer.report.console import Report
 from ftrain.trainer.validation import validate
 
@@ -40,7 +39,7 @@ def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int, t
     stop.quit_on_request()
     _require_held_out(job, trained_on)
     step = job.make_step()
-    means = validate(step, state := resume.fresh_state(job, step), job.valid_batches())
+    means = validate(step, state := job.first_state(step), job.valid_batches())
     assert means is not None
     means |= job.call_hook("eval", state, {name: x for name, x in means.items() if name != "count"})
     found = {"step": step_number, "targets": int(means.pop("count")), **means}

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ftrain.backends import find_backend
-from ftrain.core import tree
 from ftrain.core.errors import UserError
-from ftrain.core.precision import PRECISIONS
 from ftrain.data.tokenizers import BYTES, ByteTokenizer, load_tokenizer
-from ftrain.generation import CachedDecoder, Sampling
+from ftrain.generation import Sampling
+from ftrain.generation.batching import stream
 from ftrain.generation.prompting import Prompting
+from ftrain.interop.api import TrainedModel
 from ftrain.interop.importing import open_weights
-from ftrain.runtime.graph_cache import choose_compiler
+from ftrain.runtime import api
 
 
 def continue_text(
@@ -25,7 +24,7 @@ def continue_text(
     code: str | None = None,
     compile: bool = False,
 ) -> Iterator[str]:
-    weights, backend = open_weights(run, base, code).merged(), find_backend()
+    weights = open_weights(run, base, code).merged()
     config = weights.config
     if config.is_classifier:
         raise UserError(f"{run} is a classifier, which writes no text. Use `ftrain eval`, or export it.")
@@ -33,12 +32,12 @@ def continue_text(
         raise UserError(
             f"{run} has no tokenizer, as its ids came ready made. Name the one that made them: --tokenizer."
         )
-    if (tensors := weights.tensors()) is None:
+    if weights.tensors() is None:
         raise UserError(f"{run} has a config and no weights. Give a run's folder.")
     loaded = load_tokenizer(name or BYTES, weights.template)
     as_chat = next(each for each in (chat, weights.chat, loaded.template is not None) if each is not None)
     prompting = Prompting(loaded, as_chat, config.vocab, weights.hints)
-    ids, model, dtype = prompting.encode(prompt), config.build(), PRECISIONS[backend.precision].compute
-    params = tree.map_with_path(lambda path, _: tensors[path].whole(dtype).to(backend.device), model.params)
-    decoder = CachedDecoder(model, params, choose_compiler(compile, backend))
-    return prompting.spell(ids, replace(sampling, stop=prompting.stop).continuation(decoder, ids))
+    ids, trained = prompting.encode(prompt), TrainedModel(weights)
+    init, step = api.compile(replace(trained.model, trainable=()), compile=compile)
+    tokens = stream(step, init(weights=trained), [ids], replace(sampling, stop=prompting.stop), rows=1)
+    return prompting.spell(ids, (token.id for token in tokens if token.id not in prompting.stop))

@@ -12,7 +12,8 @@ from ftrain.costs.estimate import Estimate, pretend_ranks
 from ftrain.plan.mesh import NESTING, Layout, split_dim
 from ftrain.plan.plan import Plan
 from ftrain.plan.sharding import require_matches
-from ftrain.spec.outline import Outline, batch_rows, mesh_for, stated_mesh, with_mesh
+from ftrain.spec.layout import batch_rows, mesh_for, stated_mesh
+from ftrain.spec.predicting import backend_of, hardware_for, sketch, with_mesh
 from ftrain.spec.schema import Spec
 
 
@@ -22,14 +23,14 @@ def inspect(
     """Shapes and bytes are those of the fullest rank. `only` is a glob over tensors, and `tile` one's path."""
     here = find_backend().device_count()
     spec = with_mesh(spec, devices or here, hardware)
-    mesh, outline = mesh_for(spec, devices) if devices else stated_mesh(spec).over(here), Outline(spec, hardware)
-    figures = outline.hardware(mesh.size)
-    plan = outline.architecture.plan(mesh, outline.backend(figures))
+    mesh = mesh_for(spec, devices) if devices else stated_mesh(spec).over(here)
+    figures, (architecture, optimizer, estimator) = hardware_for(spec, hardware, mesh.size), sketch(spec)
+    plan = architecture.plan(mesh, backend_of(figures))
     globs = [only, f"*{only}*"] if only else ["*"]
     require_matches("--tensors", globs[-1:], plan.tensors)
     tiles = {"tiles": list(_tiles(plan, tile))} if tile else {}
     with pretend_ranks(mesh.size // mesh.pp):
-        estimate = outline.estimator(plan, outline.optimizer, trace_update=True)
+        estimate = estimator(plan, optimizer, trace_update=True)
     timing = estimate.timing(figures)
     return {
         "mesh": vars(mesh),
@@ -43,7 +44,7 @@ def inspect(
         "tensors": [_tensor(plan, path) for path in plan.tensors if tree.matches(path, globs)],
         **tiles,
         "stages": [
-            {"pp": stage % mesh.pp, "pieces": [plan.model.pieces[piece].name for piece in pieces]}
+            {"pp": plan.stage_ranks[stage], "pieces": [plan.model.pieces[piece].name for piece in pieces]}
             for stage, pieces in enumerate(plan.stages)
         ],
         "schedule": plan.schedule,
@@ -61,7 +62,7 @@ def inspect(
 
 def _tensor(plan: Plan, path: str) -> dict[str, Any]:
     tensor = plan.tensors[path]
-    local = plan.mesh.box(tensor.shape, tensor.storage, plan.mesh.coordinates(0)).sizes
+    local = plan.shard_shape(path, tensor.storage)
     return {
         "path": path,
         "shape": list(tensor.shape),

@@ -16,7 +16,8 @@ from ftrain.costs.search import Candidate
 from ftrain.launch.signals import StopRequest
 from ftrain.launch.tasks import Task, run
 from ftrain.spec.job import Job
-from ftrain.spec.outline import Outline, batch_rows, with_choice
+from ftrain.spec.layout import batch_rows, with_choice
+from ftrain.spec.predicting import layouts_for
 from ftrain.spec.schema import Spec
 
 _TIMED_STEPS, _TIMED_SECONDS = 3, 3.0
@@ -29,7 +30,7 @@ def rank_layouts(
     if measure and hardware != LOCAL:
         raise UserError("--measure times layouts on this machine. Use it with --hardware local.")
     devices = devices or find_backend().device_count()
-    candidates = Outline(spec, hardware).search(devices)
+    candidates = layouts_for(spec, devices, hardware)
     if not measure:
         return [_entry(spec, each, devices) for each in candidates]
     timed = []

@@ -9,6 +9,7 @@ import numpy as np
 from ftrain.core.model import IGNORED
 from ftrain.data.rows import PADDING
 from ftrain.spec.datasets import Datasets
+from ftrain.spec.notes import notes_on
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,12 @@ class Shown:
 
 
 def summary(data: Datasets) -> Iterator[str]:
-    data.require_apart()
+    data.check()
     for key, mixture in (("train", data.train), ("valid", data.valid)):
         if mixture and not data.is_endless:
             rows, tokens = sum(part.count for part in mixture.parts), sum(part.tokens for part in mixture.parts)
             yield f"data.{key}: {tokens:,} tokens, for {rows:,} rows of {mixture.seq_len:,}."
-    yield from data.notes()
+    yield from notes_on(data)
 
 
 def examples(data: Datasets) -> Iterator[Shown]:

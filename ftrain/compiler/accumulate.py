@@ -1,6 +1,7 @@
 """Rewrites of a traced backward pass that spare whole passes over weight-sized tensors."""
 
 import operator
+from typing import cast
 
 from torch import fx
 
@@ -51,13 +52,32 @@ def unrounded(backend: Backend, gradient: fx.Node) -> fx.Node:
 
 
 def share_losses(graph: fx.Graph) -> None:
-    """Takes the head's losses from its backward pass, unless that pass needs them first."""
+    """Makes the head's two passes one, wherever the gradient does not have to wait for the losses."""
     for backward in graph.find_nodes(op="call_function", target=head_gradients):
         for forward in graph.find_nodes(op="call_function", target=head_losses):
-            if forward.args == backward.args[: len(forward.args)] and forward not in ancestors([backward]):
+            if forward.args != backward.args[: len(forward.args)]:
+                continue
+            if forward not in ancestors([backward]):
                 with graph.inserting_after(backward):
                     losses = graph.call_function(operator.getitem, (backward, 0))
                 forward.replace_all_uses_with(losses, propagate_meta=True)
+            elif backward.args[-2:] == (None, False):
+                _scale_afterwards(forward, backward)
+
+
+def _scale_afterwards(forward: fx.Node, backward: fx.Node) -> None:
+    """With a frozen head, a row's gradient is made with its loss at a scale of 1, and scaled once that is known."""
+    x, valid, scales = (cast(fx.Node, backward.args[at]) for at in (0, 3, -3))
+    ones = call(aten.mul.Tensor, valid, 1.0, before=forward, like=value(scales))
+    both = call(head_gradients, *forward.args, ones, None, False, before=forward, like=value(backward))
+    losses, dx = (call(operator.getitem, both, at, before=forward, like=value(backward)[at]) for at in (0, 1))
+    forward.replace_all_uses_with(losses)
+    column = call(aten.unsqueeze.default, scales, 1, before=backward, like=value(scales)[:, None])
+    scaled = call(aten.mul.Tensor, dx, column, before=backward, like=value(x).float())
+    narrowed = call(aten._to_copy.default, scaled, before=backward, like=value(dx))
+    narrowed.kwargs = {"dtype": value(dx).dtype}
+    for user in [user for user in backward.users if user.args[1] == 1]:
+        user.replace_all_uses_with(narrowed)
 
 
 def _origin(gradient: fx.Node) -> fx.Node:

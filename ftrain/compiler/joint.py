@@ -1,6 +1,7 @@
 """One piece's forward and backward pass, traced together on this rank's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -9,15 +10,18 @@ from torch import Tensor, fx
 from torch.distributed.tensor import Placement
 from torch.distributed.tensor.experimental import implicit_replication
 
+from ftrain.compiler.gathering import CannotSplitError, GatheringWhereNeeded
 from ftrain.compiler.graph import Example, Source, Trace, trace
-from ftrain.compiler.lowering import Fused, IdRange, Lowering, TableOf, TraceContext
-from ftrain.compiler.stacks import Projection, Stack, stacks_for
-from ftrain.compiler.tensor_parallel import PARTIAL, REPLICATED, TensorParallel, placement_of, settled
+from ftrain.compiler.lowering import IdRange, Lowering, TraceContext
+from ftrain.compiler.stacks import Fused, Projection, Stack, Stacker, find_fusions, stacks_for
+from ftrain.compiler.tensor_parallel import TensorParallel
 from ftrain.compiler.trace_errors import explaining_errors
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Piece
 from ftrain.core.nodes import because
+from ftrain.core.placements import PARTIAL, REPLICATED, placement_of, settled
+from ftrain.core.result import STATISTICS, Terms, split_result
 from ftrain.core.tree import Tree
 from ftrain.plan.plan import Plan
 
@@ -46,6 +50,10 @@ class Call:
     batch: Tree[Value]
     train: bool
     last: bool
+    """Whether it makes the loss."""
+    ruled: Sequence[bool]
+    """For each of the weights, whether it has an update rule."""
+    lowering: type[Lowering]
 
 
 @dataclass
@@ -54,17 +62,21 @@ class Joint:
 
     call: Call
     fusions: Sequence[Sequence[Projection]] = ()
+    gathers_all: bool = False
     traced: Trace = field(init=False)
     stacks: list[Stack] = field(init=False)
     sources: dict[fx.Node, Source] = field(init=False)
     described: Tree[Value] = field(init=False)
-    """The piece's result."""
+    """What the piece passes on."""
+    terms: dict[str, tuple[int, ...]] = field(init=False)
+    """The shapes of its terms, by names that `Model.term_name` fills in."""
     outputs: list[fx.Node] = field(init=False)
+    """The leaves of what it passes on, and then its terms."""
     dx: list[fx.Node] = field(init=False)
     dw: dict[int, fx.Node] = field(init=False)
     """By the number of the stack."""
     id_ranges: list[tuple[int, IdRange]] = field(init=False)
-    tables: list[TableOf] = field(init=False)
+    placeholders: dict[Source, Value] = field(init=False)
     projections: list[Projection] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -72,7 +84,7 @@ class Joint:
         self.stacks = stacks_for(self.fusions, [each.local for each in call.weights])
         inputs, batch = tree.leaves(call.x), tree.leaves(call.batch)
         groups: dict[str, list[Example]] = {
-            "weights": [(stack.shape, plan.precision.compute) for stack in self.stacks],
+            "weights": [(stack.shape, call.weights[stack.members[0]].dtype) for stack in self.stacks],
             "x": [(each.local, each.dtype) for each in inputs],
             "batch": [(each.local, each.dtype) for each in batch],
             "key": [(batch[0].local[:1], torch.int64)],
@@ -91,19 +103,18 @@ class Joint:
         names: list[Source] = [(group, index) for group, each in groups.items() for index in range(len(each))]
         self.sources = dict(zip(self.traced.inputs, names, strict=True))
         results, described = iter(self.traced.outputs), tree.leaves(self.described)
-        self.outputs = list(islice(results, len(described)))
-        late: list[Source] = [(group, table) for table in self.tables for group in ("tables", "counts")]
-        late += [("dy", index) for index in range(0 if call.last else sum(v.differentiable for v in described))]
+        self.outputs = list(islice(results, len(described) + len(self.terms)))
+        late = [*self.placeholders, *(("dy", index) for index in range(sum(v.differentiable for v in described)))]
         self.sources |= {next(results): name for name in late}
         self.dx = list(islice(results, sum(each.differentiable for each in inputs)))
         trained = (number for number, stack in enumerate(self.stacks) if call.weights[stack.members[0]].differentiable)
         self.dw = dict(zip(trained, results, strict=True))
 
     def _run(self, *groups: list[Tensor]) -> list[Tensor]:
-        """The outputs; placeholders for tables and for the outputs' gradients; the gradients of inputs and stacks."""
+        """Returns the outputs, the terms, the placeholders, the outputs' gradients, and those of inputs and stacks."""
         local_stacks, local_x, batch, (key,), (scale,), _ = groups
         call, name = self.call, self.call.piece.name
-        tp = TensorParallel(call.context.tp, call.plan.sharding.tp_axes)
+        tp = TensorParallel(call.context.tp)
         # A stack of several is plain, since its members may be split along different dimensions.
         likes = [*tree.leaves(call.x), *(call.weights[stack.members[0]] for stack in self.stacks)]
         is_plain = [False] * len(local_x) + [len(stack.members) > 1 for stack in self.stacks]
@@ -114,20 +125,28 @@ class Joint:
             for local, like, plain in zip([*local_x, *local_stacks], likes, is_plain, strict=True)
         ]
         weights, fused = self._members(tp, leaves[len(local_x) :])
-        with Lowering(call.plan, call.context, tp, batch, weights, fused) as lowering:
-            params, x = tree.map(weights.__getitem__, call.slots), tree.refill(call.x, leaves)
-            with explaining_errors(f"The piece {name}"):
-                result = call.piece.fn(params, x, tree.refill(call.batch, batch), key if call.train else None)
-        self.id_ranges, self.tables, self.projections = lowering.id_ranges, list(lowering.tables), lowering.projections
-
-        outputs = self._local_outputs(tp, result)
-        roots = [y for y in (outputs[:1] if call.last else outputs) if y.requires_grad]
-        dy = [] if call.last else [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in roots]
+        stacker, batch_tree = Stacker(tp, weights, fused), tree.refill(call.batch, batch)
+        lowering = call.lowering(call.plan, call.context, tp, batch_tree, stacker, self.gathers_all)
+        params, x = tree.map(weights.__getitem__, call.slots), tree.refill(call.x, leaves)
         wanted = [index for index, like in enumerate(likes) if like.differentiable]
         found: Sequence[Tensor | None] = [None] * len(wanted)
-        if roots and wanted:
-            with explaining_errors(f"The gradient of the piece {name}"):
-                found = torch.autograd.grad(roots, [leaves[i] for i in wanted], dy or [scale], allow_unused=True)
+        with GatheringWhereNeeded(tp) if tp.size > 1 else nullcontext():
+            x = lowering.whole(x) if self.gathers_all else x
+            with explaining_errors(f"The piece {name}"), lowering:
+                returned = call.piece.fn(params, x, batch_tree, key if call.train else None)
+            outputs, terms = self._local_result(tp, returned, weights)
+            roots = [y for y in outputs if y.requires_grad]
+            dy = [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in roots]
+            losses = [terms.values[each] for each in terms.losses if terms.values[each].requires_grad]
+            if (roots or losses) and wanted:
+                with explaining_errors(f"The gradient of the piece {name}"):
+                    seeds, inputs = [*dy, *[scale] * len(losses)], [leaves[index] for index in wanted]
+                    found = torch.autograd.grad([*roots, *losses], inputs, seeds, allow_unused=True)
+        self.id_ranges, self.projections = lowering.id_ranges, stacker.projections
+        self.placeholders = {
+            source: Value(tuple(each.shape), tuple(each.shape), each.dtype)
+            for source, each in lowering.placeholders.items()
+        }
         gradients = []
         for index, gradient in zip(wanted, found, strict=True):
             is_weight, local = index >= len(local_x), [*local_x, *local_stacks][index]
@@ -136,10 +155,10 @@ class Joint:
             elif not is_plain[index]:
                 gradient = _local_gradient(tp, gradient, likes[index].placement, is_weight)
             gradients.append(gradient.contiguous().to(torch.float32 if is_weight else local.dtype))
-        return [*outputs, *(x for listed in lowering.tables.values() for x in listed), *dy, *gradients]
+        return [*outputs, *terms.values.values(), *lowering.placeholders.values(), *dy, *gradients]
 
     def _members(self, tp: TensorParallel, leaves: Sequence[Tensor]) -> tuple[list[Tensor], list[Fused]]:
-        """Each weight as the piece sees it, and the stacks that stand behind some of them."""
+        """Returns each weight as the piece sees it, and the stacks that stand behind some of them."""
         weights: dict[int, Tensor] = {}
         for stack, leaf in zip(self.stacks, leaves, strict=True):
             for index, part in zip(stack.members, stack.parts(leaf), strict=True):
@@ -154,37 +173,46 @@ class Joint:
         ]
         return [weights[index] for index in sorted(weights)], fused
 
-    def _local_outputs(self, tp: TensorParallel, result: Tree) -> list[Tensor]:
-        call = self.call
-        if call.last:
-            result = loss_terms(call.piece, result, call.plan.device)
+    def _local_result(
+        self, tp: TensorParallel, returned: Tree, weights: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Terms]:
+        call, name = self.call, self.call.piece.name
+        labels = {id(weight): f"{{{index}}}" for index, weight in enumerate(weights) if call.ruled[index]}
+        result, terms = split_result(name, returned, call.last, call.plan.device, lambda x: labels.get(id(x)))
         for path, leaf in tree.flatten(result).items():
             if not isinstance(leaf, Tensor):
-                raise UserError(f"The piece {call.piece.name} passes on {path or leaf!r}, which is no tensor.")
-        places = tree.map(lambda y: REPLICATED if call.last else settled(placement_of(y)), result)
+                raise UserError(f"The piece {name} passes on {path or leaf!r}, which is no tensor.")
+        places = tree.map(lambda y: settled(placement_of(y)), result)
+        wanted = [each for each in terms.values if call.train or not each.startswith(STATISTICS)]
         tp.cause = "the piece's result"
         with because(tp.cause):
             local = tree.map(lambda y, place: tp.local(y, place).contiguous(), result, places)
+            values = {each: tp.local(terms.values[each], REPLICATED).contiguous() for each in wanted}
         self.described = tree.map(
             lambda y, part, place: Value(tuple(y.shape), tuple(part.shape), y.dtype, place, y.requires_grad),
             result,
             local,
             places,
         )
-        return tree.leaves(local)
+        terms = Terms(values, terms.losses) if call.plan.ends_in_loss else Terms({}, ())
+        self.terms = {each: tuple(x.shape) for each, x in terms.values.items()}
+        return tree.leaves(local), terms
 
 
-def loss_terms(piece: Piece, result: Tree, device: str) -> dict[str, Tensor]:
-    """The last piece's result by name: "loss", "count", and any further sums."""
-    if isinstance(result, tuple | list) and len(result) in (2, 3):
-        terms = {"loss": result[0], "count": result[1], **(result[2] if len(result) == 3 else {})}
-        terms = {name: t if isinstance(t, Tensor) else torch.full((), t, device=device) for name, t in terms.items()}
-        if terms["loss"].ndim == terms["count"].ndim == 0:
-            return {name: term.float() for name, term in terms.items()}
-    raise UserError(
-        f"The loss ({piece.name}) must return two scalars, the sum of its losses and their count: "
-        "`return losses.sum(), losses.numel()`. A mean could not be combined over ranks and microbatches."
-    )
+def trace_call(call: Call, kinds: Sequence[Hashable]) -> Joint:
+    """Traces a call in the best way that works for it. Weights of equal `kinds` may be stacked."""
+    try:
+        joint = Joint(call)
+    except Exception:
+        if call.context.tp is None:
+            raise
+        # Whatever fails on whole tensors too is the piece's own fault, and is told as one process would tell it.
+        joint = Joint(call, gathers_all=True)
+    if fusions := find_fusions(joint.projections, kinds):
+        # A stack's results are slices, which a piece may be unable to view or to change in place.
+        with suppress(UserError, CannotSplitError):
+            return Joint(call, fusions, joint.gathers_all)
+    return joint
 
 
 def _local_gradient(tp: TensorParallel, gradient: Tensor, placement: Placement, is_weight: bool) -> Tensor:

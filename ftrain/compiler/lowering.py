@@ -1,33 +1,33 @@
-"""Stands in for the primitives while a piece is traced, and gives each its form on this rank."""
+"""The interpreter under which a piece is traced. Each primitive's "lower" rule gives its form on this rank."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.distributed.device_mesh import DeviceMesh
-from torch.overrides import TorchFunctionMode
+from torch.distributed.tensor import DTensor
 
-from ftrain import nn
 from ftrain.backends.collectives import Group
-from ftrain.backends.tables import Listed, Table
+from ftrain.backends.tables import Listed, Lister, Table
 from ftrain.compiler.fp8 import fp8_linear
-from ftrain.compiler.stacks import Projection, Stack
-from ftrain.compiler.tensor_parallel import REPLICATED, TensorParallel
-from ftrain.core.errors import UserError, unknown
-from ftrain.core.model import IGNORED
+from ftrain.compiler.graph import Source
+from ftrain.compiler.stacks import Stacker
+from ftrain.compiler.tensor_parallel import TensorParallel
+from ftrain.core import tree
 from ftrain.core.nodes import because
-from ftrain.core.torch_internals import version
+from ftrain.core.placements import REPLICATED
+from ftrain.core.primitive import Interpreter, Primitive
+from ftrain.core.torch_internals import pytree, version
+from ftrain.core.tree import Tree
 from ftrain.plan.plan import Plan
-from ftrain.plan.sharding import STORAGE
 
 
 @dataclass(frozen=True)
 class TraceContext:
-    """What a rank's graphs need to know of the world."""
+    """What a rank's graphs need to know of the other ranks, and of how they will be run."""
 
     tp: DeviceMesh | None = None
     cp: Group | None = None
@@ -52,14 +52,6 @@ class TableOf(NamedTuple):
     table: Table
 
 
-class Fused(NamedTuple):
-    """A stack of projections, with its local weights and biases."""
-
-    stack: Stack
-    weights: Tensor
-    biases: Tensor | None
-
-
 class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
@@ -72,140 +64,104 @@ class _GatherRows(torch.autograd.Function):
             return ctx.group.start_reduce_scatter(gradient.float())(), None
 
 
-class Lowering(TorchFunctionMode):
-    """It notes what the piece asks of its `batch` and `weights`: ids in range, tables, and projections."""
+class Lowering(Interpreter):
+    """Offers the rules the mesh and the backend, and notes what a piece asks of its batch: ids in range, and tables.
+
+    With `gathers_all`, every tensor outside a primitive is plain and whole, so that any code works as in one process.
+    """
+
+    roles: ClassVar[Sequence[str]] = ("lower",)
+    hoists: ClassVar[bool] = False
+    """Whether all that depends on the weights alone, or on the batch alone, is taken out of the piece's graph."""
 
     def __init__(
-        self, plan: Plan, context: TraceContext, tp: TensorParallel, batch: Sequence[Tensor], weights: Sequence[Tensor],
-        fused: Sequence[Fused],
+        self, plan: Plan, context: TraceContext, tp: TensorParallel, batch: Tree, stacker: Stacker,
+        gathers_all: bool,
     ) -> None:  # fmt: skip
         super().__init__()
         self.plan, self.context, self.tp, self.backend = plan, context, tp, plan.backend
+        self.batch, self.stacker, self.gathers_all, self.is_compiled = batch, stacker, gathers_all, context.compiled
         self.id_ranges: list[tuple[int, IdRange]] = []
-        self.tables: dict[TableOf, Listed] = {}
-        self.projections: list[Projection] = []
-        self._leaves = {id(x): (index, version(x)) for index, x in enumerate(batch)}
-        self._weights = {id(x): index for index, x in enumerate(weights)}
-        self._fused = {index: each for each in fused for index in each.stack.members}
-        self._products: dict[Hashable, Sequence[Tensor]] = {}
-        # Operands are told apart by their ids, which must not be reused meanwhile.
-        self._operands: list[Tensor] = []
-        self._linear = partial(fp8_linear, self.backend) if plan.precision.fp8_products else self.backend.linear
-        self._rules: Mapping[Any, Callable[..., Any]] = {
-            nn.constrain: self.constrain,
-            nn.linear: self.linear,
-            nn.embedding: self.embedding,
-            nn.positions: self.positions,
-            nn.attention: self.attention,
-            nn.cross_entropy: self.cross_entropy,
-            nn.classify: self.classify,
-        }
+        self.placeholders: dict[Source, Tensor] = {}
+        """Empty tensors that rules have asked for, which become inputs of the graphs."""
+        self._leaves = {id(x): (index, version(x)) for index, x in enumerate(tree.leaves(batch))}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "an operator")
-        name += f"({args[1]!r})" if func is nn.constrain and len(args) > 1 else ""
-        self.tp.cause = name
-        with because(name if func in self._rules else f"DTensor, unasked, for {name}"):
-            return self._rules.get(func, func)(*args, **(kwargs or {}))
+    def primitive(self, primitive: Primitive, arguments: Mapping[str, Any]) -> Any:
+        if (rule := self.rule_for(primitive)) is None:
+            with self:
+                return primitive.definition(**arguments)
+        with self.because(primitive.name):
+            result = rule(self, **arguments)
+        return self.whole(result) if self.gathers_all else result
 
-    def constrain(self, x: Tensor, axes: str) -> Tensor:
-        known = {"batch", "seq", "_", *STORAGE, *(a for each in self.plan.tensors.values() for a in each.param.axes)}
-        for axis in sorted(set(axes.split()) - known):
-            raise UserError(f'{unknown("axis in constrain", axis, known)} An axis that no Param has is "_".')
-        return self.tp.constrain(nn.constrain(x, axes), axes.split())
+    def operator(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.gathers_all:
+            args, kwargs = self.whole((args, kwargs))
+        with self.because(f"torch's {getattr(func, '__name__', 'operator').strip('_')}"):
+            return func(*args, **kwargs)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, inputs: int = 1) -> Tensor:
-        index, operand = self._weights.get(id(weight)), (id(x), version(x), weight.shape[-inputs:])
-        self._operands.append(x)
-        has_own_bias = bias is None or (id(bias) in self._weights and bias.shape == weight.shape[:-inputs])
-        if index is None or not has_own_bias or not self.tp.splits_outputs(weight, bias, inputs):
-            return self.tp.linear(self._linear, x, weight, bias, inputs)
-        self.projections.append(Projection(operand, index, self._weights.get(id(bias))))
-        if (fused := self._fused.get(index)) is None:
-            return self.tp.linear(self._linear, x, weight, bias, inputs)
-        stack, columns = fused.stack, prod(weight.shape[-inputs:])
-        if (operand, stack) not in self._products:
-            y = self._linear(self.tp.shared(x).flatten(-inputs), fused.weights.view(-1, columns), fused.biases, 1)
-            self._products[operand, stack] = y.split([size // columns for size in stack.sizes], -1)
-        at = stack.members.index(index)
-        part = self._products[operand, stack][at].unflatten(-1, stack.shapes[at][:-inputs])
-        return self.tp.projected(part, x, weight, inputs)
+    def because(self, cause: str) -> AbstractContextManager[None]:
+        """Labels the collectives made in the block, and those of their gradients, for `inspect-sharding`."""
+        self.tp.cause = cause
+        return because(cause)
 
-    def embedding(self, ids: Tensor, table: Tensor) -> Tensor:
-        self._require(ids, IdRange(len(table), may_be_ignored=False))
-        # A compiled lookup would count a negative id from the end; past the end, it fails.
-        return self.tp.embedding(nn.embedding, torch.where(ids < 0, len(table), ids), table)
+    def whole(self, values: Any) -> Any:
+        """Replaces each DTensor with a plain copy of all of it."""
+        with self.because("a piece that tp cannot split"):
+            return pytree.tree_map_only(DTensor, lambda x: self.tp.local(x, REPLICATED).clone(), values)
 
-    def positions(self, x: Tensor, limit: int | None = None, documents: Tensor | None = None) -> Tensor:
-        length = x.shape[1] * self.plan.mesh.cp
-        numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, REPLICATED))
-        every = nn.positions(torch.empty(0, length, device=x.device), limit, numbers)
-        return torch.cat([every[..., s.start : s.stop] for s in self.plan.spans(length, self.context.cp_index)], -1)
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
+        """Computes `linear` on local tensors."""
+        if self.plan.precision.fp8_products:
+            return fp8_linear(self.backend, x, weight, bias, inputs)
+        return self.backend.linear(x, weight, bias, inputs)
 
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        causal: bool = True,
-        window: int | None = None,
-        documents: Tensor | None = None,
-    ) -> Tensor:
-        def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            spans = self.plan.spans(q.shape[1] * self.plan.mesh.cp, self.context.cp_index)
-            numbers = None if documents is None else self._whole_row(self.tp.unwrap(documents, REPLICATED))
-            lister = partial(self._list, documents if documents is None or documents.shape == q.shape[:2] else None)
-            return self.backend.attention(
-                q, self._whole_row(k), self._whole_row(v), spans, causal, window, numbers, lister
-            )
+    def spans(self, length: int) -> list[range]:
+        """Returns this cp rank's positions in a row of `length`."""
+        return self.plan.spans(length, self.context.cp_index)
 
-        return self.tp.attention(kernel, q, k, v)
-
-    def cross_entropy(self, x: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        self._require(targets, IdRange(len(head), may_be_ignored=True))
-        ids = self.tp.unwrap(targets, REPLICATED).flatten()
-        valid, lister = ids != IGNORED, partial(self._list, targets)
-
-        def kernel(x: Tensor, part: Tensor, first: int, ranks: int) -> Tensor:
-            # By the whole vocabulary, since ranks with unequal parts must cut the rows alike.
-            rows = min(1 << max(1, self.backend.head_logits * ranks // len(head)).bit_length() - 1, len(ids))
-            group = Group(self.context.tp.get_group().group_name if self.context.tp else "", ranks)
-            x = x.flatten(0, -2).to(part.dtype)
-            return self.backend.cross_entropy(x, part, ids - first, valid, rows, group, lister, self.context.compiled)
-
-        return self.tp.head(kernel, x, head), valid.sum()
-
-    def classify(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        self._require(targets, IdRange(logits.shape[-1], may_be_ignored=True))
-        total, *counts = nn.classify(self.tp.local(logits, REPLICATED), self.tp.unwrap(targets, REPLICATED))
-        return self.tp.placed(total, REPLICATED, ()), *counts  # type: ignore[return-value]
-
-    def _leaf(self, x: Tensor | None) -> int | None:
-        """Its place in the batch, if it is one of the batch's tensors and still holds what the host has."""
-        index, original = self._leaves.get(id(x), (None, None))
-        return index if x is not None and version(x) == original else None
-
-    def _require(self, ids: Tensor, allowed: IdRange) -> None:
-        if (leaf := self._leaf(ids)) is not None:
-            self.id_ranges.append((leaf, allowed))
-
-    def _list(self, x: Tensor | None, table: Table) -> Listed | None:
-        """The table's tensors are placeholders here, and become inputs of the graphs."""
-        if x is None or (leaf := self._leaf(x)) is None or x.is_floating_point() or not self.context.has_tables:
-            return None
-        if (wanted := TableOf(leaf, table)) not in self.tables:
-            shape = (len(x), x.shape[1] * self.plan.mesh.cp) if table.reads_whole_rows else tuple(x.shape)
-            entries = torch.empty(table.shape(shape), dtype=table.dtype, device=x.device)
-            self.tables[wanted] = Listed(entries, torch.empty(1, dtype=torch.int64, device="cpu"))
-        return self.tables[wanted]
-
-    def _whole_row(self, x: Tensor) -> Tensor:
+    def whole_row(self, x: Tensor) -> Tensor:
+        """Gathers [batch, seq, ...] from every cp rank."""
         return whole_row(self.plan, self.context.cp, x)
+
+    def own_positions(self, x: Tensor, dim: int) -> Tensor:
+        """Keeps this cp rank's part of whole rows."""
+        return torch.cat([x.narrow(dim, span.start, len(span)) for span in self.spans(x.shape[dim])], dim)
+
+    def require_ids(self, ids: Tensor, limit: int, may_be_ignored: bool) -> None:
+        """Has the host check these ids before each step, if they are one of the batch's tensors."""
+        if (leaf := self._leaf(ids)) is not None:
+            self.id_ranges.append((leaf, IdRange(limit, may_be_ignored)))
+
+    def lister(self, x: Tensor | None) -> Lister:
+        """Returns how a kernel asks for tables of `x`, which the host can make only of the batch's own integers."""
+
+        def listed(table: Table) -> Listed | None:
+            if x is None or (leaf := self._leaf(x)) is None or x.is_floating_point() or not self.context.has_tables:
+                return None
+            shape = (len(x), x.shape[1] * self.plan.mesh.cp) if table.reads_whole_rows else tuple(x.shape)
+            entries = self.placeholder(("tables", TableOf(leaf, table)), table.shape(shape), table.dtype, x.device)
+            return Listed(entries, self.placeholder(("counts", TableOf(leaf, table)), (1,), torch.int64, "cpu"))
+
+        return listed
+
+    def placeholder(self, source: Source, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Tensor:
+        if source not in self.placeholders:
+            self.placeholders[source] = torch.empty(tuple(shape), dtype=dtype, device=device)
+        return self.placeholders[source]
+
+    def _leaf(self, x: Tensor) -> int | None:
+        """Finds its place in the batch, if it is one of the batch's tensors and still holds what the host has."""
+        index, original = self._leaves.get(id(x), (None, None))
+        return index if version(x) == original else None
+
+    @staticmethod
+    def finish(graph: fx.Graph) -> None:
+        """Changes the piece's trace in place, before it is cut."""
 
 
 def whole_row(plan: Plan, cp: Group | None, x: Tensor) -> Tensor:
-    """[batch, seq, ...] from every cp rank, in the order of positions."""
+    """Gathers [batch, seq, ...] from every cp rank, in the order of positions."""
     if cp is None:
         return x
     length = x.shape[1] * plan.mesh.cp

@@ -1,21 +1,23 @@
 """Each distinct piece of a model, cut into graphs of plain local tensors."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor, fx
 from torch.distributed.tensor import Shard
 
 from ftrain.compiler import accumulate, recompute
-from ftrain.compiler.graph import Graph, Source
-from ftrain.compiler.joint import Call, Joint, Value
-from ftrain.compiler.lowering import IdRange, TableOf, TraceContext
-from ftrain.compiler.stacks import Stack, find_fusions
-from ftrain.compiler.tensor_parallel import REPLICATED, TensorParallel
+from ftrain.compiler.graph import Graph, Source, is_collective
+from ftrain.compiler.joint import Call, Joint, Value, trace_call
+from ftrain.compiler.lowering import IdRange, Lowering, TraceContext
+from ftrain.compiler.stacks import Stack
+from ftrain.compiler.tensor_parallel import TensorParallel
 from ftrain.core import tree
 from ftrain.core.errors import UserError
-from ftrain.core.nodes import PREPARED, ancestors, aten, is_view, producer, value
+from ftrain.core.model import Model
+from ftrain.core.nodes import PREPARED, ancestors, aten, is_view, producer, sort_topologically, value
+from ftrain.core.placements import REPLICATED
 from ftrain.core.tree import Tree
 from ftrain.plan.mesh import split_dim
 from ftrain.plan.plan import Plan, TensorPlan
@@ -26,75 +28,92 @@ _CONSTANT_LIMIT = 1 << 20
 
 @dataclass(frozen=True)
 class PieceGraphs:
-    """`forward` returns the outputs, then what `backward` reads as "saved".
+    """A piece's graphs, and what the runtime needs to know of them.
 
-    `backward` returns the gradients of the differentiable inputs, then those of the `fresh` stacks, and
-    adds those of the `added` ones to "totals". For the last piece it needs no forward pass, and the outputs
-    come first. Both read "weights" by stack, and what `prepare` makes of those as "prepared".
+    `forward` returns the outputs, then the terms, then what `backward` reads as "saved". `backward` returns the
+    gradients of the differentiable inputs, then those of the `fresh` stacks, and adds those of the `added` ones to
+    "totals". For the last piece it needs no forward pass, and the terms come first. Both read "weights" by stack.
     """
 
     inputs: Sequence[Value]
     outputs: Tree[Value]
+    terms: Mapping[str, tuple[int, ...]]
     stacks: Sequence[Stack]
     constants: Graph
+    """Makes "constants", once."""
     prepare: Graph | None
+    """Makes "prepared", once each time that the weights are gathered."""
+    common: Graph | None
+    """Makes "common" from a microbatch, once for all equal pieces."""
     forward: Graph | None
     backward: Graph | None
     fresh: Sequence[int]
     added: Sequence[int]
     id_ranges: Sequence[tuple[int, IdRange]]
-    tables: Sequence[TableOf]
+    placeholders: Mapping[Source, Value]
+
+    @cached_property
+    def passed_on(self) -> int:
+        """How many tensors it hands to the next piece."""
+        return len(tree.leaves(self.outputs))
+
+
+def term_shapes(model: Model, pieces: Sequence[PieceGraphs]) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each total that the pieces add to, by its full name. The last piece's come first."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for number in reversed(range(len(pieces))):
+        for name, shape in pieces[number].terms.items():
+            if shapes.setdefault(full := model.term_name(number, name), shape) != shape:
+                raise UserError(f"Two pieces report {full!r} in different shapes. Give each a name of its own.")
+    return shapes
 
 
 def microbatch_like(plan: Plan, batch: Tree, rows: int, whole_rows: bool = False) -> Tree[Value]:
-    """`rows` of `batch`, whose leaves have a shape and a dtype, as a cp rank sees them."""
+    """Describes `rows` of `batch`, whose leaves have a shape and a dtype, as a cp rank sees them."""
 
-    def one(x: Value | Tensor) -> Value:
-        shape = (rows, *(size // (1 if whole_rows else plan.mesh.cp) for size in x.shape[1:2]), *x.shape[2:])
+    def one(x: Value | Tensor, along: int | None) -> Value:
+        parts = 1 if whole_rows else plan.mesh.cp
+        shape = (rows, *(size // (parts if dim == along else 1) for dim, size in enumerate(x.shape) if dim))
         return Value(shape, shape, x.dtype)
 
-    return tree.map(one, batch)
+    return tree.refill(batch, map(one, tree.leaves(batch), plan.model.sequence_dims(batch)))
 
 
 def trace_pieces(
-    plan: Plan, context: TraceContext, batch: Tree[Value], microbatches: int, train: bool
-) -> list[PieceGraphs]:
-    """The graphs of every piece, for a microbatch like `batch`. Equal pieces share theirs."""
-    paths = tree.map_with_path(lambda path, _: path, plan.model.params)
+    plan: Plan, context: TraceContext, batch: Tree[Value], microbatches: int, train: bool,
+    lowering: type[Lowering] = Lowering,
+) -> list[PieceGraphs]:  # fmt: skip
+    """Makes the graphs of every piece, for a microbatch like `batch`. Equal pieces share theirs."""
     known: dict[Hashable, PieceGraphs] = {}
     graphs, x = [], None
     for index, (piece, reads) in enumerate(zip(plan.model.pieces, plan.reads, strict=True)):
-        tp, tensors = TensorParallel(context.tp, ()), [plan.tensors[path] for path in reads]
-        weights = [_weight(plan, tp, tensor, train) for tensor in tensors]
+        tp, tensors = TensorParallel(context.tp), [plan.tensors[path] for path in reads]
+        weights = [_weight(tp, tensor, train) for tensor in tensors]
         summed = [microbatches > 1 or len(tensor.readers) > 1 for tensor in tensors]
-        kinds = [stacking_kind(plan, tensor) for tensor in tensors]
-        slots = tree.map(reads.index, piece.select(paths))
-        last = index == len(plan.reads) - 1
-        identity = (piece.fn, repr(slots), *weights, *summed, *kinds, repr(x), last)
+        kinds, ruled = [stacking_kind(plan, tensor) for tensor in tensors], [bool(t.param.update) for t in tensors]
+        slots = tree.map(reads.index, piece.select(plan.model.paths))
+        last = plan.ends_in_loss and index == len(plan.reads) - 1
+        identity = (piece.kind, repr(slots), *weights, *summed, *kinds, *ruled, repr(x), last)
         if identity not in known:
-            joint = Joint(Call(plan, context, piece, slots, weights, x, batch, train, last))
-            if fusions := find_fusions(joint.projections, kinds):
-                # A stack's results are slices, which a piece may be unable to view or to change in place.
-                with suppress(UserError):
-                    joint = Joint(joint.call, fusions)
-            known[identity] = _graphs(joint, summed)
+            call = Call(plan, context, piece, slots, weights, x, batch, train, last, ruled, lowering)
+            known[identity] = _graphs(trace_call(call, kinds), summed)
         graphs.append(known[identity])
         x = graphs[-1].outputs
     return graphs
 
 
 def stacking_kind(plan: Plan, tensor: TensorPlan) -> Hashable:
-    """What the members of a stack have in common. None for a weight that would need a copy just to join one."""
-    if not plan.backend.fuses or not plan.is_copied(tensor) or len(tensor.readers) > 1:
+    """Returns what the members of a stack share, or None for a weight that would need a copy just to join one."""
+    if not plan.backend.fuses or not tensor.is_copied or len(tensor.readers) > 1:
         return None
     return tensor.trainable, tensor.storage == tensor.compute, tensor.storage == tensor.optimizer
 
 
-def _weight(plan: Plan, tp: TensorParallel, tensor: TensorPlan, train: bool) -> Value:
+def _weight(tp: TensorParallel, tensor: TensorPlan, train: bool) -> Value:
     dim = split_dim(tensor.compute, "tp")
     placement = REPLICATED if dim is None else Shard(dim)
     local = tp.box(tensor.shape, placement).sizes
-    return Value(tensor.shape, local, plan.precision.compute, placement, train and tensor.trainable)
+    return Value(tensor.shape, local, tensor.compute_dtype, placement, train and tensor.trainable)
 
 
 def _graphs(joint: Joint, summed: Sequence[bool]) -> PieceGraphs:
@@ -102,22 +121,32 @@ def _graphs(joint: Joint, summed: Sequence[bool]) -> PieceGraphs:
     backend, totals = call.plan.backend, traced.inputs[len(traced.inputs) - len(joint.stacks) :]
     if call.last:
         accumulate.share_losses(traced.module.graph)
+        sort_topologically(traced.module.graph)
     added = [i for i in dw if summed[joint.stacks[i].members[0]] or accumulate.is_of_lookup(dw[i])]
     fresh = [i for i in dw if i not in added]
     effects = [effect for i in added for effect in accumulate.add_in_place(backend, dw[i], totals[i])]
     gradients = [*joint.dx, *(accumulate.unrounded(backend, dw[i]) for i in fresh)]
     backend.rewrite_piece(traced.module.graph)
-    graphs = _cut(joint, gradients, effects)
-    inputs = tree.leaves(call.x)
-    return PieceGraphs(inputs, joint.described, joint.stacks, *graphs, fresh, added, joint.id_ranges, joint.tables)
+    call.lowering.finish(traced.module.graph)
+    constants, prepare, common, forward, backward = _cut(joint, gradients, effects)
+    edges = tree.leaves(call.x), joint.described, joint.terms, joint.stacks
+    return PieceGraphs(
+        *edges, constants, prepare, common, forward, backward, fresh, added, joint.id_ranges, joint.placeholders
+    )
 
 
 def _cut(
     joint: Joint, gradients: list[fx.Node], effects: list[fx.Node]
-) -> tuple[Graph, Graph | None, Graph | None, Graph | None]:
+) -> tuple[Graph, Graph | None, Graph | None, Graph | None, Graph | None]:
     call, traced, sources, outputs = joint.call, joint.traced, joint.sources, joint.outputs
-    early = dict.fromkeys(_prepared(joint), "prepared") | dict.fromkeys(_constants(joint), "constants")
-    taken: dict[str, dict[fx.Node, int]] = {"constants": {}, "prepared": {}, "saved": {}}
+    hoists = call.lowering.hoists
+    prepared = (
+        node for node in _made_from(joint, "weights") if hoists or (node.meta.get(PREPARED) and not is_view(node))
+    )
+    constants = dict.fromkeys(_constants(joint), "constants")
+    early = dict.fromkeys(prepared, "prepared") | dict.fromkeys(_made_from(joint, "batch") if hoists else (), "common")
+    early |= constants
+    taken: dict[str, dict[fx.Node, int]] = {"constants": {}, "prepared": {}, "common": {}, "saved": {}}
 
     def take(group: str, node: fx.Node) -> Source:
         return group, taken[group].setdefault(node, len(taken[group]))
@@ -141,12 +170,19 @@ def _cut(
 
             backward = traced.extract(gradients, given_or_saved, effects, late=set(passed))
         forward = traced.extract([*outputs, *taken["saved"]], given)
-    prepare = traced.extract(list(taken["prepared"]), sources.get) if taken["prepared"] else None
-    return traced.extract(list(taken["constants"]), lambda _: None), prepare, forward, backward
+
+    def made(group: str) -> Graph | None:
+        def source(node: fx.Node) -> Source | None:
+            return take("constants", node) if node in constants else sources.get(node)
+
+        return traced.extract(list(taken[group]), source) if taken[group] else None
+
+    prepare, common = made("prepared"), made("common")
+    return traced.extract(list(taken["constants"]), lambda _: None), prepare, common, forward, backward
 
 
 def _constants(joint: Joint) -> Iterator[fx.Node]:
-    """Small tables that depend on no input, such as rotary's cosines. They are computed once."""
+    """Yields the small tables that depend on no input, such as rotary's cosines. They are computed once."""
     varying, tables = set(joint.sources), set()
     for node in joint.traced.nodes:
         if any(each in varying for each in node.all_input_nodes):
@@ -160,11 +196,11 @@ def _constants(joint: Joint) -> Iterator[fx.Node]:
                 yield node
 
 
-def _prepared(joint: Joint) -> Iterator[fx.Node]:
-    """What the lowering has marked and comes from weights alone. It is computed once for each gather of them."""
-    varying = {node for node, (group, _) in joint.sources.items() if group != "weights"}
+def _made_from(joint: Joint, group: str) -> Iterator[fx.Node]:
+    """Yields the tensors that are computed from this group of inputs, and from no other."""
+    origins: dict[fx.Node, set[str]] = {node: {source[0]} for node, source in joint.sources.items()}
     for node in joint.traced.nodes:
-        if any(each in varying for each in node.all_input_nodes):
-            varying.add(node)
-        elif node.meta.get(PREPARED) and not is_view(node):
-            yield node
+        if node not in origins:
+            origins[node] = set().union(*map(origins.__getitem__, node.all_input_nodes))
+            if origins[node] == {group} and isinstance(value(node), Tensor) and not is_collective(node):
+                yield node

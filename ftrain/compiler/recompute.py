@@ -4,10 +4,9 @@ from collections.abc import Container, Sequence
 
 from torch import Tensor, fx
 
+from ftrain.backends.operators import PRODUCTS
 from ftrain.compiler.graph import arrives_by, group_of, is_collective
-from ftrain.core.nodes import ancestors, is_elementwise, is_view, name_of, producer, value
-
-_PRODUCTS = ("product", "attention", "convolution", "head_")
+from ftrain.core.nodes import ancestors, is_elementwise, is_view, producer, value
 
 
 def kept(
@@ -30,7 +29,9 @@ def kept(
         if collective := arrives_by(node):
             if group_of(collective) != cp_group:
                 results.add(node)
-        elif _is_product(producer(node)) and not (remat == "selective" and _is_scores(producer(node), activations)):
+        elif producer(node).target in PRODUCTS and not (
+            remat == "selective" and _is_scores(producer(node), activations)
+        ):
             results.add(node)
             operands.update(map(_base, inputs))
         if node in results or node in activations:
@@ -49,11 +50,6 @@ def kept(
         ):
             taken.add(node)
     return {node for node in results | taken if isinstance(value(node), Tensor)}
-
-
-def _is_product(node: fx.Node) -> bool:
-    name = name_of(node)
-    return name.endswith("mm") or any(word in name for word in _PRODUCTS)
 
 
 def _is_scores(product: fx.Node, activations: Container[fx.Node]) -> bool:

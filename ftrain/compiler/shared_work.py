@@ -9,8 +9,8 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from ftrain.compiler.graph import Graph
-from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.core.nodes import because
+from ftrain.core.placements import as_dtensor
 from ftrain.optim.orthogonal import orthogonalize, orthogonalizing_flops
 
 
@@ -29,24 +29,24 @@ def run_sharing(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
                 else:
                     values[node] = interpreter.run_node(node)
         calls: list[Any] = [interpreter.fetch_args_kwargs_from_env(node)[0] for node in shared]
-        results = _shared_out([call[0][0] for call in calls], [call[1][0] for call in calls]) if shared else []
+        results = _shared_out(*([call[n][0] for call in calls] for n in range(3))) if shared else []
         values.update((node, [result]) for node, result in zip(shared, results, strict=True))
         waiting = [node for node in waiting if node not in values]
     return [values[node] for node in output.args[0]]
 
 
-def _shared_out(tensors: list[Tensor], rows: list[int]) -> list[Tensor]:
+def _shared_out(tensors: list[Tensor], rows: list[int], columns: list[int]) -> list[Tensor]:
     if not (placed := [x for x in tensors if isinstance(x, DTensor)]):
-        return orthogonalize(tensors, rows, [True] * len(rows))
+        return orthogonalize(tensors, rows, columns, [True] * len(rows))
     mesh = placed[0].device_mesh
     own = int(np.ravel_multi_index(tuple(mesh.get_coordinate() or ()), mesh.shape))
-    flops = [orthogonalizing_flops(x.numel(), count) for x, count in zip(placed, rows, strict=True)]
+    flops = [orthogonalizing_flops(x.numel(), *sizes) for x, *sizes in zip(placed, rows, columns, strict=True)]
     loads, wanted = [0] * min(mesh.size(), len(rows)), [False] * len(rows)
     for number in sorted(range(len(rows)), key=lambda number: -flops[number]):
         rank = loads.index(min(loads))
         loads[rank], wanted[number] = loads[rank] + flops[number], rank == own
     with because("Muon's matrices"):
-        wholes = orthogonalize([x.full_tensor() for x in placed], rows, wanted)
+        wholes = orthogonalize([x.full_tensor() for x in placed], rows, columns, wanted)
         return [
             as_dtensor(result, mesh, [Partial()] * mesh.ndim, x.shape).redistribute(
                 placements=[Replicate() if each.is_partial() else each for each in x.placements]

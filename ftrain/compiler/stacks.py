@@ -4,13 +4,16 @@ Only their compute copies are laid out so. A model, its state and its checkpoint
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
+
+from ftrain.compiler.tensor_parallel import TensorParallel
+from ftrain.core.torch_internals import version
 
 
 @dataclass(frozen=True)
@@ -63,3 +66,42 @@ def stacks_for(fusions: Sequence[Sequence[Projection]], shapes: Sequence[tuple[i
     alone = set(range(len(shapes))).difference(*joined)
     every = sorted([*joined, *((index,) for index in alone)])
     return [Stack(members, tuple(shapes[index] for index in members)) for members in every]
+
+
+class Fused(NamedTuple):
+    """A stack of projections, with its local weights and biases."""
+
+    stack: Stack
+    weights: Tensor
+    biases: Tensor | None
+
+
+class Stacker:
+    """While a piece is traced, notes its projections, and computes those that are already `fused` by their stack."""
+
+    def __init__(self, tp: TensorParallel, weights: Sequence[Tensor], fused: Sequence[Fused]) -> None:
+        self.tp = tp
+        self.projections: list[Projection] = []
+        self._weights = {id(x): index for index, x in enumerate(weights)}
+        self._fused = {index: each for each in fused for index in each.stack.members}
+        self._products: dict[Hashable, Sequence[Tensor]] = {}
+        # Operands are told apart by their ids, which must not be reused meanwhile.
+        self._operands: list[Tensor] = []
+
+    def product(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int, kernel: Callable[..., Tensor]
+    ) -> Tensor | None:
+        """Returns this rank's part of a `linear` whose weight is in a stack, and None for any other."""
+        index, operand = self._weights.get(id(weight)), (id(x), version(x), weight.shape[-inputs:])
+        if index is None or not (bias is None or (id(bias) in self._weights and bias.shape == weight.shape[:-inputs])):
+            return None
+        self._operands.append(x)
+        self.projections.append(Projection(operand, index, self._weights.get(id(bias))))
+        if (fused := self._fused.get(index)) is None:
+            return None
+        stack, columns = fused.stack, prod(weight.shape[-inputs:])
+        if (operand, stack) not in self._products:
+            y = kernel(self.tp.shared(x).flatten(-inputs), fused.weights.view(-1, columns), fused.biases, 1)
+            self._products[operand, stack] = y.split([size // columns for size in stack.sizes], -1)
+        at = stack.members.index(index)
+        return self._products[operand, stack][at].unflatten(-1, stack.shapes[at][:-inputs])

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from ftrain.compiler.gathering import CannotSplitError
 from ftrain.core.errors import UserError
 from ftrain.core.torch_internals import VALUE_DEPENDENT
 
@@ -22,7 +23,7 @@ def explaining_errors(name: str) -> Iterator[None]:
     before = _generators()
     try:
         yield
-    except UserError:
+    except (UserError, CannotSplitError):
         raise
     except (*VALUE_DEPENDENT, GuardOnDataDependentSymNode) as error:
         raise UserError(

@@ -19,11 +19,11 @@ from torch.distributed.tensor.experimental import implicit_replication
 from ftrain.backends import Backend
 from ftrain.compiler.graph import Graph, Source, Trace, trace
 from ftrain.compiler.shared_work import run_sharing
-from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.core import keys, tree
 from ftrain.core.box import Box
 from ftrain.core.errors import UserError
 from ftrain.core.nodes import ancestors, value
+from ftrain.core.placements import as_dtensor
 from ftrain.core.tree import Tree
 from ftrain.plan.mesh import Layout, Mesh, split_dim
 

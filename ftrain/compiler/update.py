@@ -10,6 +10,7 @@ from ftrain.compiler.trace_errors import explaining_errors
 from ftrain.compiler.treewise import RankPlace, Slot, TreeProgram, compile_treewise
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.core.result import is_averaged, statistics_for
 from ftrain.core.torch_internals import FakeTensorMode
 from ftrain.core.tree import Tree
 from ftrain.optim import Transform, global_norm
@@ -82,9 +83,12 @@ def compile_update(
         rates = [rate for path, rate in tree.flatten(following).items() if tree.matches(path, ["lr", "*.lr"])]
         return {
             "params": updated,
+            "tracked": {
+                path: torch.where(finite, _tracked(plan, path, x, totals), x) for path, x in given["tracked"].items()
+            },
             "opt": tree.map(lambda old, new: torch.where(finite, new, old), state, following),
             "metrics": {
-                **{name: total / count for name, total in totals.items()},
+                **{name: total / count for name, total in totals.items() if is_averaged(name)},
                 **({"lr": rates[0]} if rates else {}),
                 "count": totals["count"],
                 "grad_norm": norm,
@@ -97,11 +101,24 @@ def compile_update(
     inputs = {
         "params": _trainable(plan),
         "grads": _trainable(plan),
+        "tracked": {path: _like(each, each.dtype) for path, each in plan.tensors.items() if each.is_tracked},
         "opt": opt,
         "totals": {name: Slot(shape, torch.float32) for name, shape in terms.items()},
         "metrics": dict.fromkeys(first_counters(plan), scalar),
     }
     return compile_treewise(update, inputs, partial(_slot_for, plan), where)
+
+
+def _tracked(plan: Plan, path: str, value: Tensor, totals: Mapping[str, Tensor]) -> Tensor:
+    """Applies a parameter's own update rule."""
+    rule, statistics = plan.tensors[path].param.update, statistics_for(path, totals)
+    if rule is None or statistics is None:
+        raise UserError(
+            f"{path} has an update rule, and no statistics for it. Have its piece return them in a Result; "
+            "and give step.update the metrics of step.value_and_grad."
+        )
+    with explaining_errors(f"The update rule of {path}"):
+        return rule(value, statistics).to(value.dtype)
 
 
 def _require_room(state: Mapping[str, Tensor], following: Mapping[str, Tensor]) -> None:
@@ -151,7 +168,7 @@ def _slot_for(plan: Plan, path: str, result: Tensor) -> Slot:
     if tensor is None:
         return Slot(tuple(result.shape), result.dtype)
     if tuple(result.shape) == tensor.shape:
-        return _like(tensor, plan.precision.storage if result.dtype == torch.float32 else result.dtype)
-    if parts[0] == "params":
+        return _like(tensor, tensor.dtype if result.dtype == torch.float32 else result.dtype)
+    if parts[0] in ("params", "tracked"):
         raise UserError(f"The optimizer's update for {path} has shape {tuple(result.shape)}, not {tensor.shape}.")
     return Slot(tuple(result.shape), result.dtype, (), tensor.owners, tensor.readers)

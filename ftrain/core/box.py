@@ -63,3 +63,8 @@ class Box:
         for part, length in zip(self.slices, shape, strict=True):
             index = index[..., None] * length + torch.arange(part.start, part.stop, device=device)
         return index
+
+
+def leaves_a_rank_empty(length: int, parts: int) -> bool:
+    """Whether cutting `length` into `parts`, as DTensor does, leaves the last one nothing."""
+    return Box.whole([length]).chunk(0, parts, parts - 1).numel == 0

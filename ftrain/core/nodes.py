@@ -74,3 +74,19 @@ def call(target: Any, *arguments: Any, before: fx.Node, like: Any) -> fx.Node:
         node = before.graph.call_function(target, arguments)
     node.meta["val"] = like
     return node
+
+
+def sort_topologically(graph: fx.Graph) -> None:
+    """Moves each node that a rewrite has left ahead of one of its inputs to just after the last of them."""
+    done: set[fx.Node] = set()
+    waiting: list[fx.Node] = []
+    for node in list(graph.nodes):
+        if not done.issuperset(node.all_input_nodes):
+            waiting.append(node)
+            continue
+        done.add(last := node)
+        for each in list(waiting):
+            if done.issuperset(each.all_input_nodes):
+                waiting.remove(each)
+                last.append(each)
+                done.add(last := each)

@@ -1,25 +1,74 @@
-"""Primitives: functions with a plain meaning on whole tensors, which the compiler splits its own way."""
+"""Primitives: functions with a plain meaning on whole tensors, and rules by which interpreters run them."""
 
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import update_wrapper
+from typing import Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
-from torch import Tensor
-from torch.overrides import wrap_torch_function
-
-from ftrain.core.errors import UserError
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
+Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
-def primitive(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Lets a TorchFunctionMode stand in for `fn`, as it can for torch's own functions."""
-    return wrap_torch_function(lambda *args, **kwargs: (*args, *kwargs.values()))(fn)
+class Primitive(Generic[Arguments, Returned]):
+    """Decorates a function of whole tensors, so that an `Interpreter` can stand in for it.
+
+    The function is the definition: every layout must give its result. A rule is called with the interpreter and
+    then with all arguments by name, defaults included, however the model wrote the call.
+    """
+
+    def __init__(self, definition: Callable[Arguments, Returned]) -> None:
+        update_wrapper(self, definition)
+        self.definition, self.name = definition, definition.__name__.lstrip("_")
+        self.rules: dict[str, Callable[..., Any]] = {}
+        self.crosses_positions = False
+        """Whether a token's result depends on others in its row, or on its place there."""
+        self._signature = inspect.signature(definition)
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+        if not has_torch_function((*args, *kwargs.values())):
+            return self.definition(*args, **kwargs)
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return handle_torch_function(cast(Any, self), bound.arguments.values(), **bound.arguments)
+
+    def rule(self, role: str) -> Callable[[Rule], Rule]:
+        """Returns a decorator that registers the rule for interpreters with this role."""
+
+        def register(rule: Rule) -> Rule:
+            self.rules[role] = rule
+            return rule
+
+        return register
 
 
-@primitive
-def constrain(x: Tensor, axes: str) -> Tensor:
-    """Names the logical axes of an activation, as in "batch seq embed". Its value does not change."""
-    if len(axes.split()) != x.ndim:
-        raise UserError(f"constrain(x, {axes!r}) needs one name for each of x's {x.ndim} dimensions.")
-    return x
+def crossing_positions(definition: Callable[Arguments, Returned]) -> Primitive[Arguments, Returned]:
+    """Decorates a primitive that looks along a row. Its rules answer for rows that cp splits, and for decoding."""
+    made = Primitive(definition)
+    made.crosses_positions = True
+    return made
+
+
+class Interpreter(TorchFunctionMode):
+    """While it is entered, each primitive follows the first of its rules that has one of these `roles`."""
+
+    roles: ClassVar[Sequence[str]] = ()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, Primitive):
+            return self.primitive(func, kwargs)
+        return self.operator(func, args, kwargs or {})
+
+    def rule_for(self, primitive: Primitive) -> Callable[..., Any] | None:
+        return next((primitive.rules[role] for role in self.roles if role in primitive.rules), None)
+
+    def primitive(self, primitive: Primitive, arguments: Mapping[str, Any]) -> Any:
+        """Runs a primitive. Without a rule, the call goes on to the next interpreter, or to the definition."""
+        rule = self.rule_for(primitive)
+        return rule(self, **arguments) if rule else primitive(**arguments)
+
+    def operator(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs one of torch's own functions."""
+        return func(*args, **kwargs)

@@ -12,8 +12,9 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["VALUE_DEPENDENT", "FakeTensorMode", "collectives", "pytree"]
+__all__ = ["VALUE_DEPENDENT", "FakeTensorMode", "TorchDispatchMode", "collectives", "pytree"]
 
 VALUE_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 

@@ -13,7 +13,7 @@ from ftrain.backends.collectives import Group
 from ftrain.backends.hardware import Hardware
 from ftrain.compiler.joint import Value
 from ftrain.compiler.lowering import TraceContext
-from ftrain.compiler.pieces import PieceGraphs, microbatch_like, stacking_kind, trace_pieces
+from ftrain.compiler.pieces import PieceGraphs, microbatch_like, stacking_kind, term_shapes, trace_pieces
 from ftrain.core import tree
 from ftrain.core.torch_internals import forget_meshes, start_fake_process_group
 from ftrain.core.tree import Tree
@@ -76,7 +76,7 @@ class Estimator:
             self._traced[kind] = pieces, piece_costs(pieces, context.cp.name if context.cp else "", self.fused)
         pieces, costs = self._traced[kind]
         if trace_update:
-            terms = {name: each.shape for name, each in tree.flatten(pieces[-1].outputs).items()}
+            terms = term_shapes(plan.model, pieces)
             stage = tuple((axis, plan.mesh[axis]) for axis in NESTING if axis != "pp")
             update = update_cost(plan, optimizer, terms, lambda: self._mesh(stage), self.fused)
         else:

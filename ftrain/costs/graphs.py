@@ -4,18 +4,16 @@ import operator
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from math import prod
 from typing import NamedTuple
 
 from torch import Tensor, fx
 
 from ftrain.backends.collectives import Wire
 from ftrain.backends.head import head_pass_
-from ftrain.backends.operators import WORK, Work, attention_work, product_flops
+from ftrain.backends.operators import WORK, Work
 from ftrain.compiler.graph import Graph, group_of, is_collective
 from ftrain.core.nodes import CAUSE, REDONE, USEFUL, is_elementwise, is_view, name_of, producer, value
 from ftrain.core.torch_internals import collectives, mutates
-from ftrain.nn.attention import keys_seen
 
 _NAMES = {
     "all_to_all_single": "all_to_all",
@@ -97,7 +95,9 @@ def _add_work(
         work = Work(traffic=traffic + _bytes(node) * (node not in virtual))
     # An operator that is more than a collective is the head, whose ranks are tp's.
     axis = axes.get(group_of(node), "tp") if is_collective(node) else "tp"
-    cause = node.meta.get(CAUSE, "DTensor, unasked") if is_collective(node) else "cross_entropy's softmax"
+    cause = (
+        node.meta.get(CAUSE, "the gradient of a torch operator") if is_collective(node) else "cross_entropy's softmax"
+    )
     for wire, itemsize in work.wires:
         cost.collectives[Collective(wire.op, axis, wire.sent * itemsize, cause)] += wire.calls
     cost.flops, cost.attention_flops = cost.flops + work.flops, cost.attention_flops + work.attention_flops
@@ -110,21 +110,11 @@ def _add_work(
 def _work(node: fx.Node) -> Work | None:
     """None for an operator that only passes over its tensors."""
     name = name_of(node)
-    shapes = [value(each).shape for each in node.args if isinstance(each, fx.Node) and isinstance(value(each), Tensor)]
     if node.target in WORK:
         return WORK[node.target](node)
     if is_collective(node):
         x = value(node.all_input_nodes[0])
         return Work(wires=[(Wire(_NAMES.get(name, name.rstrip("_")), x.numel(), 0), x.itemsize)])
-    if "scaled_dot_product" in name and "attention" in name:
-        q, k = shapes["backward" in name :][:2]
-        return attention_work(prod(q) * keys_seen(k[2], any(a is True for a in node.args), 0), "backward" in name)
-    if name.endswith("mm"):
-        return Work(product_flops(*node.args[name in ("addmm", "baddbmm") :][:2]))
-    if name == "convolution":
-        return Work(2 * value(node).numel() * prod(shapes[1][1:]))
-    if name == "convolution_backward":
-        return Work(2 * prod(shapes[0]) * prod(shapes[2][1:]) * sum(node.args[-1][:2]))  # type: ignore[index, arg-type]
     return Work() if node.target is collectives.wait_tensor.default else None
 
 

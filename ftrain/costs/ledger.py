@@ -1,4 +1,4 @@
-"""Walks one rank's program as the runtime would, and keeps the books of memory and collectives."""
+"""A fold over one rank's program, which keeps the books of its memory and collectives."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -6,15 +6,28 @@ from dataclasses import dataclass, field
 from functools import cache
 from math import prod
 
+from ftrain.backends.collectives import Wire
 from ftrain.compiler.graph import Graph
-from ftrain.compiler.pieces import PieceGraphs
-from ftrain.core import tree
+from ftrain.compiler.pieces import PieceGraphs, term_shapes
 from ftrain.costs.graphs import Collective, GraphCost, graph_cost
 from ftrain.costs.optimizer import UpdateCost
-from ftrain.costs.transfers import Moves, Transfers
-from ftrain.plan import routes
 from ftrain.plan.plan import Plan
-from ftrain.plan.program import Backward, Forward, Gather, Receive, Reduce, Release, Send, program
+from ftrain.plan.program import (
+    Backward,
+    Forward,
+    Gather,
+    Receive,
+    Reduce,
+    Release,
+    Send,
+    ShareUpdate,
+    SumTerms,
+    SumTied,
+    Update,
+    program,
+    update_program,
+)
+from ftrain.plan.routes import Exchange
 
 
 @dataclass
@@ -61,9 +74,7 @@ class Bookkeeper:
         microbatches: int,
     ) -> None:
         self.plan, self.pieces, self.costs, self.update, self.microbatches = plan, pieces, costs, update, microbatches
-        self.transfers = Transfers(plan)
-        self._numel = cache(self.transfers.numel)
-        self._gather, self._reduce = cache(self.transfers.gather), cache(self.transfers.reduce)
+        self._numel = cache(plan.numel)
 
     def ledger(self, pp_index: int) -> Ledger:
         plan, count = self.plan, simulated(self.plan, self.microbatches)
@@ -71,7 +82,7 @@ class Bookkeeper:
         units = {(), *(plan.tensors[path].readers for path in held)}
         self._ledger, self._times = Ledger(), 1
         self._now = Counter(
-            weights=self.transfers.stored_bytes(held),
+            weights=plan.stored_bytes(held),
             optimizer=sum(self.update.state[unit] for unit in units),
             gradients=0,
             gathered=self._copies(path for path in held if plan.keeps_copy(plan.tensors[path])),
@@ -81,9 +92,9 @@ class Bookkeeper:
         self._live: dict[tuple[object, ...], tuple[str, int]] = {}
         self._unreduced: set[str] = set()
         self._scattered: set[str] = set()
-        self._arriving: dict[int, Moves] = {}
-        self._settled = 0
-        for step in program(plan, pp_index, count, train=True):
+        self._arriving: set[int] = set()
+        self._settled, self._sharing = 0, 0
+        for step in [*program(plan, pp_index, count, train=True), *update_program(plan, pp_index)]:
             if isinstance(step, Forward | Backward | Send | Receive):
                 self._times = 1 + (self.microbatches - count) * (step.microbatch == count // 2)
             match step:
@@ -91,16 +102,28 @@ class Bookkeeper:
                     self._forward(piece, microbatch)
                 case Backward(piece, microbatch):
                     self._backward(piece, microbatch)
-                case Gather(bucket):
-                    self._start_gather(bucket)
+                case Gather():
+                    self._start_gather(step)
                 case Release(bucket):
                     self._drop("weights", bucket)
-                case Reduce(bucket, final):
-                    self._start_reduce(bucket, final)
+                case Reduce():
+                    self._start_reduce(step)
+                case SumTerms():
+                    self._times = 1
+                    self._settle()
+                    sizes = term_shapes(plan.model, self.pieces).values()
+                    self._sum_scalars(sum(map(prod, sizes)), "sum the loss")
+                case SumTied(exchange):
+                    self._note(buffers=self._exchange(exchange, 4, "sum tied gradients"))
+                case Update():
+                    self._update(held, units)
+                case ShareUpdate(exchange):
+                    # Two are under way at a time.
+                    size = self._exchange(exchange, plan.precision.storage.itemsize, "share ZeRO-1's updates")
+                    self._note(buffers=size + self._sharing)
+                    self._sharing = size
                 case Send(piece, microbatch, gradient) | Receive(piece, microbatch, gradient):
                     self._link(piece, microbatch, gradient, isinstance(step, Send))
-        self._times = 1
-        self._finish(held, units)
         return self._ledger
 
     def _forward(self, piece: int, microbatch: int) -> None:
@@ -115,9 +138,12 @@ class Bookkeeper:
 
     def _backward(self, piece: int, microbatch: int) -> None:
         graphs, paths, cost = self.pieces[piece], self.plan.reads[piece], self.costs[piece].backward
-        self._add_gradients([paths[index] for index in graphs.added])
+        added, fresh = (
+            [paths[i] for n in each for i in graphs.stacks[n].members] for each in (graphs.added, graphs.fresh)
+        )
+        self._add_gradients(added)
         self._run(piece, cost)
-        self._add_gradients([paths[index] for index in graphs.fresh])
+        self._add_gradients(fresh)
         for key in (("x", piece), ("saved", piece), ("dx", piece + 1)):
             self._drop(*key, microbatch)
         self._hold("activations", sum(cost.outputs[: len(cost.outputs) - len(graphs.fresh)]), "dx", piece, microbatch)
@@ -127,7 +153,7 @@ class Bookkeeper:
             bucket for bucket in self._arriving if set(self.plan.buckets[bucket]) & set(self.plan.reads[piece])
         ]:
             self._note()
-            del self._arriving[bucket]
+            self._arriving.remove(bucket)
             self._drop("gather", bucket)
         self._note(activations=cost.peak)
         for collective, count in cost.collectives.items():
@@ -138,26 +164,27 @@ class Bookkeeper:
             self._unreduced.update(new)
             self._now["gradients"] += 4 * self._numel(new, "compute")
 
-    def _start_gather(self, bucket: int) -> None:
-        plan, paths, tensors = self.plan, self.plan.buckets[bucket], self.plan.tensors
-        copied = (path for path in paths if plan.is_copied(tensors[path]) and not plan.keeps_copy(tensors[path]))
+    def _start_gather(self, gather: Gather) -> None:
+        plan, bucket, tensors = self.plan, gather.bucket, self.plan.tensors
+        paths, itemsize = plan.buckets[bucket], plan.precision.compute.itemsize
+        copied = (path for path in paths if tensors[path].is_copied and not plan.keeps_copy(tensors[path]))
         prepared = sum(self.costs[piece].prepared for piece in {tensors[path].readers[-1] for path in paths})
         self._hold("gathered", self._copies(copied) + prepared, "weights", bucket)
-        self._arriving[bucket] = moves = self._gather(paths)
-        self._hold("buffers", moves.buffers, "gather", bucket)
-        self._count(moves)
+        self._arriving.add(bucket)
+        buffers = max((self._exchange(each, itemsize, "gather weights") for each in gather.exchanges), default=0)
+        self._hold("buffers", buffers, "gather", bucket)
 
     def _copies(self, paths: Iterable[str]) -> int:
         return self._numel(tuple(paths), "compute") * self.plan.precision.compute.itemsize
 
-    def _start_reduce(self, bucket: int, final: bool) -> None:
-        paths = tuple(routes.moving(self.plan, (p for p in self.plan.buckets[bucket] if p in self._unreduced), final))
+    def _start_reduce(self, reduce: Reduce) -> None:
+        paths, final, exchanges = reduce.paths, reduce.final, (*reduce.to_storage, *reduce.onward)
         self._unreduced.difference_update(paths)
-        moves = self._reduce(paths, final)
-        self._count(moves)
+        causes = {"reduce_scatter": "scatter gradients", "all_reduce": "sum gradients"}
+        buffers = max((self._exchange(each, 4, causes[each.op]) for each in exchanges), default=0)
         self._settle()
         whole = 4 * self._numel(paths, "compute")
-        self._note(buffers=whole if moves.buffers else 0)
+        self._note(buffers=whole if buffers else 0)
         self._now["gradients"] -= (
             whole + 4 * self._numel(tuple(p for p in paths if p in self._scattered), "storage") * final
         )
@@ -166,8 +193,8 @@ class Bookkeeper:
         else:
             self._settled = 4 * self._numel(tuple(path for path in paths if path not in self._scattered), "storage")
             self._scattered.update(paths)
-        self._hold("buffers", moves.buffers, "reduce")
-        if not moves.buffers:
+        self._hold("buffers", buffers, "reduce")
+        if not buffers:
             self._settle()
 
     def _settle(self) -> None:
@@ -184,33 +211,33 @@ class Bookkeeper:
         key = "dx" if gradient else "x", piece, microbatch
         self._drop(*key) if sends else self._hold("activations", sum(sizes), *key)
         cause = "pass gradients back" if gradient else "pass activations on"
-        self._count(Moves([Collective("send" if sends else "receive", "pp", size, cause) for size in sizes]))
+        for size in sizes:
+            self._ledger.between[Collective("send" if sends else "receive", "pp", size, cause)] += self._times
 
-    def _finish(self, held: Sequence[str], units: set[tuple[int, ...]]) -> None:
-        plan, transfers = self.plan, self.transfers
-        self._note()
-        self._settle()
-        self._count(
-            transfers.scalars(sum(prod(each.shape) for each in tree.leaves(self.pieces[-1].outputs)), "sum the loss")
+    def _update(self, held: Sequence[str], units: set[tuple[int, ...]]) -> None:
+        plan, work = self.plan, [cost for unit in units for cost in self.update.work.get(unit, ())]
+        for count in self.update.sums:
+            self._sum_scalars(count, "the optimizer's tree-wide sums")
+        parts = tuple(
+            path for path in held if (each := plan.tensors[path]).trainable and each.optimizer != each.storage
         )
-        trained = [path for path in held if plan.tensors[path].trainable]
-        ends = [transfers.tie(trained), *(transfers.share([p for p in each if p in held]) for each in plan.buckets)]
-        for moves in (
-            *ends,
-            *(transfers.scalars(count, "the optimizer's tree-wide sums") for count in self.update.sums),
-        ):
-            self._count(moves)
-        self._note(buffers=ends[0].buffers)
-        parts = self._numel(tuple(routes.shared_updates(plan, trained)), "optimizer") * plan.precision.storage.itemsize
-        work = [cost for unit in units for cost in self.update.work.get(unit, ())]
-        sharing = sum(sorted(moves.buffers for moves in ends[1:])[-2:])
-        self._note(buffers=parts + max([sharing, *(cost.peak for cost in work)]))
+        self._hold("buffers", self._numel(parts, "optimizer") * plan.precision.storage.itemsize, "parts")
+        self._note(buffers=max((cost.peak for cost in work), default=0))
         for collective, count in (each for cost in work for each in cost.collectives.items()):
             self._ledger.between[collective._replace(cause=f"the optimizer: {collective.cause}")] += count
 
-    def _count(self, moves: Moves) -> None:
-        for collective in moves.collectives:
-            self._ledger.between[collective] += self._times
+    def _exchange(self, exchange: Exchange, itemsize: int, cause: str) -> int:
+        """Counts a collective, and returns the bytes that it holds while under way."""
+        group = self.plan.backend.group("", len(exchange.owners or ()) or self.plan.mesh[exchange.axis])
+        return self._count(getattr(group, f"{exchange.op}_wire")(exchange.numel), exchange.axis, itemsize, cause)
+
+    def _sum_scalars(self, count: int, cause: str) -> None:
+        if (ranks := self.plan.mesh.size) > 1:
+            self._count(self.plan.backend.group("", ranks).all_reduce_wire(count), "all", 4, cause)
+
+    def _count(self, wire: Wire, axis: str, itemsize: int, cause: str) -> int:
+        self._ledger.between[Collective(wire.op, axis, wire.sent * itemsize, cause)] += wire.calls * self._times
+        return wire.held * itemsize
 
     def _hold(self, kind: str, size: int, *key: object) -> None:
         self._live[key] = kind, size

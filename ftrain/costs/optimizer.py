@@ -39,8 +39,9 @@ def update_cost(
     first = {tuple(kinds): unit for unit, kinds in reversed(units.items())}
     like = {unit: first[tuple(kinds)] for unit, kinds in units.items()}
     tensors = {
-        path: replace(each, owners=(0,), trainable=each.trainable and like[each.readers] == each.readers)
+        path: replace(each, owners=(0,), trainable=each.trainable and is_first, is_tracked=each.is_tracked and is_first)
         for path, each in plan.tensors.items()
+        for is_first in [like[each.readers] == each.readers]
     }
     sample = replace(plan.traced_on_host(), mesh=replace(plan.mesh, pp=1), tensors=tensors)
     mesh = device_mesh()

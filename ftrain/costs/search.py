@@ -9,7 +9,6 @@ from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.costs.estimate import Estimate, Estimator
 from ftrain.costs.optimizer import update_cost
-from ftrain.costs.transfers import Transfers
 from ftrain.optim import Transform
 from ftrain.plan.mesh import Mesh
 from ftrain.plan.plan import REMATS, Plan
@@ -103,7 +102,7 @@ def _layouts(devices: int, hardware: Hardware) -> Iterator[tuple[Mesh, bool]]:
 
 def _state_gib(plan: Plan, optimizer: Transform) -> float:
     """A stage's weights, gradients and moments on average: a bound that needs no trace of the model."""
-    transfers, trained = Transfers(plan), [path for path, tensor in plan.tensors.items() if tensor.trainable]
-    gradients = transfers.numel(trained, "optimizer") * plan.precision.storage.itemsize
+    trained = [path for path, tensor in plan.tensors.items() if tensor.trainable]
+    gradients = plan.numel(trained, "optimizer") * plan.precision.storage.itemsize
     moments = sum(update_cost(plan, optimizer).state.values())
-    return (transfers.stored_bytes(plan.tensors) + gradients + moments) / plan.mesh.pp / 2**30
+    return (plan.stored_bytes(plan.tensors) + gradients + moments) / plan.mesh.pp / 2**30

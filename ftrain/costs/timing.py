@@ -49,13 +49,16 @@ def step_timing(
     }
     done: dict[Work, float] = {}
     free, spans = [0.0] * ranks, []
-    for work in timeline(plan.schedule, ranks, len(plan.stages), count, train=True):
+    for work in timeline(plan.schedule, plan.stage_ranks, count, train=True):
         if isinstance(work, Work):
             source = Work(work.stage + (1 if work.backward else -1), work.microbatch, work.backward)
-            start = max(free[work.stage % ranks], done.get(source, 0.0))
-            free[work.stage % ranks] = done[work] = start + lasts[work.stage, work.backward]
+            start = max(free[plan.stage_ranks[work.stage]], done.get(source, 0.0))
+            free[plan.stage_ranks[work.stage]] = done[work] = start + lasts[work.stage, work.backward]
             spans.append(Span(work, start, done[work]))
-    busy = [sum(seconds for (stage, _), seconds in lasts.items() if stage % ranks == rank) for rank in range(ranks)]
+    busy = [
+        sum(seconds for (stage, _), seconds in lasts.items() if plan.stage_ranks[stage] == rank)
+        for rank in range(ranks)
+    ]
     passes = max(free) + (microbatches - count) * max(busy)
     hidden = 0 if plan.backend.is_host else _HIDING * passes
     rest = max(_rest_seconds(plan, ledger, hidden, hardware) for ledger in ledgers)

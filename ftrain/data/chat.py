@@ -39,7 +39,7 @@ def encode_chats(chats: Sequence[Chat], drafts: Sequence[Any], tokenizer: Tokeni
     if tokenizer.template is not None:
         found = iter(tokenizer.locate([each.text for examples in drafts for each in examples]))
         return [[_located(each, *next(found), tokenizer) for each in examples] for examples in drafts]
-    pieces, encoded = iter(tokenizer.encode([piece for each in drafts for piece in each])), []
+    pieces, encoded = iter(tokenizer.encode_all([piece for each in drafts for piece in each])), []
     for chat in chats:
         parts = [(_start(tokenizer), False)]
         for reply in (message for message in chat.messages if message.role == REPLY):
@@ -49,12 +49,14 @@ def encode_chats(chats: Sequence[Chat], drafts: Sequence[Any], tokenizer: Tokeni
     return encoded
 
 
-def encode_question(text: str, tokenizer: Tokenizer) -> list[int]:
-    """The ids up to where the reply to `text` begins."""
-    messages = [Message("user", text)]
+def encode_question(chat: str | Chat, tokenizer: Tokenizer) -> list[int]:
+    """Returns the ids up to where the next reply begins. A text is taken for a user's first message."""
+    chat = Chat([Message("user", chat)]) if isinstance(chat, str) else chat
     if tokenizer.template is not None:
-        return tokenizer.encode([render(Chat(messages), tokenizer, asks_for_reply=True)])[0].tolist()
-    return [*_start(tokenizer), *tokenizer.encode(_with_headings(messages))[0].tolist()]
+        return tokenizer.encode_all([render(chat, tokenizer, asks_for_reply=True)])[0].tolist()
+    *earlier, last = tokenizer.encode_all(_with_headings(chat.messages))
+    ids = [id for number, piece in enumerate(earlier) for id in (*piece.tolist(), *_end(tokenizer) * (number % 2))]
+    return [*_start(tokenizer), *ids, *last.tolist()]
 
 
 @lru_cache(maxsize=8)

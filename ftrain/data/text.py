@@ -135,15 +135,15 @@ def _blocks(text: IO[str], file: DataFile | None) -> Iterator[_Block]:
 def _encode(tokenizer: Tokenizer, opening: Sequence[int], blocks: list[_Block]) -> np.ndarray:
     """As if a document's blocks were one text. Some tokenizers mark a text's start, so each later block is
     given the character before it, whose own tokens are then dropped."""
-    texts = iter(tokenizer.encode([b.lead + b.content for b in blocks if isinstance(b.content, str)]))
+    texts = iter(tokenizer.encode_all([b.lead + b.content for b in blocks if isinstance(b.content, str)]))
     letters = list({block.lead for block in blocks} - {""})
-    leads = dict(zip(letters, tokenizer.encode(letters), strict=True))
+    leads = dict(zip(letters, tokenizer.encode_all(letters), strict=True))
     end, parts = np.array([] if tokenizer.eos is None else [tokenizer.eos], np.uint32), []
     for content, lead, parted in blocks:
         ids = next(texts) if isinstance(content, str) else content
         if lead:
             own = len(leads[lead])
-            ids = ids[own:] if np.array_equal(ids[:own], leads[lead]) else tokenizer.encode([str(content)])[0]
+            ids = ids[own:] if np.array_equal(ids[:own], leads[lead]) else tokenizer.encode_all([str(content)])[0]
         elif opening and isinstance(content, str) and ids[: len(opening)].tolist() != list(opening):
             ids = np.concatenate([np.array(opening, np.uint32), ids])
         parts += [end, ids] if parted else [ids]

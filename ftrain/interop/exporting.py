@@ -19,6 +19,7 @@ from ftrain.interop.huggingface import write_huggingface
 from ftrain.interop.importing import read_checkpoint
 from ftrain.interop.llmc import write_llmc
 from ftrain.interop.peft import write_adapter
+from ftrain.interop.pretrained import Pretrained
 from ftrain.models import Transformer
 
 FORMATS = ("hf", "peft", "llmc")
@@ -39,17 +40,23 @@ def export(
     code: str | None = None,
     dtype: str | None = None,
 ) -> int:
-    """Returns the step that was exported. `target` appears whole or not at all, and replaces nothing."""
+    """Exports a run's checkpoint, and returns its step."""
+    manifest = read_manifest(checkpoint := require_checkpoint(run))
+    saved = (DTYPES[entry.dtype] for path, entry in manifest.tensors.items() if path.startswith("params."))
+    widest = max(saved, key=lambda each: each.itemsize)
+    write_weights(read_checkpoint(checkpoint, base, code), target, format, dtype, widest)
+    return manifest.step
+
+
+def write_weights(weights: Pretrained, target: Path, format: str, dtype: str | None, widest: torch.dtype) -> None:
+    """Writes weights whose widest dtype is `widest`. `target` appears whole or not at all, and replaces nothing."""
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     if dtype not in (None, *_DTYPES):
         raise unknown("dtype", str(dtype), _DTYPES)
-    checkpoint = require_checkpoint(run)
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{target} already exists, and an export replaces nothing. Give a new or empty folder.")
-    manifest, weights = read_manifest(checkpoint), read_checkpoint(checkpoint, base, code)
-    saved = (DTYPES[entry.dtype] for path, entry in manifest.tensors.items() if path.startswith("params."))
-    stored = _DTYPES[dtype] if dtype else max(saved, key=lambda each: each.itemsize)
+    stored = _DTYPES[dtype] if dtype else widest
     narrow = _DTYPES.get(weights.hints.get("dtype"), stored)
     if not dtype and format == "hf" and narrow.itemsize < stored.itemsize and _fits(weights.merged().tensors(), narrow):
         stored = narrow
@@ -67,7 +74,6 @@ def export(
             write_llmc(folder / LLMC_FILE, weights.config, weights.merged().tensors() or {}, stored)
         else:
             write_huggingface(folder, weights.config, weights.merged().tensors() or {}, stored, weights.hints)
-    return manifest.step
 
 
 def _fits(tensors: Tensors | None, dtype: torch.dtype) -> bool:

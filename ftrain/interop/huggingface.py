@@ -18,8 +18,10 @@ from ftrain.data.tokenizers import tokenizer_file
 from ftrain.files.hub import model_file
 from ftrain.files.text import read_json
 from ftrain.generation.prompting import stated_ends
-from ftrain.interop.hf_config import carried_keys, from_hf, to_hf, unread_keys
-from ftrain.interop.hf_names import HEAD, by_full_name, foreign_tensors, from_foreign, prefix
+from ftrain.interop.families import form_of
+from ftrain.interop.families.base import HEAD
+from ftrain.interop.hf_config import carried_keys, from_hf, to_hf
+from ftrain.interop.hf_tensors import by_full_name, foreign_tensors, from_foreign
 from ftrain.interop.pretrained import Pretrained
 from ftrain.interop.torch_files import open_tensors
 from ftrain.models import Transformer
@@ -42,7 +44,7 @@ def read_huggingface(source: str) -> Pretrained:
             "Check the name, or give a model's or a run's folder."
         )
     settings = read_json(file)
-    config = from_hf(settings, source)
+    config, unread = from_hf(settings, source)
     has_tokenizer = not alone and tokenizer_file(source) is not None
     hints = {name: settings[name] for name in _HINTS if name in settings}
     generation = None if alone else model_file(source, _GENERATION)
@@ -52,8 +54,7 @@ def read_huggingface(source: str) -> Pretrained:
         "carried": carried_keys(settings),
         "generation": read_json(generation) if generation else None,
     }
-    unread = ", ".join(unread_keys(settings, source))
-    notes = [f"The config of {source} has keys that are not read: {unread:.400}."] * bool(unread)
+    notes = [f"The config of {source} has keys that are not read: {', '.join(unread):.400}."] * bool(unread)
     tokenizer = source if has_tokenizer else None
     return Pretrained(config, lambda: None if alone else _tensors(source, config), tokenizer, hints, notes=notes)
 
@@ -62,8 +63,9 @@ def _tensors(source: str, config: Transformer) -> Mapping[str, Stored] | None:
     files = _weight_files(source)
     if not files:
         return None
+    prefix = form_of(config).prefix(config)
     found: dict[str, Callable[[], Tensor]] = {
-        name.removeprefix(prefix(config)).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): fetch
+        name.removeprefix(prefix).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): fetch
         for file in files
         for name, fetch in open_tensors(file).items()
         if not tree.matches(name, _BUFFERS) and not (config.is_encoder and tree.matches(name, _OTHER_HEADS))
@@ -113,7 +115,7 @@ def write_huggingface(
     hints: Mapping[str, Any],
 ) -> None:
     """Holds one tensor at a time."""
-    settings = to_hf(config, hints.get("max_position_embeddings", 2048), hints.get("model_type"))
+    settings = written = to_hf(config, hints)
     carried = hints.get("carried") or {}
     # ftrain's own dropout was a setting of the run, and the source's belongs to the model.
     settings = carried | settings | {name: each for name, each in carried.items() if "drop" in name}
@@ -137,9 +139,7 @@ def write_huggingface(
             for name in group:
                 out.write(raw(foreign[name].join(tensors, dtype)))
     number_format = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
-    special_ids = {name: hints.get(name) for name in _HINTS[1:]}
-    if getattr(config, "roberta", False):
-        special_ids["pad_token_id"] = 1
+    special_ids = {name: written.get(name, hints.get(name)) for name in _HINTS[1:]}
     (folder / "config.json").write_text(json.dumps(settings | number_format | special_ids, indent=2))
     if not config.is_classifier:
         stated = hints.get("generation") or {name: id for name, id in special_ids.items() if id is not None}

@@ -77,7 +77,7 @@ def read_checkpoint(folder: UPath, base: str | None = None, code: str | None = N
     )
     if not (lora := lora_from(run.get("lora"))):
         return whole
-    record = Base(**run["base"])
+    record = Base(**run["base"] or {})
     if not record.taken:
         return replace(whole, tensors=frozen, adapter=Adapter(None, lora, lambda: own))
 
@@ -100,9 +100,9 @@ def _params(folder: UPath, manifest: Manifest) -> dict[str, Stored]:
 
 def frozen_tensors(folder: UPath, manifest: Manifest, moved: str | None = None) -> Tensors:
     """The parameters that a checkpoint leaves out, checked against its record of them."""
-    if not manifest.run.get("base"):
+    if not (record := manifest.run.get("base")):
         return {}
-    base, config = Base(**manifest.run["base"]), config_from(manifest.run["model"])
+    base, config = Base(**record), config_from(manifest.run["model"])
     kept = _history(folder).frozen_at(base.folder)
     if base.kept and not kept.exists():
         raise UserError(f"{folder} takes its frozen weights from {kept}, which is gone. Copy the whole run's folder.")

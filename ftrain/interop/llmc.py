@@ -14,7 +14,8 @@ from torch import Tensor
 from ftrain.checkpoint.reading import Stored
 from ftrain.checkpoint.tensor_files import raw
 from ftrain.core.errors import UserError
-from ftrain.interop.hf_names import GPT2_BLOCK, Foreign, foreign_tensors
+from ftrain.interop.families import form_of
+from ftrain.interop.hf_tensors import Foreign, foreign_tensors
 from ftrain.interop.pretrained import Pretrained
 from ftrain.models import Gpt2, Transformer
 
@@ -25,7 +26,7 @@ _EMBED = "wte.weight"
 
 def _in_file_order(c: Gpt2) -> dict[str, Foreign]:
     tensors = foreign_tensors(c)
-    blocks = [f"h.{layer}.{name}" for name in GPT2_BLOCK for layer in range(c.layers)]
+    blocks = [f"h.{layer}.{name}" for name in form_of(c).block for layer in range(c.layers)]
     names = [_EMBED, "wpe.weight", *blocks, "ln_f.weight", "ln_f.bias"]
     return {name: replace(tensors[name], transposed=False) for name in names}
 

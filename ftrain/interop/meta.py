@@ -12,7 +12,7 @@ from torch import Tensor
 from ftrain.checkpoint.reading import Stored
 from ftrain.core.errors import UserError
 from ftrain.files.text import read_json
-from ftrain.interop.hf_names import foreign_tensors, from_foreign
+from ftrain.interop.hf_tensors import foreign_tensors, from_foreign
 from ftrain.interop.pretrained import Pretrained
 from ftrain.interop.torch_files import open_tensors
 from ftrain.models import Llama

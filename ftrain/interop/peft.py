@@ -19,7 +19,7 @@ from ftrain.core.errors import UserError
 from ftrain.files.hub import model_file
 from ftrain.files.text import read_json
 from ftrain.interop.accounting import Keys
-from ftrain.interop.hf_names import Foreign, by_full_name
+from ftrain.interop.hf_tensors import Foreign, by_full_name
 from ftrain.interop.pretrained import Adapter, Pretrained
 from ftrain.interop.torch_files import open_tensors
 from ftrain.models import Gpt2, Transformer

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ftrain.checkpoint.reading import Stored, Tensors
 from ftrain.core.box import Box
+from ftrain.core.model import ADAPTERS
 from ftrain.models import FAMILIES, Config
-from ftrain.models.adapters import ROOT, Factors, Lora
+from ftrain.models.adapters import Factors, Lora
 from ftrain.models.own import OwnModel
 
 _KINDS: dict[str, type[Config]] = {**FAMILIES, "own": OwnModel}
@@ -52,11 +53,12 @@ class Pretrained:
             found = {**(self.tensors() or {}), **adapter.tensors()}
 
             def merge(path: str, factors: Factors) -> Tensor:
-                return adapter.lora.merged(*(found[each].whole() for each in (path, *factors)))
+                weight, a, b = (found[each].whole() for each in (path, *factors))
+                return adapter.lora.merged(weight, a, b, model.declared[path].sides)
 
-            targets = adapter.lora.factors(self.config.build().params)
+            targets = adapter.lora.factors((model := self.config.build()).params)
             merged = {path: Stored.of(found[path].shape, partial(merge, path, each)) for path, each in targets.items()}
-            return {path: each for path, each in (found | merged).items() if not path.startswith(f"{ROOT}.")}
+            return {path: each for path, each in (found | merged).items() if not path.startswith(f"{ADAPTERS}.")}
 
         return replace(self, tensors=tensors, source=adapter.source, adapter=None)
 

@@ -53,9 +53,9 @@ def run(make_spec: Callable[[], tuple[Spec, Task]]) -> None:
         return
     if not isinstance(spec.mesh, str) and max(spec.mesh.model_dump().values()) > 1:
         start_forkserver()
-    from ftrain.spec.job import make_job
+    from ftrain.spec.resolving import resolve
 
-    job = make_job(spec, task.training)
+    job = resolve(spec, task.training)
     if task != Task() or not resolve_name(_CHECK_RESUMABLE)(job):
         _ = job.architecture.weights
     stop.then = lambda: None
@@ -95,9 +95,9 @@ def _terminate(agent: psutil.Process) -> None:
 
 def _run_rank(spec: Spec, task: Task, stop: StopRequest, meeting: str) -> None:
     from ftrain.runtime.world import leave, start_process_group
-    from ftrain.spec.job import make_job
+    from ftrain.spec.resolving import resolve
 
-    job = make_job(spec, task.training)
+    job = resolve(spec, task.training)
     if job.plan.mesh.size > 1:
         start_process_group(meeting, job.plan.backend, spec.train.timeout)
     task(job, stop)

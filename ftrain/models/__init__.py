@@ -5,41 +5,30 @@ from typing import Any
 
 from ftrain.core.errors import unknown
 from ftrain.core.model import Model
-from ftrain.models.adapters import lora
-from ftrain.models.bert import Bert
-from ftrain.models.gpt2 import Gpt2
-from ftrain.models.llama import Llama
-from ftrain.models.presets import FAMILIES, PRESETS
-from ftrain.models.regression import mlp
-from ftrain.models.transformer import Config, Transformer
+from ftrain.models.adapters import lora as lora
+from ftrain.models.bert import Bert as Bert
+from ftrain.models.gpt2 import Gpt2 as Gpt2
+from ftrain.models.llama import Llama as Llama
+from ftrain.models.regression import mlp as mlp
+from ftrain.models.transformer import FAMILIES as FAMILIES
+from ftrain.models.transformer import Config as Config
+from ftrain.models.transformer import Transformer as Transformer
 
-__all__ = [
-    "FAMILIES",
-    "PRESETS",
-    "Bert",
-    "Config",
-    "Gpt2",
-    "Llama",
-    "Transformer",
-    "bert",
-    "configure",
-    "gpt2",
-    "llama",
-    "lora",
-    "mlp",
-    "named",
-    "preset",
-]
+
+def presets() -> dict[str, Transformer]:
+    """Returns the config of each published size, by its name."""
+    return {name: family(**settings) for family in FAMILIES.values() for name, settings in family.presets.items()}
 
 
 def named(name: str) -> Transformer:
-    """The config of a preset, or else a family's defaults."""
-    if name not in PRESETS and name not in FAMILIES:
-        raise unknown("model", name, {*PRESETS, *FAMILIES})
-    return PRESETS.get(name) or FAMILIES[name]()
+    """Returns the config of a preset, or else a family's defaults."""
+    if name not in (known := {name: family() for name, family in FAMILIES.items()} | presets()):
+        raise unknown("model", name, known)
+    return known[name]
 
 
 def configure(config: Transformer, **settings: Any) -> Transformer:
+    """Returns `config` with these settings changed. One that its family lacks is refused."""
     known = [field.name for field in fields(config)]
     for name in settings.keys() - known:
         raise unknown(f"{type(config).__name__} setting", name, known)
@@ -48,20 +37,32 @@ def configure(config: Transformer, **settings: Any) -> Transformer:
 
 
 def preset(name: str, **settings: Any) -> Model:
-    """A model by name, with any settings changed: `preset("llama2-7b", layers=2)`."""
+    """Builds a shipped model. It allocates nothing, so any size is instant.
+
+    Args:
+        name: A preset, such as "llama2-7b", or a family, such as "llama".
+        **settings: Any keys of a spec's [model], in place of the preset's.
+
+    Returns:
+        A model for batches of `tokens` and `targets`, both [batch, seq], and optionally `documents`.
+
+    Example:
+        >>> ft.models.preset("llama2-7b", layers=2).params["blocks"][1]["mlp"]["up"].shape
+        (11008, 4096)
+    """
     return configure(named(name), **settings).build()
 
 
 def llama(**settings: Any) -> Model:
-    """`llama(layers=4, width=256, heads=4, ffn=704, vocab=256)`; `Llama` has all the settings."""
+    """Builds a Llama, as `preset("llama", **settings)` does."""
     return preset("llama", **settings)
 
 
 def bert(**settings: Any) -> Model:
-    """BERT base as a classifier. The targets hold each text's class at its first token, and -100 elsewhere."""
+    """Builds BERT base as a classifier. The targets hold each text's class at its first token, and -100 elsewhere."""
     return preset("bert-base", **settings)
 
 
 def gpt2(**settings: Any) -> Model:
-    """GPT-2 124M, with any of `Gpt2`'s settings changed."""
+    """Builds GPT-2 124M, as `preset("gpt2", **settings)` does."""
     return preset("gpt2", **settings)

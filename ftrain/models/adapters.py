@@ -1,25 +1,25 @@
 """LoRA, as a transform of any model: each target W acts as W + (alpha / rank) B A, and only A and B train."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
 from ftrain.core import tree
 from ftrain.core.errors import UserError
-from ftrain.core.model import Model, Piece
-from ftrain.core.param import Param, uniform
+from ftrain.core.model import ADAPTERS, Model, Piece
+from ftrain.core.outputs import PieceFunction, named_like
+from ftrain.core.param import Param, Sides, uniform
+from ftrain.core.primitive import Interpreter, Primitive
 from ftrain.core.torch_internals import pytree
 from ftrain.core.tree import Tree
 
-ROOT, ALL = "lora", "all"
+ALL = "all"
 
 
 class Factors(NamedTuple):
@@ -46,11 +46,11 @@ class Lora:
         return self.alpha / self.rank
 
     def factors(self, params: Tree[Param]) -> dict[str, Factors]:
-        """By the path of the target."""
+        """Returns the paths of each target's factors, by the target's own path."""
         matrices = {
             path: param
             for path, param in tree.flatten(params).items()
-            if len(param.shape) > 1 and not tree.matches(path, ["*bias", f"{ROOT}.*"])
+            if len(param.shape) > 1 and not param.update and not tree.matches(path, ["*bias", f"{ADAPTERS}.*"])
         }
         found = {}
         for target in self.targets:
@@ -61,70 +61,121 @@ class Lora:
                 raise UserError(f'The LoRA target {target!r} matches no matrix. Choose from: {names}; or "{ALL}".')
             for path in paths:
                 for member in [path, *(path[: path.rfind(".") + 1] + name for name in others)]:
-                    if member not in matrices or matrices[member].sides[1] != matrices[path].sides[1]:
+                    if member not in matrices or _operand(matrices[member]) != _operand(matrices[path]):
                         raise UserError(f"The LoRA target {target!r} needs a matrix {member} with {path}'s inputs.")
-                    found[member] = Factors(f"{ROOT}.{path}.a", f"{ROOT}.{member}.b")
+                    found[member] = Factors(f"{ADAPTERS}.{path}.a", f"{ADAPTERS}.{member}.b")
         return {path: found[path] for path in matrices if path in found}
 
-    def adapt(self, model: Model) -> Model:
-        if not isinstance(model.params, Mapping) or ROOT in model.params:
-            raise UserError(f"LoRA needs a model whose parameters are a dict with no {ROOT!r} in it yet.")
-        factors, declared = self.factors(model.params), tree.flatten(model.params)
-        added = {}
+    def adapt(self, model: Model) -> "Adapted":
+        if not isinstance(model.params, Mapping) or ADAPTERS in model.params:
+            raise UserError(f"LoRA needs a model whose parameters are a dict with no {ADAPTERS!r} in it yet.")
+        factors, added = self.factors(model.params), {}
         for path, (a, b) in factors.items():
-            outputs, inputs = declared[path].sides
-            added[a] = Param(uniform(prod(inputs.values()) ** -0.5), rank=self.rank, **inputs)
-            added[b] = Param(0.0, **outputs, rank=self.rank)
-        params = {**model.params, **tree.nested(added)}
-        paths = tree.map_with_path(lambda path, _: path, model.params)
-        wrap = cache(self._wrapped)
+            stacked, outputs, inputs = map((param := model.declared[path]).sizes, param.sides)
+            start = uniform(prod(inputs.values()) ** -0.5)
+            added[a] = Param(start, **stacked, rank=self.rank, **inputs).maps(f"{' '.join(inputs)} -> rank")
+            added[b] = Param(0.0, **stacked, **outputs, rank=self.rank).maps(f"rank -> {' '.join(outputs)}")
+        wrappers: dict[Hashable, PieceFunction] = {}
 
         def adapted(piece: Piece) -> Piece:
-            base = piece.select(paths)
-            targets = {slot: factors[path] for slot, path in tree.flatten(base).items() if path in factors}
-            reads = {"base": base, ROOT: [list(each) for each in targets.values()]}
-            return Piece(wrap(piece.fn, tuple(targets)), reads, piece.cost) if targets else replace(piece, reads=base)
+            base = piece.select(model.paths)
+            targets = {slot: path for slot, path in tree.flatten(base).items() if path in factors}
+            sides = {slot: model.declared[path].sides for slot, path in targets.items()}
+            fn = wrappers.setdefault((piece.kind, *sides.items()), self._wrapped(piece.fn, sides))
+            reads = {"base": base, ADAPTERS: [list(factors[path]) for path in targets.values()]}
+            return Piece(fn, reads, piece.cost) if targets else replace(piece, reads=base)
 
         heads = ["head*"] if getattr(model.config, "is_classifier", False) else []
-        also = [] if list(model.trainable) == ["*"] else model.trainable
-        return Model(params, [adapted(piece) for piece in model.pieces], model.config, [f"{ROOT}.*", *heads, *also])
+        trainable = [f"{ADAPTERS}.*", *heads, *([] if list(model.trainable) == ["*"] else model.trainable)]
+        params, pieces = {**model.params, **tree.nested(added)}, [adapted(piece) for piece in model.pieces]
+        return Adapted(params, pieces, model.config, trainable, model.batch_axes, model.stop, lora=self, base=model)
 
-    def merged(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return weight + self.scale * torch.tensordot(b, a, 1)
+    def merged(self, weight: Tensor, a: Tensor, b: Tensor, sides: Sides) -> Tensor:
+        """Returns the weight that acts as `weight` with these factors does."""
+        (stacked, outputs, inputs), rank = sides, weight.ndim
+        change = torch.einsum(b, [*stacked, *outputs, rank], a, [*stacked, rank, *inputs], list(range(rank)))
+        return weight + self.scale * change
 
-    def _wrapped(self, fn: Callable[..., Tree], slots: Sequence[str]) -> Callable[..., Tree]:
+    def _wrapped(self, fn: PieceFunction, sides: Mapping[str, Sides]) -> PieceFunction:
         def adapted(p: Tree, x: Tree, batch: Tree, key: Tensor | None) -> Tree:
-            weights = tree.flatten(p["base"])
-            with _Adapting(self, {id(weights[slot]): pair for slot, pair in zip(slots, p[ROOT], strict=True)}, key):
+            weights, slots = tree.flatten(p["base"]), zip(sides.items(), p[ADAPTERS], strict=True)
+            with _Adapting(self, {id(weights[slot]): _Target(a, b, each) for (slot, each), (a, b) in slots}, key):
                 return fn(p["base"], x, batch, key)
 
-        adapted.__name__ = Piece(fn).name
-        return adapted
+        return named_like(fn, adapted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapted(Model):
+    """A model with LoRA factors, which remembers how to merge and export them."""
+
+    lora: Lora
+    base: Model
 
 
 def lora(
     model: Model, rank: int = 8, alpha: float = 16.0, dropout: float = 0.0, targets: Sequence[str] = ("q", "v")
 ) -> Model:
-    """`model`, frozen, with adapters under "lora" in its parameters. A classifier's head trains too."""
+    """Freezes a model, and adds low-rank factors to some of its matrices. A classifier's head trains too.
+
+    Args:
+        model: Any model whose parameters are a dict.
+        rank: The inner size of the factors.
+        alpha: Their product is scaled by `alpha / rank`.
+        dropout: The rate of dropout on the factors' input.
+        targets: Ends of paths, globs, or "all" for every matrix of the blocks.
+
+    Returns:
+        A model for the same batches, with the factors under "lora" in its parameters.
+
+    Example:
+        >>> ft.models.lora(ft.models.llama(width=64), rank=4).params["lora"]["blocks"]["0"]["attn"]["q"]["a"].shape
+        (4, 64)
+    """
     return Lora(rank, alpha, dropout, tuple(targets)).adapt(model)
 
 
-class _Adapting(TorchFunctionMode):
+def _operand(param: Param) -> dict[str, int]:
+    return param.sizes((*param.sides.stacked, *param.sides.inputs))
+
+
+class _Target(NamedTuple):
+    a: Tensor
+    b: Tensor
+    sides: Sides
+
+
+class _Adapting(Interpreter):
     """A linear layer takes the cheap way, through the rank. Any other use of a target gets the merged weight."""
 
-    def __init__(self, settings: Lora, factors: Mapping[int, Sequence[Tensor]], key: Tensor | None) -> None:
+    def __init__(self, settings: Lora, targets: Mapping[int, _Target], key: Tensor | None) -> None:
         super().__init__()
-        self.settings, self.factors, self.key = settings, factors, key
+        self.settings, self.targets, self.key = settings, targets, key
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (nn.linear, F.linear) and len(args) > 1 and id(args[1]) in self.factors:
-            (a, b), inputs = self.factors[id(args[1])], kwargs.get("inputs", 1)
-            if inputs == a.ndim - 1:
-                name = f"{ROOT} {[id(each[0]) for each in self.factors.values()].index(id(a))}"
-                x = nn.dropout(args[0], self.settings.dropout, self.key, name)
-                return func(*args, **kwargs) + nn.linear(nn.linear(x, a, inputs=inputs) * self.settings.scale, b)
-        if not any(id(each) in self.factors for each in pytree.tree_leaves((args, kwargs))):
+    def primitive(self, primitive: Primitive, arguments: Mapping[str, Any]) -> Any:
+        is_linear = primitive is nn.linear and self._is_plain(arguments["weight"], arguments["inputs"])
+        if is_linear:
+            return primitive(**arguments) + self._change(arguments["x"], arguments["weight"])
+        return self._with_merged(primitive, (), arguments)
+
+    def operator(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if func is F.linear and len(args) > 1 and self._is_plain(args[1], 1):
+            return func(*args, **kwargs) + self._change(args[0], args[1])
+        return self._with_merged(func, args, kwargs)
+
+    def _is_plain(self, weight: Tensor, inputs: int) -> bool:
+        """Whether `weight` is a target whose declared inputs are its last dimensions, as the product takes them."""
+        dims = tuple(range(weight.ndim))
+        return id(weight) in self.targets and self.targets[id(weight)].sides == ((), dims[:-inputs], dims[-inputs:])
+
+    def _change(self, x: Tensor, weight: Tensor) -> Tensor:
+        a, b, sides = self.targets[id(weight)]
+        name = f"{ADAPTERS} {[id(each.a) for each in self.targets.values()].index(id(a))}"
+        x = nn.dropout(x, self.settings.dropout, self.key, name)
+        return nn.linear(nn.linear(x, a, inputs=len(sides.inputs)) * self.settings.scale, b)
+
+    def _with_merged(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not any(id(each) in self.targets for each in pytree.tree_leaves((args, kwargs))):
             return func(*args, **kwargs)
         merged_args, merged_kwargs = pytree.tree_map(self._merged, (args, kwargs))
         result = func(*merged_args, **merged_kwargs)
@@ -135,4 +186,4 @@ class _Adapting(TorchFunctionMode):
         return result
 
     def _merged(self, x: Any) -> Any:
-        return self.settings.merged(x, *self.factors[id(x)]) if id(x) in self.factors else x
+        return self.settings.merged(x, *self.targets[id(x)]) if id(x) in self.targets else x

@@ -16,7 +16,13 @@ from ftrain.nn import dropout, linear
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bert(Classic):
+class Bert(Classic, family="bert"):
+    presets: ClassVar = {
+        "bert-base": dict(layers=12, width=768, heads=12, vocab=30522, dropout=0.1),
+        "roberta-base": dict(
+            layers=12, width=768, heads=12, vocab=50265, dropout=0.1, norm_eps=1e-5, token_types=1, roberta=True
+        ),
+    }
     is_encoder: ClassVar[bool] = True
 
     context: int = 512
@@ -63,6 +69,6 @@ def block(c: Bert, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tenso
     return norm(c, p["mlp_norm"], x + dropout(mlp(p["mlp"], x, approximate="none"), c.dropout, key, "mlp"))
 
 
-def head(c: Bert, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tree:
+def head(c: Bert, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tensor:
     pooled = dropout(linear(x, p["pool"], p["pool_bias"]).tanh(), c.dropout, key)
-    return nn.classify(linear(pooled, p["out"], p["out_bias"]), batch["targets"])
+    return linear(pooled, p["out"], p["out_bias"])

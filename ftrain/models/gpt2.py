@@ -1,6 +1,7 @@
 """GPT-2: a norm before each branch, and a head tied to the embedding."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -8,12 +9,18 @@ from ftrain.core.model import Model
 from ftrain.core.param import Param
 from ftrain.core.tree import Tree
 from ftrain.models.classic import Classic, attention, block_params, mlp, norm, norm_params, words_and_places
-from ftrain.models.transformer import decoder, predict
-from ftrain.nn import dropout
+from ftrain.models.transformer import decoder
+from ftrain.nn import Logits, dropout
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gpt2(Classic):
+class Gpt2(Classic, family="gpt2"):
+    presets: ClassVar = {
+        name: dict(layers=layers, heads=heads, width=64 * heads, vocab=50257)
+        for size, layers, heads in (("", 12, 12), ("-medium", 24, 16), ("-large", 36, 20), ("-xl", 48, 25))
+        for name in (f"gpt2{size}", f"d{layers}")
+    }
+
     tie: bool = True
 
     def build(self) -> Model:
@@ -35,5 +42,5 @@ def block(c: Gpt2, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tenso
     return x + dropout(mlp(p["mlp"], norm(c, p["mlp_norm"], x), approximate="tanh"), c.dropout, key, "mlp")
 
 
-def head(c: Gpt2, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tree:
-    return predict(c, norm(c, p["norm"], x), p["head"], batch)
+def head(c: Gpt2, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Logits:
+    return Logits(norm(c, p["norm"], x), p["head"])

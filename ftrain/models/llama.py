@@ -1,6 +1,7 @@
 """Llama, and as its settings Mistral (a window), Qwen2 (biases) and Qwen3 (query and key norms)."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 from torch.nn.functional import silu
@@ -10,12 +11,20 @@ from ftrain.core.errors import UserError
 from ftrain.core.model import Model
 from ftrain.core.param import Param
 from ftrain.core.tree import Tree
-from ftrain.models.transformer import Transformer, decoder, predict
+from ftrain.models.transformer import Transformer, decoder
 from ftrain.nn import constrain, dropout, linear, rms_norm
 
 
 @dataclass(frozen=True, kw_only=True)
-class Llama(Transformer):
+class Llama(Transformer, family="llama"):
+    presets: ClassVar = {
+        "llama-micro": dict(layers=5, width=192, heads=4, ffn=512, vocab=256),
+        "llama2-7b": dict(layers=32, width=4096, heads=32, ffn=11008, vocab=32000),
+        "llama2-13b": dict(layers=40, width=5120, heads=40, ffn=13824, vocab=32000),
+        "llama2-70b": dict(layers=80, width=8192, heads=64, kv_heads=8, ffn=28672, vocab=32000),
+        "llama3-8b": dict(layers=32, width=4096, heads=32, kv_heads=8, ffn=14336, vocab=128256, rope_base=5e5),
+    }
+
     kv_heads: int | None = None
     head_dim: int | None = None
     rope_base: float = 1e4
@@ -102,5 +111,5 @@ def block(c: Llama, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tens
     return x + dropout(y, c.dropout, key, "mlp")
 
 
-def head(c: Llama, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tree:
-    return predict(c, rms_norm(x, p["norm"], c.norm_eps), p["head"], batch)
+def head(c: Llama, p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> nn.Logits:
+    return nn.Logits(rms_norm(x, p["norm"], c.norm_eps), p["head"])

@@ -1,7 +1,7 @@
 """An existing `nn.Module` as a model of one piece."""
 
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import count
 from typing import Any
@@ -9,20 +9,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ftrain import nn
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model, Piece
 from ftrain.core.param import Param
+from ftrain.core.primitive import Interpreter
 from ftrain.core.tree import Tree
 
 
 def from_module(module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> Model:
-    """`loss(module, batch)` returns a sum and a count. The parameters start as the module's, which are left alone.
+    """Makes a model of one piece from an existing module, for dp and fsdp.
 
-    `module.load_state_dict(ft.tree.flatten(ft.whole(state.params)), strict=False)` puts the trained ones back.
+    `module.load_state_dict(ft.tree.flatten(ft.whole(state.params)), strict=False)` puts the trained weights back.
+
+    Args:
+        module: Its parameters are the starting weights, and are left alone. Those that require a gradient train.
+        loss: `loss(module, batch)` returns a sum of losses and their count.
+
+    Returns:
+        A model whose paths are the module's names for its parameters.
     """
     for name, inner in module.named_modules():
         if inner.training and getattr(inner, "track_running_stats", False):
@@ -31,9 +38,7 @@ def from_module(module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> M
                 "Call .eval() on it to freeze them, or use GroupNorm or LayerNorm."
             )
     named = dict(module.named_parameters())
-    params = {
-        name: Param(x.detach(), **{f"dim{d}": size for d, size in enumerate(x.shape)}) for name, x in named.items()
-    }
+    params = {name: _declared(x) for name, x in named.items()}
     caller = _Caller(module, loss)
 
     def whole_module(p: Tree, x: None, batch: Tree, key: Tensor | None) -> Tree:
@@ -60,6 +65,12 @@ def from_module(module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> M
     )
 
 
+def _declared(x: Tensor) -> Param:
+    """torch's layers keep their outputs in the first dimension."""
+    param = Param(x.detach(), **{f"dim{dim}": size for dim, size in enumerate(x.shape)})
+    return param.maps(f"{' '.join(param.axes[1:])} -> dim0") if x.ndim > 1 else param
+
+
 class _Caller(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> None:
         super().__init__()
@@ -69,15 +80,14 @@ class _Caller(torch.nn.Module):
         return self.loss(self.module, batch)
 
 
-class _KeyedDropout(TorchFunctionMode):
-    """Ours in place of torch's, whose mask would depend on the mesh."""
+class _KeyedDropout(Interpreter):
+    """Puts our dropout in place of torch's, whose mask would depend on the mesh."""
 
     def __init__(self, key: Tensor | None) -> None:
         super().__init__()
         self.key, self._numbers = key, count()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def operator(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func is F.dropout and self.key is not None and args[0].ndim > 1 and len(args[0]) == len(self.key):
             rate = kwargs["p"] * kwargs["training"]
             return nn.dropout(args[0], rate, self.key, f"dropout {next(self._numbers)}")

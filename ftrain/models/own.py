@@ -16,6 +16,12 @@ class OwnModel(Config):
     name: str
     settings: dict[str, Any] = field(default_factory=dict)
 
+    @staticmethod
+    def of(model: Model) -> "OwnModel":
+        """Wraps a model that is already built."""
+        vars(config := OwnModel(name=""))["_model"] = model
+        return config
+
     def build(self) -> Model:
         return self._model
 

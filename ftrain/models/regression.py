@@ -11,7 +11,17 @@ from ftrain.nn import constrain, linear, rms_norm
 
 
 def mlp(inputs: int, outputs: int = 1, width: int = 64, layers: int = 2) -> Model:
-    """Residual blocks between two linear maps. The loss is the mean squared error."""
+    """Builds residual blocks between two linear maps, trained by the mean squared error.
+
+    Args:
+        inputs: The size of a row of the batch's `x`.
+        outputs: The size of a row of its `y`.
+        width: The size of the residual stream.
+        layers: The number of blocks.
+
+    Returns:
+        A model whose outputs are its predictions, [batch, outputs].
+    """
 
     def dense(**axes: int) -> Tree[Param]:
         (out, size), (_, fan_in) = axes.items()
@@ -28,7 +38,7 @@ def mlp(inputs: int, outputs: int = 1, width: int = 64, layers: int = 2) -> Mode
         "head": dense(outputs=outputs, embed=width),
     }
     blocks = (Piece(block, f"blocks.{layer}") for layer in range(layers))
-    return Model(params, [Piece(first, "first"), *blocks, Piece(squared_error, "head")])
+    return Model(params, [Piece(first, "first"), *blocks, Piece(head, "head")], objective=squared_error)
 
 
 def first(p: Tree, x: None, batch: Tree, key: Tensor | None) -> Tensor:
@@ -40,8 +50,11 @@ def block(p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tensor:
     return x + constrain(linear(hidden, p["down"]["weight"], p["down"]["bias"]), "batch embed")
 
 
-def squared_error(p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> tuple[Tensor, int]:
-    predicted = linear(x, p["weight"], p["bias"]).float()
+def head(p: Tree, x: Tensor, batch: Tree, key: Tensor | None) -> Tensor:
+    return linear(x, p["weight"], p["bias"]).float()
+
+
+def squared_error(predicted: Tensor, batch: Tree) -> tuple[Tensor, int]:
     if predicted.shape != batch["y"].shape:
         raise UserError(f"The batch's y must be [rows, {predicted.shape[1]}], and has {batch['y'].ndim} dimensions.")
     return (predicted - batch["y"]).square().sum(), predicted.numel()

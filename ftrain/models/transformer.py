@@ -1,20 +1,20 @@
 """What the families share: their common sizes, and the chain embed, blocks, head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
-from torch import Tensor
-
-from ftrain import nn
+from ftrain import objectives
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model, Piece
 from ftrain.core.param import Param
 from ftrain.core.tree import Tree
 
 MAX_LAYERS = 4096
+FAMILIES: dict[str, type["Transformer"]] = {}
+"""Each family by its name. A subclass of Transformer enters itself by stating `family=`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +38,25 @@ class Config(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Transformer(Config):
+    """The settings that all shipped families have."""
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Published sizes: the settings of each, by its name."""
+
     layers: int = 4
     width: int = 256
     heads: int = 4
     ffn: int | None = None
     dropout: float = 0.0
     norm_eps: float = 1e-5
+
+    def __init_subclass__(cls, family: str | None = None) -> None:
+        if family:
+            FAMILIES[family] = cls
+
+    def at_layer(self, layer: int) -> Self:
+        """Returns the settings of one block. Layers of several kinds differ here, and each kind is compiled once."""
+        return self
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -64,28 +77,20 @@ class Transformer(Config):
 def chain(
     c: Transformer, params: dict[str, Tree[Param]], embed: Callable, block: Callable, head: Callable, ending: Tree[str]
 ) -> Model:
-    """The head reads `ending`, and the embedding all that comes before "blocks"."""
+    """Joins a family's functions into a model. The head reads `ending`, and the embedding all before "blocks"."""
     tables = {name: name for name in list(params)[: list(params).index("blocks")]}
-    each_block = partial(block, c)
     pieces = [
         Piece(partial(embed, c), tables, cost=0),
-        *(Piece(each_block, f"blocks.{layer}") for layer in range(c.layers)),
+        *(Piece(partial(block, c.at_layer(layer)), f"blocks.{layer}") for layer in range(c.layers)),
         Piece(partial(head, c), ending),
     ]
-    return Model(params, pieces, config=c)
+    return Model(params, pieces, config=c, objective=objectives.classes if c.is_classifier else objectives.next_token)
 
 
 def decoder(c: Transformer, params: dict[str, Tree[Param]], embed: Callable, block: Callable, head: Callable) -> Model:
-    """Adds the head's weight. Tying is reading one tensor twice."""
+    """Adds the head's weight, over classes or the vocabulary, and makes the chain. A tied head reads the embedding."""
     if c.classes:
         params = params | {"head": Param(classes=len(c.classes), embed=c.width)}
     elif not c.tie:
         params = params | {"head": Param(vocab=c.vocab, embed=c.width)}
     return chain(c, params, embed, block, head, {"norm": "norm", "head": "head" if "head" in params else "embed"})
-
-
-def predict(c: Transformer, x: Tensor, head: Tensor, batch: Tree) -> Tree:
-    """A decoder's loss, over classes or the next token."""
-    return (
-        nn.classify(nn.linear(x, head), batch["targets"]) if c.classes else nn.cross_entropy(x, head, batch["targets"])
-    )

@@ -1,24 +1,19 @@
-"""Pure layers. Each takes its parameters as an argument and means what it says on whole tensors."""
+"""Pure layers, and the primitives. Each takes its parameters as arguments, and means what it says on whole tensors."""
 
-from ftrain.core.primitive import constrain
-from ftrain.nn.attention import attention, positions
-from ftrain.nn.dropout import dropout
-from ftrain.nn.linear import embedding, linear
-from ftrain.nn.loss import classify, cross_entropy
-from ftrain.nn.norms import layer_norm, rms_norm
-from ftrain.nn.rotary import RopeScaling, rotary
-
-__all__ = [
-    "RopeScaling",
-    "attention",
-    "classify",
-    "constrain",
-    "cross_entropy",
-    "dropout",
-    "embedding",
-    "layer_norm",
-    "linear",
-    "positions",
-    "rms_norm",
-    "rotary",
-]
+from ftrain.nn.dropout import dropout as dropout
+from ftrain.nn.norms import layer_norm as layer_norm
+from ftrain.nn.norms import rms_norm as rms_norm
+from ftrain.nn.rotary import RopeScaling as RopeScaling
+from ftrain.nn.rotary import rotary as rotary
+from ftrain.primitives.along_row import along_row as along_row
+from ftrain.primitives.attention import attention as attention
+from ftrain.primitives.classify import classify as classify
+from ftrain.primitives.constrain import constrain as constrain
+from ftrain.primitives.embedding import embedding as embedding
+from ftrain.primitives.linear import linear as linear
+from ftrain.primitives.logits import Logits as Logits
+from ftrain.primitives.logits import Scores as Scores
+from ftrain.primitives.logits import cross_entropy as cross_entropy
+from ftrain.primitives.logits import log_probs as log_probs
+from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.positions import positions as positions

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's: slow frequencies are divided by `factor`, fast ones kept, those between blended."""
+    """Llama 3's scaling: slow frequencies are divided by `factor`, fast ones kept, those between blended."""
 
     factor: float = 8.0
     low: float = 1.0
@@ -19,7 +19,17 @@ class RopeScaling:
 
 
 def rotary(x: Tensor, positions: Tensor, base: float = 1e4, scaling: RopeScaling | None = None) -> Tensor:
-    """Turns [batch, seq, heads, head_dim] by `positions`, [seq] or [batch, seq]. Angles are fp32."""
+    """Turns each pair of features by an angle that grows with the position. Angles are computed in fp32.
+
+    Args:
+        x: Queries or keys, [batch, seq, heads, head_dim].
+        positions: [seq] or [batch, seq], from `ft.nn.positions`.
+        base: The longest wavelength, over 2 pi.
+        scaling: How to stretch the wavelengths for a longer context.
+
+    Returns:
+        A tensor like `x`.
+    """
     size = x.shape[-1]
     frequencies = 1 / base ** (torch.arange(0, size, 2, device=positions.device).float() / size)
     if scaling:

@@ -10,8 +10,10 @@ from ftrain.core.tree import Tree
 from ftrain.optim.schedules import Schedule, constant
 from ftrain.optim.transform import Transform, global_norm
 
-NO_DECAY = ("*norm*", "*bias")
-"""This default also spares every vector, since a module's norms go by any name."""
+VECTORS = "<vectors>"
+"""Among the globs of `no_decay`, this stands for every tensor of fewer than two dimensions."""
+NO_DECAY = ("*norm*", "*bias", VECTORS)
+"""The default spares every vector too, since a module's norms go by any name."""
 
 Direction = Callable[[Tree, Tree, Tensor], tuple[Tree, Tree]]
 """(gradients, moments, this update's number from 1) -> (direction, new moments)"""
@@ -106,7 +108,7 @@ def descend(
         steps, following = direction(grads, state, count)
 
         def change(path: str, step: Tensor, weight: Tensor) -> Tensor:
-            is_spared = tree.matches(path, no_decay) or (weight.ndim < 2 and tuple(no_decay) == NO_DECAY)
+            is_spared = tree.matches(path, no_decay) or (weight.ndim < 2 and VECTORS in no_decay)
             decays = weight_decay and not is_spared
             return -rate * (step + weight_decay * weight if decays else step)
 

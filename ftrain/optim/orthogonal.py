@@ -9,6 +9,7 @@ from torch import Tensor
 from ftrain.core import tree
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import Model
+from ftrain.core.param import Param
 from ftrain.core.tree import Tree
 from ftrain.optim.optimizers import NO_DECAY, adamw, descend
 from ftrain.optim.schedules import Schedule
@@ -33,74 +34,88 @@ def muon(
     rest: Transform | None = None,
     matrices: Sequence[str] | None = None,
 ) -> Transform:
-    """`model` tells which tensors are the blocks' matrices, and how each is flattened to rows and columns.
-    `matrices` chooses others, by globs.
+    """Muon: momentum whose matrices are orthogonalized. A stack of matrices has each treated by itself.
 
-    With `scale="adamw"`, updates are about as large as AdamW's, so that one rate serves both; "original" is
-    torch.optim.Muon's default. `rest` is by default AdamW with the same rate and decay.
+    Args:
+        model: Tells which tensors are the blocks' matrices, and what their sides are (`Param.maps`).
+        lr: A rate, or a schedule.
+        momentum: The share of the old mean that each step keeps.
+        weight_decay: Decoupled decay, as in AdamW.
+        no_decay: Globs of the paths that are not decayed.
+        nesterov: Whether to look one step of momentum ahead.
+        scale: "adamw" makes updates about as large as AdamW's, so that one rate serves both. "original" is
+            torch.optim.Muon's default.
+        rest: The optimizer of all other tensors. By default it is AdamW with the same rate and decay.
+        matrices: Globs that choose the matrices, in place of those of the pieces between the first and the last.
+
+    Returns:
+        A Transform.
     """
     if scale not in _SCALES:
         raise unknown("scale for Muon", scale, _SCALES)
-    rows = _rows_of_matrices(model, matrices)
+    chosen = _matrices(model, matrices)
 
     def direction(grads: Tree, moments: Tree, t: Tensor) -> tuple[Tree, Tree]:
         mean = tree.map(lambda m, g: momentum * m + (1 - momentum) * g, moments["mean"], grads)
 
         def step(path: str, m: Tensor, g: Tensor) -> Tensor:
-            (orthogonal,) = orthogonalize([momentum * m + (1 - momentum) * g if nesterov else m], [rows[path]], [True])
-            return _SCALES[scale](rows[path], g.numel() // rows[path]) * orthogonal
+            sides, x = chosen[path].sides, momentum * m + (1 - momentum) * g if nesterov else m
+            rows, columns = (prod(x.shape[dim] for dim in dims) for dims in (sides.outputs, sides.inputs))
+            (orthogonal,) = orthogonalize([x.permute(sides.order)], [rows], [columns], [True])
+            return _SCALES[scale](rows, columns) * orthogonal.movedim(tuple(range(x.ndim)), sides.order)
 
         return tree.map_with_path(step, mean, grads), {"mean": mean}
 
     own = descend("muon", direction, ("mean",), lr, weight_decay, no_decay)
     others = rest or adamw(lr, weight_decay=weight_decay, no_decay=no_decay)
-    return partition("muon", {"matrices": own, "rest": others}, lambda path: "matrices" if path in rows else "rest")
+    return partition("muon", {"matrices": own, "rest": others}, lambda path: "matrices" if path in chosen else "rest")
 
 
 @torch.library.custom_op("ftrain::orthogonalize", mutates_args=())
-def orthogonalize(tensors: list[Tensor], rows: list[int], wanted: list[bool]) -> list[Tensor]:
-    """Each as a matrix of so many `rows`, with its singular values moved near 1; zeros where not `wanted`.
+def orthogonalize(tensors: list[Tensor], rows: list[int], columns: list[int], wanted: list[bool]) -> list[Tensor]:
+    """Views each tensor as matrices of these sizes, and moves their singular values near 1.
 
-    The compiler joins a block's calls into one, and has each rank want its share.
+    One that is not `wanted` becomes zeros: the compiler joins a block's calls, and has each rank want its share.
     """
-    return orthogonalize_in(None, tensors, rows, wanted)
+    return orthogonalize_in(None, tensors, rows, columns, wanted)
 
 
 def orthogonalize_in(
-    dtype: torch.dtype | None, tensors: list[Tensor], rows: list[int], wanted: list[bool]
+    dtype: torch.dtype | None, tensors: list[Tensor], rows: list[int], columns: list[int], wanted: list[bool]
 ) -> list[Tensor]:
-    """`orthogonalize`, iterating in `dtype` or else the tensors' own. A backend registers it with a narrower one."""
+    """Does `orthogonalize`'s work in `dtype`, or else the tensors' own. A backend registers it with a narrower one."""
     return [
-        _newton_schulz(x.reshape(count, -1), dtype or x.dtype).contiguous().view(x.shape)
+        _newton_schulz(x.reshape(-1, height, width).squeeze(0), dtype or x.dtype).contiguous().view(x.shape)
         if is_wanted
         else x.new_zeros(x.shape)
-        for x, count, is_wanted in zip(tensors, rows, wanted, strict=True)
+        for x, height, width, is_wanted in zip(tensors, rows, columns, wanted, strict=True)
     ]
 
 
-orthogonalize.register_fake(lambda tensors, rows, wanted: [x.new_empty(x.shape) for x in tensors])
+orthogonalize.register_fake(lambda tensors, *_: [x.new_empty(x.shape) for x in tensors])
 
 
-def orthogonalizing_flops(numel: int, rows: int) -> int:
-    short = min(rows, numel // rows)
-    return _ITERATIONS * 2 * short * (2 * numel + short**2)
+def orthogonalizing_flops(numel: int, rows: int, columns: int) -> int:
+    short = min(rows, columns)
+    return _ITERATIONS * 2 * short * (2 * numel + short**2 * numel // (rows * columns))
 
 
-def _newton_schulz(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).to(dtype)
-    x = x / x.norm().clamp(min=1e-7)
+def _newton_schulz(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    tall, add_product = matrices.shape[-2] > matrices.shape[-1], torch.addmm if matrices.ndim == 2 else torch.baddbmm
+    x = (matrices.mT if tall else matrices).to(dtype)
+    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
-    return (x.T if tall else x).to(matrix.dtype)
+        gram = x @ x.mT
+        x = add_product(x, add_product(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+    return (x.mT if tall else x).to(matrices.dtype)
 
 
-def _rows_of_matrices(model: Model, globs: Sequence[str] | None) -> dict[str, int]:
+def _matrices(model: Model, globs: Sequence[str] | None) -> dict[str, Param]:
     """Blocks are the pieces between the first and the last; in a shorter chain, the numbered inner layers."""
-    params, paths = tree.flatten(model.params), tree.map_with_path(lambda path, _: path, model.params)
-    every = [path for path, param in params.items() if len(param.shape) > 1 and not path.endswith("bias")]
-    ends = {path for piece in (model.pieces[0], model.pieces[-1]) for path in tree.leaves(piece.select(paths))}
+    params, ends = model.declared, {*model.reads[0], *model.reads[-1]}
+    every = [
+        path for path, each in params.items() if len(each.shape) > 1 and not (path.endswith("bias") or each.update)
+    ]
     if globs is not None:
         chosen = [path for path in every if tree.matches(path, globs)]
     elif len(model.pieces) > 2:
@@ -109,4 +124,4 @@ def _rows_of_matrices(model: Model, globs: Sequence[str] | None) -> dict[str, in
         chosen = [path for path in every[1:-1] if tree.matches(path, ["*[0-9].*"])] or every[1:-1]
     if not chosen:
         raise UserError("Muon finds no inner matrix in this model. Name some with matrices=[globs], or use AdamW.")
-    return {path: prod(params[path].sides[0].values()) for path in chosen}
+    return {path: params[path] for path in chosen}

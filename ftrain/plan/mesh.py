@@ -81,7 +81,3 @@ def split_dim(layout: Layout, axis: str) -> int | None:
 
 def without(layout: Layout, *dropped: str) -> Layout:
     return tuple(tuple(axis for axis in axes if axis not in dropped) for axes in layout)
-
-
-def leaves_a_rank_empty(length: int, parts: int) -> bool:
-    return Box.whole([length]).chunk(0, parts, parts - 1).numel == 0

@@ -1,24 +1,26 @@
 """The Plan: where every tensor lives and every piece runs. It needs no ranks and allocates nothing."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
 from math import prod
 
 import torch
+from torch import Tensor
 
 from ftrain.backends import Backend, backend_for
 from ftrain.core import tree
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import Model
+from ftrain.core.outputs import named_like, outputs_of
 from ftrain.core.param import Param
 from ftrain.core.precision import Precision, precision_named
+from ftrain.core.tree import Tree
 from ftrain.plan import stages
-from ftrain.plan.mesh import Layout, Mesh
+from ftrain.plan.mesh import AXES, Layout, Mesh
 from ftrain.plan.schedule import Pipeline
-from ftrain.plan.sharding import Sharding, compute_layout, require_matches
+from ftrain.plan.sharding import STORAGE, Sharding, compute_layout, require_matches
 
 REMATS = ("none", "selective", "full")
 
@@ -33,8 +35,21 @@ class TensorPlan:
     owners: tuple[int, ...]
     """The pp coordinates that hold it."""
     trainable: bool
+    """Whether it has a gradient, which the optimizer gets."""
+    is_tracked: bool
+    """Whether it changes by its own update rule instead."""
     dtype: torch.dtype
-    """As it is stored. Nothing is added to a frozen weight, so it needs no more digits than its products take."""
+    """The dtype in which it is stored. A frozen weight needs no more digits than its products take."""
+    compute_dtype: torch.dtype
+
+    @property
+    def is_frozen(self) -> bool:
+        return not (self.trainable or self.is_tracked)
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether compute needs a copy of it, gathered or cast."""
+        return self.storage != self.compute or self.dtype != self.compute_dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,10 +65,10 @@ class Plan:
     model: Model
     mesh: Mesh
     tensors: Mapping[str, TensorPlan]
-    reads: tuple[tuple[str, ...], ...]
-    """For each piece, the paths of its tensors."""
     stages: tuple[range, ...]
-    """The pieces of each stage; stage s runs at pp coordinate s % pp."""
+    """The pieces of each stage."""
+    stage_ranks: tuple[int, ...]
+    """The pp coordinate at which each stage runs."""
     buckets: tuple[tuple[str, ...], ...]
     """Tensors that are gathered together, and whose gradients are summed together."""
     reshard: bool
@@ -64,6 +79,40 @@ class Plan:
     precision: Precision
     remat: str
     backend: Backend
+    ends_in_loss: bool = True
+    """False for a chain that has been cut short to give outputs."""
+
+    @property
+    def reads(self) -> tuple[tuple[str, ...], ...]:
+        """For each piece, the paths of its tensors."""
+        return self.model.reads
+
+    @cached_property
+    def logical_axes(self) -> set[str]:
+        """The names that `constrain` may use."""
+        return {"batch", "seq", "_", *STORAGE, *(axis for each in self.tensors.values() for axis in each.param.axes)}
+
+    def ending_in(self, finish: Callable[[Tree, Tree], Tree]) -> "Plan":
+        """Returns the same layout for a chain that ends in `finish(outputs, batch)`, and not in its loss."""
+        *body, last = self.model.pieces
+        outputs = outputs_of(last.fn)
+
+        def ending(p: Tree, x: Tree, batch: Tree, key: Tensor | None) -> Tree:
+            return finish(outputs(p, x, batch, key).x, batch)
+
+        model = replace(self.model, pieces=[*body, replace(last, fn=named_like(last.fn, ending))])
+        return replace(self, model=model, ends_in_loss=False)
+
+    def shard_shape(self, path: str, layout: Layout) -> tuple[int, ...]:
+        """Returns the shape of the largest shard of a tensor in this layout."""
+        return self.mesh.box(self.tensors[path].shape, layout, dict.fromkeys(AXES, 0)).sizes
+
+    def numel(self, paths: Iterable[str], layout: str) -> int:
+        """Counts the elements on the fullest rank. `layout` is "storage", "compute" or "optimizer"."""
+        return sum(prod(self.shard_shape(path, getattr(self.tensors[path], layout))) for path in paths)
+
+    def stored_bytes(self, paths: Iterable[str]) -> int:
+        return sum(self.numel([path], "storage") * self.tensors[path].dtype.itemsize for path in paths)
 
     @property
     def device(self) -> str:
@@ -73,13 +122,9 @@ class Plan:
         """The same graphs, but on CPU tensors, which can be traced without the device."""
         return replace(self, backend=replace(self.backend, device="cpu"))
 
-    def is_copied(self, tensor: TensorPlan) -> bool:
-        """Whether compute needs a copy of it, gathered or cast."""
-        return tensor.storage != tensor.compute or tensor.dtype != self.precision.compute
-
     def keeps_copy(self, tensor: TensorPlan) -> bool:
         """Whether the update writes that copy, for the next step. It can where the copy is a mere cast."""
-        is_cast = self.is_copied(tensor) and tensor.optimizer == tensor.compute
+        is_cast = tensor.is_copied and tensor.optimizer == tensor.compute
         return self.backend.fuses and is_cast and not self.reshard
 
     def split(self, rows: int) -> tuple[int, int]:
@@ -94,14 +139,6 @@ class Plan:
         most = self.microbatch or (share if self.mesh.pp == 1 else max(1, share // (4 * self.mesh.pp)))
         size = next(size for size in range(min(most, share), 0, -1) if share % size == 0)
         return share // size, size
-
-    def piece_name(self, piece: int) -> str:
-        """The path under which its parameters are, such as "blocks.3"; or else its function's name."""
-        paths = [path.split(".") for path in self.reads[piece] if not path.startswith("lora.")]
-        shared = ".".join(
-            names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
-        )
-        return shared or self.model.pieces[piece].name
 
     def spans(self, length: int, index: int) -> list[range]:
         """The positions of a row that the rank at cp coordinate `index` holds.
@@ -138,20 +175,20 @@ def make_plan(
         raise unknown("remat", remat, REMATS)
     if microbatch is not None and microbatch < 1:
         raise UserError(f"microbatch must be at least 1, not {microbatch}.")
-    params: dict[str, Param] = tree.flatten(model.params)
+    params = model.declared
     for path, param in params.items():
         if not isinstance(param, Param):
             raise UserError(f"The model's {path} is a {type(param).__name__}. Declare it as a Param.")
     sharding.check(params)
-    require_matches("trainable", model.trainable or [""], params)
+    require_matches("trainable", model.trainable, params)
 
-    paths = tree.map_with_path(lambda path, _: path, model.params)
-    reads = tuple(tuple(dict.fromkeys(tree.leaves(piece.select(paths)))) for piece in model.pieces)
+    reads = model.reads
     costs = [
         sum(params[path].numel for path in read) if piece.cost is None else piece.cost
         for piece, read in zip(model.pieces, reads, strict=True)
     ]
     cuts = _cut(costs, mesh, pipeline)
+    stage_ranks = pipeline.stage_ranks(mesh.pp, len(cuts))
     stage_of = [stage for stage, pieces in enumerate(cuts) for _ in pieces]
     readers = defaultdict(list)
     for piece, read in enumerate(reads):
@@ -162,12 +199,15 @@ def make_plan(
 
     tensors = {}
     for path, param in params.items():
-        storage = sharding.storage(path, param, mesh)
-        owners = tuple(sorted({stage_of[piece] % mesh.pp for piece in readers[path]}))
-        optimizer, trainable = sharding.optimizer(param, storage, mesh), tree.matches(path, model.trainable)
-        dtype = numbers.storage if trainable else numbers.compute
-        tensors[path] = TensorPlan(param, storage, optimizer, tuple(readers[path]), owners, trainable, dtype)
-
+        owners = tuple(sorted({stage_ranks[stage_of[piece]] for piece in readers[path]}))
+        changes, places = tree.matches(path, model.trainable), (tuple(readers[path]), owners)
+        if param.update:
+            whole = ((),) * len(param.shape)
+            tensors[path] = TensorPlan(param, whole, whole, *places, False, changes, torch.float32, torch.float32)
+        else:
+            storage, dtype = sharding.storage(path, param, mesh), numbers.storage if changes else numbers.compute
+            optimizer = sharding.optimizer(param, storage, mesh)
+            tensors[path] = TensorPlan(param, storage, optimizer, *places, changes, False, dtype, numbers.compute)
     corner = mesh.coordinates(0)
     gathered_bytes = {
         path: prod(mesh.box(t.shape, t.compute, corner).sizes) * numbers.compute.itemsize for path, t in tensors.items()
@@ -178,8 +218,8 @@ def make_plan(
         model=model,
         mesh=mesh,
         tensors=tensors,
-        reads=reads,
         stages=cuts,
+        stage_ranks=stage_ranks,
         buckets=_buckets(tensors, stage_of, gathered_bytes, backend.bucket_bytes),
         reshard=too_large if sharding.reshard is None else sharding.reshard,
         sharding=sharding,

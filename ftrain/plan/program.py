@@ -1,10 +1,12 @@
 """One rank's step as a list of instructions. The runtime follows it and decides nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from ftrain.plan import routes
 from ftrain.plan.plan import Plan
+from ftrain.plan.routes import Exchange
 from ftrain.plan.schedule import Transfer, Work, timeline
 
 
@@ -40,26 +42,84 @@ class Receive(Link): ...
 
 @dataclass(frozen=True)
 class Gather:
+    """Starts making a bucket's compute copies."""
+
     bucket: int
+    exchanges: tuple[Exchange, ...]
 
 
 @dataclass(frozen=True)
 class Release:
+    """Drops a bucket's compute copies."""
+
     bucket: int
 
 
 @dataclass(frozen=True)
 class Reduce:
-    """Sums a bucket's gradients over the axes that store it; if `final`, over its replicas too."""
+    """Starts summing a bucket's gradients over the axes that store it, and if it is `final`, over the rest too."""
 
     bucket: int
     final: bool
+    paths: tuple[str, ...]
+    to_storage: tuple[Exchange, ...]
+    onward: tuple[Exchange, ...]
 
 
-Instruction = Forward | Backward | Send | Receive | Gather | Release | Reduce
+@dataclass(frozen=True)
+class SumTerms:
+    """Starts adding up the loss and the pieces' other terms over all ranks."""
+
+
+@dataclass(frozen=True)
+class SumTied:
+    """Adds up the gradients of weights that stages share. It comes last, so that neither holds up the pipeline."""
+
+    exchange: Exchange
+
+
+@dataclass(frozen=True)
+class Update:
+    """Runs the optimizer, whose own program has its tree-wide sums."""
+
+
+@dataclass(frozen=True)
+class ShareUpdate:
+    """Brings the parts of a bucket that ZeRO-1 has updated back to every replica."""
+
+    exchange: Exchange
+
+
+Instruction = (
+    Forward | Backward | Send | Receive | Gather | Release | Reduce | SumTerms | SumTied | Update | ShareUpdate
+)
 
 
 def program(plan: Plan, pp_index: int, microbatches: int, train: bool) -> list[Instruction]:
+    """Lists a rank's passes over a batch. In training, `update_program` follows."""
+    tied = routes.tied_sums(plan, _trained(plan, plan.tensors, pp_index)) if train else ()
+    return [*_passes(plan, pp_index, microbatches, train), *[SumTerms()] * plan.ends_in_loss, *map(SumTied, tied)]
+
+
+def update_program(plan: Plan, pp_index: int) -> list[Instruction]:
+    """Lists the optimizer's half of a rank's step."""
+    shared = (routes.shared_updates(plan, _trained(plan, paths, pp_index)) for paths in plan.buckets)
+    return [Update(), *(ShareUpdate(each) for exchanges in shared for each in exchanges)]
+
+
+def _trained(plan: Plan, paths: Iterable[str], pp_index: int) -> list[str]:
+    return [path for path in paths if plan.tensors[path].trainable and pp_index in plan.tensors[path].owners]
+
+
+def _reduce(plan: Plan, bucket: int, pp_index: int, final: bool) -> Reduce:
+    """Before the last microbatch, only those gradients move whose reduction frees memory."""
+    paths = _trained(plan, plan.buckets[bucket], pp_index)
+    paths = [path for path in paths if final or plan.tensors[path].storage != plan.tensors[path].compute]
+    onward = routes.reductions(plan, paths) if final else ()
+    return Reduce(bucket, final, tuple(paths), tuple(routes.scatters_to_storage(plan, paths)), tuple(onward))
+
+
+def _passes(plan: Plan, pp_index: int, microbatches: int, train: bool) -> list[Instruction]:
     steps = list(_steps(plan, pp_index, microbatches, train))
     bucket_of = {path: bucket for bucket, paths in enumerate(plan.buckets) for path in paths}
     needs = [sorted({bucket_of[path] for path in paths}) for paths in plan.reads]
@@ -75,14 +135,17 @@ def program(plan: Plan, pp_index: int, microbatches: int, train: bool) -> list[I
     before: dict[int, list[Instruction]] = defaultdict(list)
     after: dict[int, list[Instruction]] = defaultdict(list)
     for bucket, uses in turns.items():
+        gather = Gather(bucket, tuple(routes.gathers(plan, plan.buckets[bucket])))
         for first, last in _stays(uses, plan.reshard):
             # One pass early, so that the gather overlaps that pass's compute.
-            before[passes[max(0, first - 1)][0]].append(Gather(bucket))
+            before[passes[max(0, first - 1)][0]].append(gather)
             after[passes[last][0]].append(Release(bucket))
     for bucket, ends in last_backward.items():
         *earlier, final = sorted(ends.values())
-        for index in [*earlier, final] if plan.reshard else [final]:
-            after[index].append(Reduce(bucket, final=index == final))
+        partway = _reduce(plan, bucket, pp_index, final=False) if plan.reshard else None
+        for index in earlier:
+            after[index] += [partway] if partway else []
+        after[final].append(_reduce(plan, bucket, pp_index, final=True))
     return [each for index, step in enumerate(steps) for each in (*before[index], step, *after[index])]
 
 
@@ -98,10 +161,10 @@ def _stays(uses: list[int], reshard: bool) -> Iterator[tuple[int, int]]:
 
 
 def _steps(plan: Plan, pp_index: int, microbatches: int, train: bool) -> Iterator[Instruction]:
-    pp, last = plan.mesh.pp, len(plan.reads) - 1
-    for event in timeline(plan.schedule, pp, len(plan.stages), microbatches, train):
+    rank_of, last = plan.stage_ranks, len(plan.reads) - 1
+    for event in timeline(plan.schedule, rank_of, microbatches, train):
         match event:
-            case Work(stage, microbatch, backward) if stage % pp == pp_index:
+            case Work(stage, microbatch, backward) if rank_of[stage] == pp_index:
                 pieces = plan.stages[stage]
                 if backward:
                     yield from (Backward(piece, microbatch) for piece in reversed(pieces))
@@ -109,7 +172,7 @@ def _steps(plan: Plan, pp_index: int, microbatches: int, train: bool) -> Iterato
                     yield from (Forward(piece, microbatch) for piece in pieces if piece < last or not train)
             case Transfer(Work(stage, microbatch, backward)):
                 piece = plan.stages[max(stage, event.destination)].start
-                if stage % pp == pp_index:
-                    yield Send(piece, microbatch, backward, event.destination % pp)
-                if event.destination % pp == pp_index:
-                    yield Receive(piece, microbatch, backward, stage % pp)
+                if rank_of[stage] == pp_index:
+                    yield Send(piece, microbatch, backward, rank_of[event.destination])
+                if rank_of[event.destination] == pp_index:
+                    yield Receive(piece, microbatch, backward, rank_of[stage])

@@ -1,74 +1,94 @@
-"""The collectives that take weights and gradients between layouts. The runtime runs them, and `costs` counts them.
+"""The collectives that take weights and gradients between layouts. The program lists them for the runtime and `costs`.
 
-Along each mesh axis on which a weight is whole during compute, ranks hold partial sums of its gradient.
-The sum is scattered if the optimizer's layout splits the tensor on that axis, and replicated if not.
+Along each mesh axis on which a weight is whole during compute, ranks hold partial sums of its gradient. Those are
+reduce-scattered if the optimizer's layout splits the tensor on that axis, and all-reduced if not.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
+from typing import Literal
 
-from ftrain.plan.mesh import NESTING, split_dim
+from ftrain.plan.mesh import NESTING, Layout, split_dim, without
 from ftrain.plan.plan import Plan
 from ftrain.plan.sharding import GATHERED
-
-Dims = dict[str, int]
-"""For each tensor that travels, the dimension that the axis splits."""
 
 # Compiled kernels expect their arguments to be aligned.
 _ALIGN = 16
 
 
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """One collective, for several tensors at once."""
+
+    op: Literal["all_gather", "reduce_scatter", "all_reduce"]
+    axis: str
+    dims: Mapping[str, int]
+    """For each tensor that travels, the dimension that the axis splits. An all-reduce ignores it."""
+    numel: int
+    """The elements of one rank's part, padding included."""
+    owners: tuple[int, ...] | None = None
+    """The pp coordinates that take part, for a collective between stages."""
+
+
 def room(shape: Sequence[int]) -> int:
-    """The elements that a tensor takes in a collective's buffer."""
+    """Returns the elements that a tensor takes in a collective's buffer."""
     return prod(shape) + -prod(shape) % _ALIGN
 
 
-def gathers(plan: Plan, paths: Sequence[str]) -> Iterator[tuple[str, Dims]]:
-    """From storage to compute."""
-    for axis in (axis for axis in GATHERED if plan.mesh[axis] > 1):
-        if dims := {path: dim for path in paths if (dim := split_dim(plan.tensors[path].storage, axis)) is not None}:
-            yield axis, dims
+def gathers(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
+    """Yields the way from storage to compute."""
+    layouts = {path: plan.tensors[path].storage for path in paths}
+    for axis in GATHERED:
+        if dims := _split_by(axis, layouts):
+            yield Exchange("all_gather", axis, dims, _numel(plan, layouts, dims))
+            layouts = {path: without(layout, axis) for path, layout in layouts.items()}
 
 
-def moving(plan: Plan, paths: Iterable[str], final: bool) -> list[str]:
-    """Before the last microbatch, only gradients whose reduction frees memory."""
-    return [path for path in paths if final or plan.tensors[path].storage != plan.tensors[path].compute]
+def scatters_to_storage(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
+    """Yields the first part of a gradient's way, which frees memory: from compute to storage."""
+    return _scatters(plan, paths, "compute", "storage")
 
 
-def scatters(plan: Plan, paths: Sequence[str], stored: bool) -> Iterator[tuple[str, Dims]]:
-    """From compute to storage if `stored`, and else on from there to the optimizer's layout."""
-    tensors = plan.tensors
-    for axis in _axes(plan):
-        dims = {
-            path: dim
-            for path in paths
-            if (dim := split_dim(tensors[path].optimizer, axis)) is not None
-            and split_dim(tensors[path].compute, axis) is None
-            and stored == (split_dim(tensors[path].storage, axis) is not None)
-        }
-        if dims:
-            yield axis, dims
+def reductions(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
+    """Yields the rest of a gradient's way: on to the optimizer's layout, and over the replicas of that."""
+    yield from _scatters(plan, paths, "storage", "optimizer")
+    layouts = {path: plan.tensors[path].optimizer for path in paths}
+    for axis in (axis for axis in NESTING if axis != "pp" and plan.mesh[axis] > 1):
+        if whole := {path: 0 for path in paths if split_dim(layouts[path], axis) is None}:
+            yield Exchange("all_reduce", axis, whole, _numel(plan, layouts, whole))
 
 
-def sums(plan: Plan, paths: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    for axis in _axes(plan):
-        if whole := [path for path in paths if split_dim(plan.tensors[path].optimizer, axis) is None]:
-            yield axis, whole
-
-
-def tied_sums(plan: Plan, paths: Sequence[str]) -> Iterator[tuple[tuple[int, ...], list[str]]]:
-    """Between the stages that share a weight."""
+def tied_sums(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
+    """Yields the sums between the stages that share a weight."""
     for owners in sorted({plan.tensors[path].owners for path in paths}):
         if len(owners) > 1:
-            yield owners, sorted(path for path in paths if plan.tensors[path].owners == owners)
+            tied = {path: plan.tensors[path].optimizer for path in sorted(paths) if plan.tensors[path].owners == owners}
+            yield Exchange("all_reduce", "pp", dict.fromkeys(tied, 0), _numel(plan, tied, tied), owners)
 
 
-def shared_updates(plan: Plan, paths: Sequence[str]) -> Dims:
-    """ZeRO-1's way back, over dp, from the optimizer's layout to storage."""
-    tensors = {path: tensor for path in paths if (tensor := plan.tensors[path]).trainable}
-    dims = {path: split_dim(each.optimizer, "dp") for path, each in tensors.items() if each.optimizer != each.storage}
-    return {path: dim for path, dim in dims.items() if dim is not None}
+def shared_updates(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
+    """Yields ZeRO-1's way back, over dp, from the optimizer's layout to storage."""
+    layouts = {path: each.optimizer for path in paths if (each := plan.tensors[path]).optimizer != each.storage}
+    if dims := _split_by("dp", layouts):
+        yield Exchange("all_gather", "dp", dims, _numel(plan, layouts, dims))
 
 
-def _axes(plan: Plan) -> list[str]:
-    return [axis for axis in NESTING if axis != "pp" and plan.mesh[axis] > 1]
+def _scatters(plan: Plan, paths: Sequence[str], source: str, target: str) -> Iterator[Exchange]:
+    before, after = ({path: getattr(plan.tensors[path], name) for path in paths} for name in (source, target))
+    for place, axis in enumerate(NESTING):
+        dims = {path: dim for path, dim in _split_by(axis, after).items() if split_dim(before[path], axis) is None}
+        if dims:
+            later = {
+                path: [each for each in NESTING[place + 1 :] if split_dim(before[path], each) is None] for path in dims
+            }
+            layouts = {path: without(after[path], *later[path]) for path in dims}
+            yield Exchange("reduce_scatter", axis, dims, _numel(plan, layouts, dims))
+
+
+def _split_by(axis: str, layouts: Mapping[str, Layout]) -> dict[str, int]:
+    return {path: dim for path, layout in layouts.items() if (dim := split_dim(layout, axis)) is not None}
+
+
+def _numel(plan: Plan, layouts: Mapping[str, Layout], paths: Iterable[str]) -> int:
+    return sum(room(plan.shard_shape(path, layouts[path])) for path in paths)

@@ -16,6 +16,13 @@ SCHEDULES = ("1f1b", "gpipe", "interleaved")
 
 @dataclass(frozen=True)
 class Pipeline:
+    """How a pipeline runs. It changes speed and memory, and no result.
+
+    Args:
+        schedule: "1f1b", "gpipe" or "interleaved".
+        chunks: How many stages each rank has under "interleaved".
+    """
+
     schedule: str = "1f1b"
     chunks: int = 1
 
@@ -24,6 +31,10 @@ class Pipeline:
             raise unknown("pipeline schedule", self.schedule, SCHEDULES)
         if self.chunks < 1:
             raise UserError(f"pipeline.chunks must be at least 1, not {self.chunks}.")
+
+    def stage_ranks(self, ranks: int, stages: int) -> tuple[int, ...]:
+        """Returns the pp coordinate of each stage."""
+        return tuple(stage % ranks for stage in range(stages))
 
 
 @dataclass(frozen=True)
@@ -45,15 +56,17 @@ class Transfer:
 
 
 @lru_cache(maxsize=8)
-def timeline(schedule: str, ranks: int, stages: int, microbatches: int, train: bool) -> list[Work | Transfer]:
-    """Stage s runs on rank s % ranks. A backward pass is taken to last twice as long as a forward one."""
+def timeline(schedule: str, stage_ranks: tuple[int, ...], microbatches: int, train: bool) -> list[Work | Transfer]:
+    """Orders all work and transfers. A backward pass is taken to last twice as long as a forward one."""
+    ranks, stages = max(stage_ranks) + 1, len(stage_ranks)
+    own = [[stage for stage, at in enumerate(stage_ranks) if at == rank] for rank in range(ranks)]
     started = {backward: [0] * stages for backward in (False, True)}
     finished = {backward: [0] * stages for backward in (False, True)}
     all_forward_first = schedule == "gpipe" and ranks > 1
 
     def room(stage: int) -> int:
         # A rank's last stage holds one microbatch for each rank from there on; its others, nearly a round more.
-        return ranks - stage % ranks + (ranks - 1 if stage < stages - ranks else 0)
+        return ranks - stage_ranks[stage] + (ranks - 1 if stage != own[stage_ranks[stage]][-1] else 0)
 
     def ready(stage: int, backward: bool) -> bool:
         microbatch = started[backward][stage]
@@ -80,7 +93,7 @@ def timeline(schedule: str, ranks: int, stages: int, microbatches: int, train: b
         for rank in sorted(set(range(ranks)) - running.keys()):
             options = [
                 Work(stage, started[backward][stage], backward)
-                for stage in range(rank, stages, ranks)
+                for stage in own[rank]
                 for backward in (False, True)
                 if ready(stage, backward)
             ]

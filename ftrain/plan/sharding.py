@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ftrain.core import tree
+from ftrain.core.box import leaves_a_rank_empty
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.param import Param
-from ftrain.plan.mesh import NESTING, Layout, Mesh, leaves_a_rank_empty, without
+from ftrain.plan.mesh import NESTING, Layout, Mesh, without
 
 STORAGE = {"embed": "fsdp", "heads": "tp", "kv_heads": "tp", "mlp": "tp", "vocab": "tp"}
 SPLITTING = ("dp", "fsdp", "cp", "tp", "")

@@ -17,13 +17,24 @@ from ftrain.runtime.world import join, started_ranks
 
 
 def mesh(*, dp: int = 1, fsdp: int = 1, tp: int = 1, cp: int = 1, pp: int = 1) -> Mesh:
-    """The shape of the ranks. One axis may be -1, and takes the rest of those that were started."""
+    """Describes how the ranks are arranged. One axis may be -1, and takes the rest of those that were started.
+
+    Args:
+        dp: Replicas, each with its own rows.
+        fsdp: Ranks that split both the rows and the stored weights.
+        tp: Ranks that split each layer's heads, feed-forward units and vocabulary.
+        cp: Ranks that split the positions of each row.
+        pp: Ranks that split the chain of pieces.
+
+    Returns:
+        A Mesh, which is plain data.
+    """
     return Mesh(dp=dp, fsdp=fsdp, tp=tp, cp=cp, pp=pp).over(started_ranks() or 1)
 
 
 def compile(
     model: Model,
-    optimizer: Transform,
+    optimizer: Transform | None = None,
     *,
     mesh: Mesh | None = None,
     sharding: Sharding | None = None,
@@ -37,10 +48,31 @@ def compile(
     donate: bool = False,
     timeout: float = TIMEOUT_SECONDS,
 ) -> tuple[Callable[..., State], Step]:
-    """Returns `init(seed=0) -> state` and `step(state, batch) -> state`.
+    """Plans a model on a mesh, and returns the two functions of a training run. No layout argument changes a result.
 
-    The arguments mean what the spec's keys of the same names mean. With `donate`, a step reuses the old
-    state's memory, and that state can no longer be read.
+    Args:
+        model: What to train.
+        optimizer: A Transform from `ft.optim`. Without one, the step can only evaluate, give outputs and sample.
+        mesh: From `ft.mesh`. By default there is one process.
+        sharding: Changes to the default rules.
+        pipeline: The schedule under pp.
+        microbatch: The most rows that a rank takes at once.
+        precision: "fp32", "bf16", "bf16-pure", "fp16" or "fp8". "auto" is bf16 on a GPU, and fp32 on a CPU.
+        remat: What the backward pass recomputes: "none", "selective" or "full".
+        compile: Whether to use torch.compile, or the name of one of its backends.
+        cuda_graphs: Whether to replay steps as CUDA graphs. "auto" does where the host would be the limit.
+        device: "cpu", or "auto" for the accelerator if there is one.
+        donate: Whether a step reuses the old state's memory, which is faster. That state can then not be read.
+        timeout: The seconds for which a rank waits for another.
+
+    Returns:
+        `init(seed=0) -> state` and `step(state, batch) -> state`. `Step` describes both.
+
+    Example:
+        >>> init, step = ft.compile(ft.models.mlp(inputs=3), ft.optim.adamw(1e-2), compile=False)
+        >>> state = step(init(seed=0), {"x": torch.ones(4, 3), "y": torch.ones(4, 1)})
+        >>> state.step, state.metrics["loss"].shape
+        (1, torch.Size([]))
     """
     backend = find_backend(device)
     plan = make_plan(

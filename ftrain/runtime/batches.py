@@ -12,16 +12,16 @@ from torch.distributed.tensor import DTensor
 from ftrain.backends import Backend, find_backend
 from ftrain.backends.tables import Table
 from ftrain.compiler.lowering import IdRange
-from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.compiler.treewise import placements
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import IGNORED
+from ftrain.core.placements import as_dtensor, local
 from ftrain.core.tree import Tree
 from ftrain.plan.mesh import AXES, Mesh
 from ftrain.plan.plan import Plan
 from ftrain.runtime.hosts import hosts
-from ftrain.runtime.world import World, join, local
+from ftrain.runtime.world import World, join
 
 _ROWS = (("dp", "fsdp"),)
 
@@ -40,7 +40,16 @@ class Share:
 
 
 def place(rows: Tree[Tensor], mesh: Mesh, device: str | Backend = "auto") -> Tree[Tensor]:
-    """The global batch whose share on this rank is `rows`. Ranks with one `data_rank` give the same rows."""
+    """Makes a global batch from each rank's own rows, so that no rank has to read them all.
+
+    Args:
+        rows: A tree of tensors with this rank's rows. Ranks with one `data_rank` give the same.
+        mesh: The step's mesh.
+        device: The step's device.
+
+    Returns:
+        A tree of DTensors, `mesh.data_ranks` times as long, that a step takes as a batch.
+    """
     return place_on(join(mesh, find_backend(device)), rows)
 
 
@@ -57,7 +66,7 @@ def place_on(world: World, rows: Tree[Tensor]) -> Tree[Tensor]:
 
 
 def data_rank(mesh: Mesh, device: str | Backend = "auto") -> int:
-    """Which of the `mesh.data_ranks` shares of a batch this rank reads."""
+    """Returns which of the `mesh.data_ranks` shares of a batch this rank reads, from 0."""
     coordinates = join(mesh, find_backend(device)).place
     return coordinates["dp"] * mesh.fsdp + coordinates["fsdp"]
 
@@ -85,9 +94,11 @@ def take_share(plan: Plan, world: World, batch: Tree[Tensor]) -> Share:
     microbatches, _ = plan.split(total)
     (mine,) = plan.mesh.box([total], _ROWS, world.place).slices
 
+    for x, dim in zip(tree.leaves(batch), plan.model.sequence_dims(batch), strict=True):
+        if dim is not None:
+            plan.spans(x.shape[dim], 0)
+
     def share(x: Tensor) -> Tensor:
-        if x.ndim > 1:
-            plan.spans(x.shape[1], 0)
         if not isinstance(x, DTensor):
             return x[mine]
         every = world.device_mesh(tuple(range(plan.mesh.pp)), AXES)
@@ -100,12 +111,12 @@ def take_share(plan: Plan, world: World, batch: Tree[Tensor]) -> Share:
 def own_positions(plan: Plan, world: World, share: Share) -> list[Tensor]:
     """The share's leaves, with this cp rank's positions alone."""
 
-    def cut(x: Tensor) -> Tensor:
-        if plan.mesh.cp > 1 and x.ndim > 1:
-            x = torch.cat([x[:, s.start : s.stop] for s in plan.spans(x.shape[1], world.place["cp"])], 1)
+    def cut(x: Tensor, dim: int | None) -> Tensor:
+        if plan.mesh.cp > 1 and dim is not None:
+            x = torch.cat([x.narrow(dim, s.start, len(s)) for s in plan.spans(x.shape[dim], world.place["cp"])], dim)
         return x.contiguous()
 
-    return [cut(x) for x in tree.leaves(share.tensors)]
+    return list(map(cut, tree.leaves(share.tensors), plan.model.sequence_dims(share.tensors)))
 
 
 def tabulate(table: Table, values: Tensor, counts: np.ndarray) -> Tensor | None:

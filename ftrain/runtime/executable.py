@@ -7,8 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from ftrain.compiler.lowering import IdRange, TableOf
-from ftrain.compiler.pieces import PieceGraphs
-from ftrain.core import tree
+from ftrain.compiler.pieces import PieceGraphs, term_shapes
 from ftrain.costs.ledger import piece_costs
 from ftrain.plan.plan import Plan
 from ftrain.plan.program import Instruction
@@ -22,14 +21,24 @@ class Executable:
     constants: Sequence[Sequence[Tensor]]
     program: Sequence[Instruction]
 
+    @staticmethod
+    def of(plan: Plan, pieces: Sequence[PieceGraphs], instructions: Sequence[Instruction]) -> "Executable":
+        made = {graph: graph.module() for graph in {piece.constants for piece in pieces}}
+        return Executable(plan, pieces, [made[each.constants] for each in pieces], instructions)
+
     @cached_property
     def terms(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the sums that the loss returns."""
-        return {name: each.shape for name, each in tree.flatten(self.pieces[-1].outputs).items()}
+        """The shapes of the batch's totals, by name."""
+        return term_shapes(self.plan.model, self.pieces)
+
+    @cached_property
+    def term_names(self) -> list[list[str]]:
+        """For each piece, the names of the totals that it adds to."""
+        return [[self.plan.model.term_name(n, name) for name in each.terms] for n, each in enumerate(self.pieces)]
 
     @cached_property
     def stacks(self) -> list[list[Stacked]]:
-        """Each piece's."""
+        """The stacks of each piece."""
         return [
             [Stacked(tuple(reads[index] for index in stack.members), stack) for stack in piece.stacks]
             for piece, reads in zip(self.pieces, self.plan.reads, strict=True)
@@ -46,7 +55,9 @@ class Executable:
 
     @cached_property
     def tables(self) -> list[TableOf]:
-        return list(dict.fromkeys(each for piece in self.pieces for each in piece.tables))
+        return list(
+            dict.fromkeys(each for piece in self.pieces for group, each in piece.placeholders if group == "tables")
+        )
 
     @cached_property
     def draws(self) -> bool:

@@ -1,6 +1,6 @@
 """Follows one rank's program for one batch: all microbatches, forward and backward."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
@@ -10,10 +10,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ftrain.backends.collectives import Finish
+from ftrain.compiler.graph import Graph
 from ftrain.compiler.lowering import TableOf
 from ftrain.compiler.pieces import PieceGraphs
 from ftrain.core.torch_internals import is_profiling
-from ftrain.plan.program import Backward, Forward, Gather, Instruction, Receive, Reduce, Release, Send
+from ftrain.plan.program import (
+    Backward,
+    Forward,
+    Gather,
+    Instruction,
+    Receive,
+    Reduce,
+    Release,
+    Send,
+    SumTerms,
+    SumTied,
+)
 from ftrain.runtime.executable import Executable
 from ftrain.runtime.gradients import Gradients
 from ftrain.runtime.graph_cache import GraphCache
@@ -28,7 +41,8 @@ Edge = tuple[int, int, bool]
 
 
 class Watch(Protocol):
-    def begin(self, pieces: Sequence[PieceGraphs], microbatches: int, rows: int) -> None: ...
+    def begin(self, pieces: Sequence[PieceGraphs], microbatches: int, rows: int, length: int | None) -> None:
+        """Is told the number of microbatches, and the rows and positions that this rank has of each."""
 
     def see(self, piece: int, gradient: bool, tensors: Sequence[Tensor]) -> None:
         """This rank's part of a piece's input, or of its gradient, one microbatch after another."""
@@ -57,36 +71,49 @@ class Executor:
         microbatches: Sequence[Microbatch],
         scale: Tensor | None,
         watch: Watch | None,
+        caches: Sequence[Mapping[int, Tensor]] = (),
     ) -> None:
-        """`scale` multiplies the loss before it is differentiated."""
+        """`scale` multiplies the loss before it is differentiated. In decoding, each piece has its `caches`."""
         self.plan, self.world, self.run, self.executable = executable.plan, world, run, executable
-        self.microbatches, self.scale, self.watch = microbatches, scale, watch
+        self.microbatches, self.scale, self.watch, self.caches = microbatches, scale, watch, caches
         self.weights, self.gradients, self.terms = weights, Gradients(self.plan, world), executable.terms
-        self._results: list[Tensor] = []
+        self._terms: dict[int, list[Tensor]] = defaultdict(list)
+        self._totals: Finish | None = None
+        self._common: dict[tuple[Graph, int], Sequence[Tensor]] = {}
         self._edges: dict[Edge, Sequence[Tensor]] = {}
         self._saved: dict[tuple[int, int], dict[str, Sequence[Tensor]]] = {}
         self._receiving: dict[Edge, list[Any]] = {}
         self._sending: deque[list[Any]] = deque()
 
-    def execute(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The sums that the loss returned over the global batch, and this rank's part of the gradients."""
-        if self.watch:
-            self.watch.begin(self.executable.pieces, len(self.microbatches), len(self.microbatches[0].leaves[0]))
+    def execute(self, instructions: Sequence[Instruction] | None = None) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Returns the totals of the global batch, and this rank's part of the gradients."""
         profiling = is_profiling()
-        for instruction in self.executable.program:
+        for instruction in instructions or self.executable.program:
             with named_range(self._name(instruction)) if profiling else nullcontext():
                 self._follow(instruction)
         self._wait_for_sends(0)
-        sizes = [prod(shape) for shape in self.terms.values()]
-        totals = torch.zeros(sum(sizes), device=self.world.device)
-        # Every tp rank has the same loss, and only the last stage has any.
-        if self._results and self.world.place["tp"] == 0:
-            totals = torch.cat([x.view(-1) for x in self._results]).view(-1, len(totals)).sum(0)
-        wait = self.world.group().start_all_reduce(totals) if self.plan.mesh.size > 1 else lambda: totals
         with named_range("reduce"):
             gradients = self.gradients.finish()
-        sums = zip(self.terms.items(), wait().split(sizes), strict=True)
-        return {name: x.view(shape) for (name, shape), x in sums}, gradients
+        parts = self._totals().split([prod(shape) for shape in self.terms.values()]) if self._totals else ()
+        return {name: x.view(shape) for (name, shape), x in zip(self.terms.items(), parts, strict=True)}, gradients
+
+    def outputs(self, microbatch: int) -> Sequence[Tensor]:
+        """Returns what a chain that ends in outputs has made. Only the last stage has any."""
+        return self._take((len(self.executable.pieces), microbatch, False))
+
+    def _own_totals(self) -> Tensor:
+        """Returns this rank's part of all totals, end to end. tp's ranks have equal terms, so only the first counts."""
+        found: dict[str, list[Tensor]] = defaultdict(list)
+        for piece, terms in self._terms.items() if self.world.place["tp"] == 0 else ():
+            names = self.executable.term_names[piece]
+            summed = torch.cat([x.view(-1) for x in terms]).view(len(self.microbatches), -1).sum(0)
+            if len(self._terms) == 1 and names == list(self.terms):
+                return summed
+            for name, part in zip(names, summed.split([prod(self.terms[name]) for name in names]), strict=True):
+                found[name].append(part)
+        zeros = torch.zeros(max(map(prod, self.terms.values())), device=self.world.device)
+        parts = ((found[name] or [zeros[: prod(shape)]]) for name, shape in self.terms.items())
+        return torch.cat([each[0] if len(each) == 1 else torch.stack(each).sum(0) for each in parts])
 
     def _follow(self, instruction: Instruction) -> None:
         match instruction:
@@ -94,20 +121,26 @@ class Executor:
                 self._forward(piece, microbatch)
             case Backward(piece, microbatch):
                 self._backward(piece, microbatch)
-            case Gather(bucket):
-                self.weights.gather(bucket)
+            case Gather():
+                self.weights.gather(instruction)
             case Release(bucket):
                 self.weights.release(bucket)
-            case Reduce(bucket, final):
-                self.gradients.reduce(bucket, final)
+            case Reduce():
+                self.gradients.reduce(instruction)
+            case SumTerms():
+                self._wait_for_sends(0)
+                own, ranks = self._own_totals(), self.plan.mesh.size
+                self._totals = self.world.group().start_all_reduce(own) if ranks > 1 else lambda: own
+            case SumTied(exchange):
+                self.gradients.sum_tied(exchange)
             case Send(piece, microbatch, gradient, peer):
                 self._send((piece, microbatch, gradient), self.world.rank_at(peer))
             case Receive(piece, microbatch, gradient, peer):
                 self._receive((piece, microbatch, gradient), self.world.rank_at(peer))
 
     def _name(self, instruction: Instruction) -> str:
-        is_pass = isinstance(instruction, Forward | Backward)
-        return type(instruction).__name__.lower() + (f" {self.plan.piece_name(instruction.piece)}" if is_pass else "")  # type: ignore[union-attr]
+        piece = self.plan.model.piece_name(instruction.piece) if isinstance(instruction, Forward | Backward) else ""
+        return f"{type(instruction).__name__.lower()} {piece}".strip()
 
     def _give(self, edge: Edge, tensors: Sequence[Tensor]) -> None:
         self._edges[edge] = tensors
@@ -124,9 +157,14 @@ class Executor:
             "counts": own.counts,
             "key": None if own.keys is None else [own.keys[piece]],
             "scale": [self.scale],
+            "caches": self.caches[piece] if self.caches else None,
         }
         if prepare := executable.pieces[piece].prepare:
-            environment["prepared"] = self.weights.prepared(piece, lambda: self.run(prepare, environment))
+            environment["prepared"] = self.weights.prepared(piece, prepare, lambda: self.run(prepare, environment))
+        if common := executable.pieces[piece].common:
+            if (common, microbatch) not in self._common:
+                self._common[common, microbatch] = self.run(common, environment)
+            environment["common"] = self._common[common, microbatch]
         return environment
 
     def _forward(self, piece: int, microbatch: int) -> None:
@@ -134,11 +172,10 @@ class Executor:
         assert graphs.forward is not None
         x = self._take((piece, microbatch, False))
         results = self.run(graphs.forward, self._environment(piece, microbatch) | {"x": x})
-        if piece == len(self.executable.pieces) - 1:
-            self._results += results
-            return
-        count = len(self.executable.pieces[piece + 1].inputs)
-        self._give((piece + 1, microbatch, False), results[:count])
+        count = graphs.passed_on + len(graphs.terms)
+        self._give((piece + 1, microbatch, False), results[: graphs.passed_on])
+        if graphs.terms:
+            self._terms[piece] += results[graphs.passed_on : count]
         if graphs.backward is not None:
             self._saved[piece, microbatch] = {"x": x, "saved": results[count:]}
 
@@ -158,8 +195,8 @@ class Executor:
         )
         results = list(self.run(graphs.backward, environment))
         if last:
-            self._results += results[: len(self.terms)]
-            del results[: len(self.terms)]
+            self._terms[piece] += results[: len(graphs.terms)]
+            del results[: len(graphs.terms)]
         count = len(results) - len(graphs.fresh)
         self._give((piece, microbatch, True), results[:count])
         for number, gradient in zip(graphs.fresh, results[count:], strict=True):

@@ -17,6 +17,7 @@ from ftrain.compiler.lowering import TraceContext
 from ftrain.compiler.pieces import PieceGraphs, microbatch_like, trace_pieces
 from ftrain.compiler.probe import check_splittable
 from ftrain.core import tree
+from ftrain.core.errors import unknown
 from ftrain.core.model import step_seed
 from ftrain.core.state import State
 from ftrain.core.tree import Tree
@@ -110,6 +111,10 @@ class ForwardBackward:
             )
             for number, (own, counts) in enumerate(zip(leaves, feed.counts.tolist(), strict=True))
         ]
+        if watch:
+            dims = zip(inputs["batch"], self.plan.model.sequence_dims(share.tensors), strict=True)
+            length = next((x.shape[dim] for x, dim in dims if dim is not None), None)
+            watch.begin(executable.pieces, share.microbatches, share.microbatch, length)
         weights = Weights(self.plan, self.world, executable.bucket_stacks, stored, kept or {})
         return Executor(self.world, self._run, executable, weights, microbatches, scale, watch).execute()
 
@@ -136,11 +141,12 @@ class ForwardBackward:
     ) -> Executable:
         if (kind := _kind(batch, train, has_tables)) not in self._executables:
             plan, pieces = self.plan, self.trace(batch, train, has_tables)
+            for path in sorted(plan.model.batch_axes.keys() - tree.flatten(batch).keys()) if train else ():
+                raise unknown("tensor in batch_axes", path, tree.flatten(batch))
             rows_are_split = share.microbatches * plan.mesh.data_ranks > 1
             check_splittable(plan, microbatch_like(plan, batch, share.microbatch, whole_rows=True), rows_are_split)
-            made = {graph: graph.module() for graph in {piece.constants for piece in pieces}}
             instructions = program(plan, self.world.place["pp"], share.microbatches, train)
-            self._executables[kind] = Executable(plan, pieces, [made[each.constants] for each in pieces], instructions)
+            self._executables[kind] = Executable.of(plan, pieces, instructions)
         self._traces.move_to_end(kind)
         return self._executables[kind]
 

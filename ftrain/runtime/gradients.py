@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ftrain.core.torch_internals import clone_each, zero_each
-from ftrain.plan import routes
 from ftrain.plan.plan import Plan
+from ftrain.plan.program import Reduce
+from ftrain.plan.routes import Exchange
 from ftrain.runtime import buckets
 from ftrain.runtime.buckets import Task
 from ftrain.runtime.weights import Stacked
@@ -33,43 +34,49 @@ class Gradients:
             self.unreduced |= each.parts(total)
         return [self._totals[each.paths[0]] for each in stacks]
 
-    def reduce(self, bucket: int, final: bool) -> None:
+    def reduce(self, instruction: Reduce) -> None:
         """Starts a bucket, and moves the earlier ones on by one collective, in the same order on all ranks."""
-        moving = routes.moving(self.plan, (path for path in self.plan.buckets[bucket] if path in self.unreduced), final)
-        for path in moving:
+        for path in instruction.paths:
             self._totals.pop(path, None)
-        self._running.append(self._reduce({path: self.unreduced.pop(path) for path in moving}, final))
+        self._running.append(self._reduce({path: self.unreduced.pop(path) for path in instruction.paths}, instruction))
         self._advance()
 
+    def sum_tied(self, exchange: Exchange) -> None:
+        self._drain()
+        buckets.finish(self._exchange(self._reduced, [exchange]))
+        self._reduced |= {path: self._reduced[path].to(self.plan.precision.storage) for path in exchange.dims}
+
     def finish(self) -> dict[str, Tensor]:
+        """Returns this rank's part of each gradient, in the optimizer's layout."""
+        self._drain()
+        return self._reduced
+
+    def _drain(self) -> None:
         while self._running:
             self._advance()
-        # Stages that share a weight meet only now, so that neither holds up the pipeline.
-        for owners, tied in routes.tied_sums(self.plan, list(self._reduced)):
-            buckets.finish(buckets.all_reduce(self._reduced, tied, self.world.group("pp", owners)))
-            self._reduced |= {path: self._reduced[path].to(self.plan.precision.storage) for path in tied}
-        return self._reduced
 
     def _advance(self) -> None:
         self._running = [task for task in self._running if next(task, self) is not self]
 
-    def _reduce(self, sums: dict[str, Tensor], final: bool) -> Task[None]:
+    def _reduce(self, sums: dict[str, Tensor], instruction: Reduce) -> Task[None]:
         tensors, paths = self.plan.tensors, list(sums)
-        yield from self._scatter(sums, routes.scatters(self.plan, paths, stored=True))
+        yield from self._exchange(sums, instruction.to_storage)
         for path in paths:
             if path in self._scattered:
                 sums[path] = self._scattered.pop(path).add_(sums[path])
-        if not final:
+        if not instruction.final:
             self._scattered |= sums
             return
-        yield from self._scatter(sums, routes.scatters(self.plan, paths, stored=False))
-        for axis, whole in routes.sums(self.plan, paths):
-            yield from buckets.all_reduce(sums, whole, self.world.group(axis))
+        yield from self._exchange(sums, instruction.onward)
         if (dtype := self.plan.precision.storage) != torch.float32:
             untied = [path for path in paths if len(tensors[path].owners) == 1]
             sums |= zip(untied, clone_each([sums[path] for path in untied], dtype), strict=True)
         self._reduced |= sums
 
-    def _scatter(self, sums: dict[str, Tensor], rounds: Iterable[tuple[str, dict[str, int]]]) -> Task[None]:
-        for axis, dims in rounds:
-            yield from buckets.reduce_scatter(sums, dims, self.world.group(axis), self.world.place[axis])
+    def _exchange(self, sums: dict[str, Tensor], exchanges: Iterable[Exchange]) -> Task[None]:
+        for each in exchanges:
+            group = self.world.group(each.axis, each.owners)
+            if each.op == "all_reduce":
+                yield from buckets.all_reduce(sums, list(each.dims), group)
+            else:
+                yield from buckets.reduce_scatter(sums, each.dims, group, self.world.place[each.axis])

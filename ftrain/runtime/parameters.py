@@ -11,9 +11,10 @@ from torch.distributed.tensor import DTensor
 from ftrain.compiler.treewise import Slot, placements
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.core.placements import local
 from ftrain.core.tree import Tree
 from ftrain.plan.plan import Plan
-from ftrain.runtime.world import World, local
+from ftrain.runtime.world import World
 
 
 class Parameters:

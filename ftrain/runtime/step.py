@@ -1,19 +1,24 @@
 """`init` and `step` for a Plan. One process, any mesh, eager, compiled and replayed all come through here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from ftrain.compiler.update import first_metrics
 from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.placements import local
+from ftrain.core.result import STATISTICS, is_averaged
 from ftrain.core.state import State
 from ftrain.core.tree import Tree
+from ftrain.objectives.targets import logits_in as logits_in
 from ftrain.optim import Transform
 from ftrain.plan.plan import Plan
+from ftrain.primitives.logits import Logits
 from ftrain.runtime.executable import Executable
 from ftrain.runtime.executor import Watch
 from ftrain.runtime.forward_backward import Feed, ForwardBackward, Sums
@@ -21,9 +26,9 @@ from ftrain.runtime.graph_cache import Compiler, GraphCache
 from ftrain.runtime.local_state import KeptCopies, LocalState
 from ftrain.runtime.parameters import Parameters
 from ftrain.runtime.replay import Replayer
-from ftrain.runtime.taps import Taps, with_logits
+from ftrain.runtime.taps import Taps
 from ftrain.runtime.updater import Updater
-from ftrain.runtime.world import World, local
+from ftrain.runtime.world import World
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -38,41 +43,68 @@ def _computes(method: Method) -> Method:
     return cast(Method, computing)
 
 
+class StartingWeights(Protocol):
+    """Weights that lie elsewhere, such as those of `ft.pretrained`."""
+
+    def fill(self, params: Mapping[str, Tensor]) -> Container[str]:
+        """Writes this rank's part of each tensor that it has, and returns the paths of those."""
+
+
 class Step:
-    """`state = step(state, batch)`. Graphs are made at the first batch of each shape."""
+    """A compiled training step, as `ft.compile` returns it. On a mesh, all ranks make the same calls.
+
+    Graphs are made at the first batch of each shape. A batch is a tree of tensors whose first dimension is the rows.
+    """
 
     def __init__(
         self,
         plan: Plan,
-        optimizer: Transform,
+        optimizer: Transform | None,
         world: World,
         compiler: Compiler | None,
         donate: bool,
         cuda_graphs: bool | str = "auto",
     ) -> None:
+        if optimizer and not any(tensor.trainable for tensor in plan.tensors.values()):
+            raise UserError("trainable names no parameter that has a gradient. Name some, or give no optimizer.")
         self.plan, self.optimizer, self.world, self.donate = plan, optimizer, world, donate
-        self.compiler, self._run = compiler, GraphCache(compiler)
-        self.parameters, self.passes = Parameters(plan, world), ForwardBackward(plan, world, self._run)
-        self._updater = Updater(plan, optimizer, world, self._run)
+        self.compiler, self.graphs, self.cuda_graphs = compiler, GraphCache(compiler), cuda_graphs
+        self.parameters, self.passes = Parameters(plan, world), ForwardBackward(plan, world, self.graphs)
         self._replay = Replayer(world, cuda_graphs, compiler == "inductor")
         self._copies: KeptCopies | None = None
         self._scratch: LocalState | None = None
         plan.backend.settle(plan.mesh.size, plan.reshard)
 
     @torch.no_grad()
-    def init(self, seed: int = 0, params: Tree[Tensor] | None = None) -> State:
-        """The state before step 1. `params`, whole or as a state has them, are copied in place of random ones."""
+    def init(self, seed: int = 0, params: Tree[Tensor] | None = None, weights: StartingWeights | None = None) -> State:
+        """Makes the state before step 1. No rank holds more than its own part at any time.
+
+        Args:
+            seed: Decides the starting weights, and all later dropout.
+            params: Tensors to start from in place of random ones, whole or as a state has them. They are copied.
+            weights: What `ft.pretrained` gave. Tensors that it lacks, such as LoRA's factors, start from the seed.
+
+        Returns:
+            The state.
+        """
         own = self.parameters
-        return self.start(seed, own.seeded(own.blank(), seed) if params is None else own.adopted(params))
+        if params is not None and weights is not None:
+            raise UserError("init() takes params or weights, and was given both. Leave one out.")
+        if params is not None:
+            return self.start(seed, own.adopted(params))
+        params = own.blank()
+        return self.start(seed, own.seeded(params, seed, but=weights.fill(tree.flatten(params)) if weights else ()))
 
     @torch.no_grad()
     def start(self, seed: int, params: Tree[Tensor]) -> State:
-        """The state that takes over `params`, which come from `parameters.blank()`."""
+        """Makes a state that takes over `params`, which come from `parameters.blank()`."""
         metrics = {name: torch.full((), x, device=self.world.device) for name, x in first_metrics(self.plan).items()}
-        return State(params, self._updater.init(self.parameters.stored(params), seed), 0, metrics, seed)
+        opt = self._updater.init(self.parameters.stored(params), seed) if self.optimizer else {}
+        return State(params, opt, 0, metrics, seed)
 
     @_computes
     def __call__(self, state: State, batch: Tree) -> State:
+        """Trains on one batch, and returns the next state. Its `metrics` describe this step."""
         may_be_fresh = self._copies is not None and self._copies.may_be_of(state)
         params, opt, feed = state.params, state.opt, self.passes.feed(state, batch, train=True)
         held, program = self._held(params, opt), self._updater.program(feed.executable.terms, self.donate)
@@ -99,29 +131,51 @@ class Step:
 
     @_computes
     def value_and_grad(self, state: State, batch: Tree, watch: Watch | None = None) -> tuple[Sums, Tree[Tensor]]:
-        """The step's first half: the loss's means with their "count", and the mean loss's gradients."""
-        scale, stored = self._scale(self._updater.counters(state)), self.parameters.stored(state.params)
+        """Runs the step's first half.
+
+        Args:
+            state: Is left as it is.
+            batch: As for a step.
+            watch: Is shown what passes between the pieces.
+
+        Returns:
+            The batch's means by name, with their "count"; and the gradients of the mean loss, added losses included,
+            as a tree like `state.params` with None for what is frozen.
+        """
+        scale, stored = self._scale(state.metrics), self.parameters.stored(state.params)
         totals, sums = self.passes.run(self.passes.feed(state, batch, train=True), stored, scale, watch)
         count = torch.where(totals["count"] > 0, totals["count"], 1)
-        means = {name: total if name == "count" else total / count for name, total in totals.items()}
+        means = {name: total / count if is_averaged(name) else total for name, total in totals.items()}
         return means, self.parameters.placed_gradients({path: x / (count * scale) for path, x in sums.items()})
 
     @_computes
     def update(self, state: State, grads: Tree[Tensor], metrics: Mapping[str, Tensor] | None = None) -> State:
-        """The step's second half: the optimizer, on any gradients shaped like those of `value_and_grad`."""
-        inputs = self._updater.inputs(program := self._updater.program({"count": ()}), state)
+        """Runs the step's second half, the optimizer.
+
+        Args:
+            state: The state to go on from.
+            grads: Any tree shaped like the gradients of `value_and_grad`.
+            metrics: What `value_and_grad` gave with them. A model whose parameters have update rules needs these.
+
+        Returns:
+            The next state.
+        """
+        given = {name: torch.as_tensor(x, device=self.world.device).float() for name, x in (metrics or {}).items()}
+        totals = {name: given.pop(name) for name in list(given) if name.startswith(STATISTICS)}
+        totals["count"] = torch.ones((), device=self.world.device)
+        program = self._updater.program({name: tuple(x.shape) for name, x in totals.items()})
+        inputs = self._updater.inputs(program, state)
         scale, parts = self._scale(inputs["counters"]), self.parameters.local_gradients(grads)
         gradients = {path: (x * scale).to(self.plan.precision.storage) for path, x in parts.items()}
         params, opt = state.params, state.opt
         target = self._writable(state, self._held(params, opt))
-        own = self._updater.apply(program, target, inputs, {"count": torch.ones_like(scale)}, gradients, {})
-        given = {name: torch.as_tensor(x, device=self.world.device).float() for name, x in (metrics or {}).items()}
+        own = self._updater.apply(program, target, inputs, totals, gradients, {})
         every = {"loss": torch.full_like(scale, torch.nan), **own, **given}
         return State(*self._placed(params, opt, target), state.step + 1, every, state.seed)
 
     @_computes
     def evaluate(self, state: State, batch: Tree) -> Sums:
-        """The batch's sums, "loss" and "count" among them, with no dropout and no gradient."""
+        """Returns the batch's sums by name, "loss" and "count" among them, with no dropout and no gradient."""
         stored, feed = self.parameters.stored(state.params), self.passes.feed(state, batch, train=False)
 
         def work(feed: Feed) -> Sums:
@@ -130,12 +184,16 @@ class Step:
         return self._replay(feed, list(stored.values()), work) if self._replay.suits(feed.executable) else work(feed)
 
     def activations(self, state: State, batch: Tree, piece: int = -1) -> Tree[Tensor]:
-        """What enters a piece, by default the last, with no dropout. It is placed as a batch."""
+        """Returns what enters a piece, by default the last, with no dropout. It is placed as a batch."""
         return self._entering(self.passes, state, batch, range(len(self.plan.reads))[piece])
 
     def logits(self, state: State, batch: Tree) -> Tensor:
-        """Those under the model's `nn.cross_entropy` or `nn.classify`, placed as a batch."""
-        return self._entering(self._logit_passes, state, batch, len(self.plan.reads))
+        """Returns the model's logits, such as [batch, seq, vocab], with no dropout. They are placed as a batch."""
+        return cast(Tensor, logits_in(self.outputs(state, batch)))
+
+    def outputs(self, state: State, batch: Tree) -> Tree[Tensor]:
+        """Returns the model's outputs, with any `Logits` computed. The batch needs no targets."""
+        return self._entering(self._output_passes, state, batch, len(self.plan.reads))
 
     @_computes
     def _entering(self, passes: ForwardBackward, state: State, batch: Tree, piece: int) -> Tree[Tensor]:
@@ -144,12 +202,21 @@ class Step:
         return taps.placed(piece, gradient=False)
 
     @cached_property
-    def _logit_passes(self) -> ForwardBackward:
-        return ForwardBackward(with_logits(self.plan), self.world, self._run)
+    def _output_passes(self) -> ForwardBackward:
+        def computed(outputs: Tree, batch: Tree) -> Tree:
+            return tree.map(lambda each: each.dense() if isinstance(each, Logits) else each, outputs)
+
+        return ForwardBackward(self.plan.ending_in(computed), self.world, self.graphs)
+
+    @cached_property
+    def _updater(self) -> Updater:
+        if self.optimizer is None:
+            raise UserError("This step was compiled without an optimizer, so it cannot train. Give ft.compile one.")
+        return Updater(self.plan, self.optimizer, self.world, self.graphs)
 
     def _held(self, params: Tree[Tensor], opt: Tree[Tensor]) -> LocalState:
         stored, tensors = self.parameters.stored(params), self.plan.tensors
-        trained = {path: stored.pop(path) for path in list(stored) if tensors[path].trainable}
+        trained = {path: stored.pop(path) for path in list(stored) if not tensors[path].is_frozen}
         return LocalState(trained, stored, {path: local(x) for path, x in tree.flatten(opt, "opt").items()})
 
     def _writable(self, state: State, held: LocalState) -> LocalState:
@@ -174,5 +241,8 @@ class Step:
         return self._copies
 
     def _scale(self, counters: Sums) -> Tensor:
-        """What the loss is multiplied by before it is differentiated."""
-        return counters["loss_scale"] if "loss_scale" in counters else torch.ones((), device=self.world.device)
+        """Returns what the loss is multiplied by before it is differentiated."""
+        first = first_metrics(self.plan).get("loss_scale")
+        if first and "loss_scale" in counters:
+            return counters["loss_scale"]
+        return torch.full((), first or 1.0, device=self.world.device)

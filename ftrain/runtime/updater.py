@@ -14,18 +14,22 @@ from ftrain.core.torch_internals import clone_each, copy_each
 from ftrain.core.tree import Tree
 from ftrain.optim import Transform
 from ftrain.plan.plan import Plan
+from ftrain.plan.program import ShareUpdate, update_program
+from ftrain.runtime import buckets
+from ftrain.runtime.buckets import Task
 from ftrain.runtime.executor import named_range
 from ftrain.runtime.forward_backward import Inputs, Sums
 from ftrain.runtime.graph_cache import GraphCache
 from ftrain.runtime.local_state import LocalState
 from ftrain.runtime.treewise import rounding_keys, run_treewise
-from ftrain.runtime.weights import optimizer_parts, share_updates
+from ftrain.runtime.weights import optimizer_parts
 from ftrain.runtime.world import World
 
 
 class Updater:
     def __init__(self, plan: Plan, optimizer: Transform, world: World, run: GraphCache) -> None:
         self.plan, self.optimizer, self.world, self._run = plan, optimizer, world, run
+        self._instructions = update_program(plan, world.place["pp"])
         self._programs: dict[Hashable, TreeProgram] = {}
 
     @cached_property
@@ -71,21 +75,37 @@ class Updater:
         parts = optimizer_parts(self.plan, self.world, held.trained)
         groups = {
             "params": parts,
+            "tracked": {path: x for path, x in held.trained.items() if path not in parts},
             "grads": gradients,
             "totals": totals,
             "metrics": inputs["counters"],
             "copies": copies,
         }
         tensors = {f"{name}.{path}": x for name, group in groups.items() for path, x in group.items()} | held.opt
+        sharing: Task[None] | None = None
         with named_range("update"):
-            shared = run_treewise(program, tensors, self.world.uploaded(inputs["rounding"]), self.world, self._run)
-            # A result may be one of the old tensors, which are about to be overwritten.
-            old = set(map(id, held.opt.values()))
-            passed_on = [path for path, x in shared.items() if id(x) in old]
-            shared |= zip(passed_on, clone_each([shared[path] for path in passed_on]), strict=True)
-            paths = [path for path in shared if path in held.opt]
-            copy_each([held.opt[path] for path in paths], [shared[path] for path in paths])
-            share_updates(self.plan, self.world, parts, held.trained)
+            for instruction in self._instructions:
+                if isinstance(instruction, ShareUpdate):
+                    # Each starts before the one before it is waited for.
+                    dims, place = instruction.exchange.dims, self.world.place["dp"]
+                    next(task := buckets.all_gather(parts, dims, held.trained, self.world.group("dp"), place))
+                    if sharing:
+                        buckets.finish(sharing)
+                    sharing = task
+                else:
+                    shared = self._update(program, tensors, held, inputs["rounding"])
+            if sharing:
+                buckets.finish(sharing)
         if self._run.has_made_graphs():
             self.plan.backend.after_compiling()
         return {name: shared[f"metrics.{name}"] for name in program.outputs["metrics"]}
+
+    def _update(self, program: TreeProgram, tensors: Sums, held: LocalState, rounding: Tensor | None) -> Sums:
+        shared = run_treewise(program, tensors, self.world.uploaded(rounding), self.world, self._run)
+        # A result may be one of the old tensors, which are about to be overwritten.
+        old = set(map(id, held.opt.values()))
+        passed_on = [path for path, x in shared.items() if id(x) in old]
+        shared |= zip(passed_on, clone_each([shared[path] for path in passed_on]), strict=True)
+        paths = [path for path in shared if path in held.opt]
+        copy_each([held.opt[path] for path in paths], [shared[path] for path in paths])
+        return shared

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ftrain.compiler.graph import Graph
 from ftrain.compiler.stacks import Stack
 from ftrain.core.torch_internals import copy_each
-from ftrain.plan import routes
 from ftrain.plan.plan import Plan
+from ftrain.plan.program import Gather
+from ftrain.plan.routes import Exchange
 from ftrain.runtime import buckets
 from ftrain.runtime.buckets import Task
 from ftrain.runtime.world import World
@@ -42,10 +44,10 @@ class Weights:
         self.plan, self.world, self.stacks, self.stored, self.kept = plan, world, stacks, stored, kept
         self._ready: dict[Paths, Tensor] = {}
         self._arriving: dict[Paths, Task[None]] = {}
-        self._prepared: dict[int, Sequence[Tensor]] = {}
+        self._prepared: dict[int, dict[Graph, Sequence[Tensor]]] = {}
 
-    def gather(self, bucket: int) -> None:
-        task = self._gather(bucket)
+    def gather(self, instruction: Gather) -> None:
+        task = self._gather(bucket := instruction.bucket, instruction.exchanges)
         next(task, None)
         self._arriving |= {each.paths: task for each in self.stacks[bucket]}
 
@@ -61,25 +63,25 @@ class Weights:
                 buckets.finish(self._arriving[each.paths])
         return [self._ready[each.paths] for each in stacks]
 
-    def prepared(self, piece: int, prepare: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+    def prepared(self, piece: int, graph: Graph, prepare: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
         """What `prepare` makes of a piece's weights, which is kept until they are released."""
-        if piece not in self._prepared:
-            self._prepared[piece] = prepare()
-        return self._prepared[piece]
+        if graph not in (made := self._prepared.setdefault(piece, {})):
+            made[graph] = prepare()
+        return made[graph]
 
-    def _gather(self, bucket: int) -> Task[None]:
+    def _gather(self, bucket: int, exchanges: Sequence[Exchange]) -> Task[None]:
         plan, ready = self.plan, {}
         copies: dict[str, Tensor] = {}
         for each in self.stacks[bucket]:
             if each.paths in self.kept:
                 ready[each.paths] = self.kept[each.paths]
-            elif plan.is_copied(plan.tensors[each.paths[0]]):
+            elif plan.tensors[each.paths[0]].is_copied:
                 ready[each.paths] = self._empty(each.stack.shape)
                 copies |= each.parts(ready[each.paths])
             else:
                 ready[each.paths] = self.stored[each.paths[0]]
         found = {path: self.stored[path] for path in copies}
-        for axis, dims in routes.gathers(plan, plan.buckets[bucket]):
+        for axis, dims in ((each.axis, each.dims) for each in exchanges):
             wholes = {}
             for path, dim in dims.items():
                 shape = (*found[path].shape[:dim], plan.tensors[path].shape[dim], *found[path].shape[dim + 1 :])
@@ -107,17 +109,3 @@ def optimizer_parts(plan: Plan, world: World, stored: Mapping[str, Tensor]) -> d
             )
             parts[path] = weight[part.within(whole).slices].contiguous()
     return parts
-
-
-def share_updates(plan: Plan, world: World, parts: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
-    """Brings ZeRO-1's updated parts back to every replica, two buckets at a time."""
-    previous = None
-    for paths in plan.buckets:
-        if dims := routes.shared_updates(plan, [path for path in paths if path in parts]):
-            task = buckets.all_gather(parts, dims, stored, world.group("dp"), world.place["dp"])
-            next(task)
-            if previous:
-                buckets.finish(previous)
-            previous = task
-    if previous:
-        buckets.finish(previous)

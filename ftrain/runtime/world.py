@@ -11,14 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from ftrain.backends import Backend
 from ftrain.backends.collectives import Group
-from ftrain.compiler.tensor_parallel import as_dtensor
 from ftrain.compiler.treewise import RankPlace, Slot, placements
 from ftrain.core import tree
 from ftrain.core.errors import UserError
+from ftrain.core.placements import as_dtensor
 from ftrain.core.torch_internals import set_timeout
 from ftrain.core.tree import Tree
 from ftrain.plan.mesh import AXES, NESTING, Mesh
@@ -158,7 +157,3 @@ class World:
     def placed(self, part: Tensor, slot: Slot) -> Tensor:
         mesh = self.device_mesh(slot.owners) if slot.unit else None
         return as_dtensor(part, mesh, placements(slot.layout, mesh), slot.shape) if mesh else part
-
-
-def local(x: Tensor) -> Tensor:
-    return x.to_local() if isinstance(x, DTensor) else x

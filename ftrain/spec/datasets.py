@@ -1,21 +1,18 @@
 """The spec's [data] as rows for training and validation, checked against the model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from ftrain.core.errors import UserError
 from ftrain.core.keys import seed_of
-from ftrain.core.model import IGNORED
-from ftrain.data.classes import class_number, class_order, may_mean_none, real_labels, stray_label
 from ftrain.data.columns import Columns
 from ftrain.data.examples import Examples
-from ftrain.data.findings import require_few
 from ftrain.data.mixture import Mixture
 from ftrain.data.rows import ExampleRows, RandomRows, Rows, StreamRows
 from ftrain.data.sources import RANDOM, Source
 from ftrain.data.stream import Stream
 from ftrain.files.hub import is_hub_dataset
+from ftrain.spec.labels import Labels, classes_of
 from ftrain.spec.origin import Origin
 from ftrain.spec.schema import WeightedSource
 
@@ -35,22 +32,11 @@ class Datasets:
         stated, own = self.origin.spec.model.classes, self.origin.config.classes
         if stated or not self._classifies:
             return own if self._classifies else None
-        examples = [each for _, each in self._opened("train") if isinstance(each, Examples)]
-        found = {name: place for each in examples for name, place in (each.classes or {}).items()}
-        labels = real_labels(found)
-        if own and all(class_number(name, own) is not None for name in labels):
-            return own
-        if stray := stray_label(labels):
-            raise UserError(
-                f"{found[stray]}: the label {stray!r:.60} is no integer, as others are. Mend it, or set model.classes."
-            )
-        if len(classes := class_order(labels)) < 2:
-            raise UserError(f"data.train has the classes {list(classes)}, and needs two or more. Check its labels.")
-        return classes
+        return classes_of([each for _, each in self.opened("train") if isinstance(each, Examples)], own)
 
     @cached_property
     def train(self) -> Mixture:
-        data, opened = self.origin.spec.data, self._opened("train")
+        data, opened = self.origin.spec.data, self.opened("train")
         if not data.pack and not any(isinstance(each, Examples) for _, each in opened):
             raise UserError(
                 "data.pack = false gives each example a row, and data.train is a stream of text. Remove it."
@@ -68,10 +54,10 @@ class Datasets:
         data = self.origin.spec.data
         if isinstance(data.valid, float):
             opened = [
-                (source, each if each is None else each.split(data.valid)[1]) for source, each in self._opened("train")
+                (source, each if each is None else each.split(data.valid)[1]) for source, each in self.opened("train")
             ]
         else:
-            self._require_labels(opened := self._opened("valid"))
+            self._require_labels(opened := self.opened("valid"))
         return Mixture([self._rows("valid", *each) for each in opened], data.seq_len) if opened else None
 
     @property
@@ -92,9 +78,16 @@ class Datasets:
     @property
     def largest(self) -> int:
         """Of the ids that are trained on."""
-        return max((each.largest for _, each in self._opened("train") if each is not None), default=0)
+        return max((each.largest for _, each in self.opened("train") if each is not None), default=0)
 
-    def require_apart(self) -> None:
+    def check(self, training: bool = True) -> list[Mixture]:
+        """Reads the data, which raises for anything wrong with it, and returns the splits that there are."""
+        found = [each for each in (self.train if training else None, self.valid) if each]
+        if training:
+            self._require_apart()
+        return found
+
+    def _require_apart(self) -> None:
         trained = {file.version[0] for source in self._sources["train"] for file in source.found.files}
         for file in (file for source in self._sources["valid"] for file in source.found.files):
             if file.version[0] in trained:
@@ -114,40 +107,8 @@ class Datasets:
     @property
     def is_chat(self) -> bool | None:
         """None for ready-made tokens, which may be either."""
-        chats = any(isinstance(each, Examples) and each.conversational for _, each in self._opened("train"))
+        chats = any(isinstance(each, Examples) and each.conversational for _, each in self.opened("train"))
         return chats if self.is_text else None
-
-    def notes(self) -> Iterator[str]:
-        """What a person should know before training."""
-        seq_len = self.origin.spec.data.seq_len
-        yield from self.origin.pretrained.notes if self.origin.pretrained else ()
-        for key, mixture in (("train", self.train), ("valid", self.valid)):
-            for source, content in self._opened(key):
-                if others := source.found.left_out:
-                    yield f"data.{key}: {len(others):,} files are of no split or another format, such as {others[0]}."
-                yield from (f"data.{key}: {note}" for note in (content.notes if content else ()))
-                if content and isinstance(content, Examples):
-                    yield from (f"data.{key}: {note}" for note in self._labelled(content)[1])
-            parts = [part for part in (mixture.parts if mixture else ()) if isinstance(part, ExampleRows)]
-            if not parts:
-                continue
-            count, rows, tokens = (
-                sum(each)
-                for each in zip(*((len(p.examples) - p.unanswered, p.count, p.tokens) for p in parts), strict=True)
-            )
-            yield f"data.{key}: {count:,} examples in {rows:,} rows, which are {tokens / (rows * seq_len):.0%} full."
-            if overlong := sum(part.overlong for part in parts):
-                longest = max(part.examples.longest for part in parts)
-                yield (
-                    f"data.{key}: {overlong:,} overlong examples are cut to their first {seq_len:,} tokens. "
-                    f"data.seq_len = {longest} would hold all."
-                )
-            if unanswered := sum(part.unanswered for part in parts):
-                yield f"data.{key}: {unanswered:,} of those are left out, since their prompt alone fills a row."
-            if skipped := sum(part.examples.skipped for part in parts):
-                yield f"data.{key}: {skipped:,} records have no target, and are left out."
-        if self.classes:
-            yield f"{len(self.classes):,} classes: {', '.join(self.classes[:20])}{', ...' * (len(self.classes) > 20)}."
 
     @cached_property
     def _sources(self) -> dict[str, list[Source]]:
@@ -169,7 +130,8 @@ class Datasets:
         stated = self._sources["train"][0].columns.classify
         return self._sources["train"][0].form == "classes" if stated is None else stated
 
-    def _opened(self, split: str) -> Opened:
+    def opened(self, split: str) -> Opened:
+        """Returns each source of a split with its tokens, which are None for random data."""
         if split not in (known := self._contents):
             class_at = 0 if self.origin.config.is_encoder else -1
             tokenizer = self.origin.tokenizer
@@ -194,8 +156,9 @@ class Datasets:
                 f"Give it more text{'' if validating else ', or lower data.seq_len'}"
             )
         else:
-            numbers = self._class_numbers(content)
-            rows = ExampleRows(self._labelled(content)[0], data.seq_len, data.pack, not data.shuffle, numbers)
+            labels = Labels(content, self.classes)
+            numbers = labels.numbers
+            rows = ExampleRows(labels.labelled, data.seq_len, data.pack, not data.shuffle, numbers)
             lack = "no example with a target. Give it more, or labels other than -100"
             if rows.unanswered:
                 lack = f"no example whose reply begins within {data.seq_len:,} tokens. Raise data.seq_len"
@@ -208,30 +171,6 @@ class Datasets:
             )
         return rows
 
-    def _class_numbers(self, examples: Examples) -> list[int] | None:
-        if examples.classes is None or self.classes is None:
-            return None
-        numbers = []
-        for name, place in examples.classes.items():
-            if (number := class_number(name, self.classes)) is None and not may_mean_none(name):
-                known = ", ".join(self.classes[:20])
-                raise UserError(
-                    f"{place}: the label {name!r:.60} is not among the classes ({known}). "
-                    "Mend it, or set model.classes."
-                )
-            numbers.append(IGNORED if number is None else number)
-        return numbers
-
     def _require_labels(self, opened: Opened) -> None:
         for examples in (each for _, each in opened if isinstance(each, Examples)):
-            kept, notes = self._labelled(examples)
-            mend = "If that is a class, list it in model.classes; else label them"
-            require_few(len(examples) - len(kept), len(examples), " ".join(notes), mend)
-
-    def _labelled(self, examples: Examples) -> tuple[Examples, list[str]]:
-        """Without those whose label stands for none, and with a note on them."""
-        numbers, places = self._class_numbers(examples) or [], list((examples.classes or {}).items())
-        if not (blank := [index for index, number in enumerate(numbers) if number == IGNORED]):
-            return examples, []
-        kept, shown = examples.without_classes(blank), "; ".join("{!r} in {}".format(*places[n]) for n in blank)
-        return kept, [f"{len(examples) - len(kept):,} records have no label, and are left out (first {shown})."]
+            Labels(examples, self.classes).require_most()

@@ -1,40 +1,37 @@
-"""A spec made concrete: model, data, optimizer and plan. Making one checks all that needs no ranks."""
+"""A resolved spec: its model, data, optimizer and plan."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from ftrain.backends import Backend, find_backend
 from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.data.chat import end_of_reply
 from ftrain.data.mixture import Batch
-from ftrain.data.tokenizers import BYTES, ByteTokenizer
+from ftrain.data.tokenizers import BYTES
 from ftrain.files.named_code import load_object, names_code, short_name
 from ftrain.generation.prompting import Prompting, stated_ends
 from ftrain.interop.pretrained import describe
 from ftrain.optim import Transform
-from ftrain.plan.mesh import Mesh
 from ftrain.plan.plan import Plan
-from ftrain.runtime.graph_cache import check_compiler, choose_compiler
+from ftrain.runtime.graph_cache import choose_compiler
 from ftrain.runtime.hosts import hosts
 from ftrain.runtime.step import Step
-from ftrain.runtime.world import join, started_ranks
+from ftrain.runtime.world import join
 from ftrain.spec.architecture import Architecture
 from ftrain.spec.datasets import Datasets
-from ftrain.spec.optimizer import make_optimizer, own_settings
-from ftrain.spec.origin import Origin
-from ftrain.spec.outline import batch_rows, stated_mesh, with_mesh
+from ftrain.spec.optimizer import make_optimizer
 from ftrain.spec.pace import Pace
-from ftrain.spec.schema import MeshSpec, Spec
+from ftrain.spec.schema import Spec
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Job:
+    """What `resolve` makes of a spec. Its `spec` has every default filled in, as the run's folder keeps it."""
+
     spec: Spec
     architecture: Architecture
     data: Datasets
@@ -109,6 +106,10 @@ class Job:
         named = self.spec.hooks.model_dump(exclude_none=True) if self.spec.hooks else {}
         return {moment: load_object(name) for moment, name in named.items()}
 
+    def load_code(self) -> tuple[object, ...]:
+        """Makes the optimizer and the hooks now, so that a mistake in them shows before any rank starts."""
+        return self.optimizer, self.hooks
+
     def call_hook(self, moment: str, state: State, facts: dict[str, Any]) -> dict[str, float]:
         """The numbers that it gives for the log."""
         found = self.hooks[moment](state, facts) if moment in self.hooks else None
@@ -122,6 +123,10 @@ class Job:
         world = join(self.plan.mesh, self.plan.backend, train.timeout)
         compiler = self.from_rank_zero(lambda: choose_compiler(train.compile, self.plan.backend))
         return Step(self.plan, self.optimizer, world, compiler, donate, train.cuda_graphs)
+
+    def first_state(self, step: Step) -> State:
+        """Makes the state before step 1, from the spec's seed and starting weights."""
+        return step.init(self.spec.seed, weights=self.architecture)
 
     def train_batch(self, position: int) -> Batch:
         """The batch that starts `position` rows into the run."""
@@ -151,87 +156,8 @@ class Job:
             "data.shuffle": spec.data.shuffle,
             "data.train": self.data.train.fingerprint,
             "seed": spec.seed,
-            "train.trainable": [path for path, tensor in self.plan.tensors.items() if not tensor.trainable],
+            "train.trainable": [path for path, tensor in self.plan.tensors.items() if tensor.is_frozen],
             "optimizer.name": short_name(name) if names_code(name := spec.optimizer.name) else name,
             "optimizer.groups": list(spec.optimizer.groups or ()),
             "optimizer.momentum": bool(spec.optimizer.momentum),
         }
-
-
-def make_job(spec: Spec, training: bool = True) -> Job:
-    """Without `training`, the training data is read only if validation takes a share of it."""
-    backend = find_backend(spec.train.device)
-    spec = with_mesh(spec, started_ranks() or backend.device_count())
-    mesh, origin, batch = _mesh(spec, backend), Origin(spec), batch_rows(spec)
-    check_compiler(spec.train.compile)
-    settings = own_settings(spec.optimizer)
-    if spec.data.seq_len > (context := getattr(origin.config, "context", spec.data.seq_len)):
-        raise UserError(
-            f"data.seq_len is {spec.data.seq_len}, but the model has {context} positions. Lower data.seq_len."
-        )
-    _require_tokenizer(origin, data := Datasets(origin))
-    architecture = Architecture(origin, data.classes)
-    plan = architecture.plan(mesh, backend)
-    if not training and not (spec.train.batch or spec.train.batch_tokens):
-        batch = mesh.data_ranks * max(1, 4096 // spec.data.seq_len)
-    plan.split(batch)
-    plan.spans(spec.data.seq_len, 0)
-    resolved = {
-        "mesh": MeshSpec(**vars(mesh)),
-        "train": spec.train.model_copy(update={} if spec.train.batch_tokens else {"batch": batch}),
-        "optimizer": spec.optimizer.model_copy(update=settings),
-    }
-    if origin.pretrained and origin.config.vocab != origin.pretrained.config.vocab:
-        resolved["model"] = spec.model.model_copy(update={"vocab": origin.config.vocab})
-    if data.has_bos:
-        resolved["data"] = spec.data.model_copy(update={"bos": True})
-    if spec.lora and (lora := architecture.lora):
-        resolved["lora"] = spec.lora.model_copy(update=asdict(lora) | {"targets": list(lora.targets)})
-    job = Job(spec.model_copy(update=resolved), architecture, data, plan, Pace(batch, batch))
-    _ = (job.data.train, job.optimizer, job.hooks) if training else None, job.data.valid
-    if training:
-        data.require_apart()
-        _require_new_tokens_to_train(job)
-    for prompt in spec.eval.prompts:
-        if len(job.prompting.encode(prompt)) > getattr(origin.config, "context", math.inf):
-            raise UserError(
-                f"The prompt {prompt!r:.60} of eval.prompts is longer than the model's positions. Shorten it."
-            )
-    return job
-
-
-def _require_tokenizer(origin: Origin, data: Datasets) -> None:
-    pretrained = origin.pretrained
-    is_foreign = pretrained and pretrained.source and origin.config.vocab > ByteTokenizer.size
-    if is_foreign and not origin.named_tokenizer and data.is_text and pretrained and pretrained.tensors() is not None:
-        raise UserError(
-            f"The weights at {pretrained.source} bring no tokenizer.json or tokenizer.model, and the data is text. "
-            'Set data.tokenizer to theirs; or to "bytes", if you mean that.'
-        )
-
-
-def _require_new_tokens_to_train(job: Job) -> None:
-    pretrained, config = job.architecture.origin.pretrained, job.architecture.config
-    if pretrained and config.vocab > pretrained.config.vocab and job.data.largest >= pretrained.config.vocab:
-        by_token = [path for path in ("embed", "head") if path in job.plan.tensors]
-        if not all(job.plan.tensors[path].trainable for path in by_token):
-            raise UserError(
-                "The data has tokens that are new to the model, and their rows are frozen, so they could not be "
-                f"learned. Add {by_token} to train.trainable."
-            )
-
-
-def _mesh(spec: Spec, backend: Backend) -> Mesh:
-    started = started_ranks()
-    mesh = stated_mesh(spec).over(started or backend.device_count())
-    if started and mesh.size != started:
-        raise UserError(
-            f"The mesh ({mesh}) needs {mesh.size} ranks, but {started} were started. "
-            "Change one or the other, or set a mesh axis to -1 to take the rest."
-        )
-    if not started and not backend.is_host and mesh.size > backend.device_count():
-        raise UserError(
-            f"The mesh ({mesh}) needs {mesh.size} devices, and this machine has {backend.device_count()}. "
-            "Make the mesh smaller, or start the run on several machines with torchrun or Slurm."
-        )
-    return mesh

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ftrain.core.redaction import redacted
 from ftrain.files.run_names import METRICS, SPEC, home_of
-from ftrain.spec.schema import Spec
+from ftrain.spec.schema import OptimizerSpec, Spec
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -35,7 +35,7 @@ def at_home(file: Path, table: Table) -> tuple[Table, Path]:
     folder = Path(os.path.abspath(file.parent))
     if file.name != SPEC or not (folder / METRICS).exists() or not is_resolved(table):
         return table, folder
-    home, stated = home_of(folder), table.get("out")
+    home, stated, table = home_of(folder), table.get("out"), _upgraded(table)
     # An `out` that no checkpoint knows has been put there by hand.
     if stated and (known := _outs_of(folder)) and stated not in known:
         return table, home
@@ -44,7 +44,15 @@ def at_home(file: Path, table: Table) -> tuple[Table, Path]:
 
 def as_moved(run: Mapping[str, Any], out: str) -> Table:
     """A checkpoint's record, for a run that now lies at `out`."""
-    return redacted(_rebased(dict(run), run.get("spec", {}).get("out", out), out))
+    moved = redacted(_rebased(dict(run), run.get("spec", {}).get("out", out), out))
+    return moved | ({"spec": _upgraded(moved["spec"])} if "spec" in moved else {})
+
+
+def _upgraded(stored: Table) -> Table:
+    """Runs were once stored with these two globs for today's default. `resolve` now sorts them, to differ from that."""
+    if (optimizer := stored.get("optimizer", {})).get("no_decay") != ["*norm*", "*bias"]:
+        return stored
+    return stored | {"optimizer": optimizer | {"no_decay": OptimizerSpec().no_decay}}
 
 
 def _outs_of(folder: Path) -> set[str]:

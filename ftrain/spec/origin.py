@@ -111,13 +111,14 @@ class Origin:
         settings = self.spec.model.model_dump(exclude_none=True, exclude={"name", "weights", "base"})
         if names_code(name) or (self.pretrained and isinstance(self.pretrained.config, OwnModel)):
             return self._own(name, settings)
+        settings = settings.pop("settings", {}) | settings
         if "rope_scaling" in settings:
             settings["rope_scaling"] = RopeScaling(**settings["rope_scaling"])
         if self.pretrained:
             return self._adjusted(self.pretrained, settings)
         assert name is not None
         config = models.named(name)
-        if name not in models.PRESETS and "vocab" not in settings:
+        if name not in models.presets() and "vocab" not in settings:
             settings["vocab"] = self.tokenizer.size
         return models.configure(config, **settings)
 

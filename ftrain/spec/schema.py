@@ -125,7 +125,7 @@ class OptimizerSpec(Section):
     delta: PositiveFloat | None = None
     momentum: Share | None = None
     weight_decay: NonNegativeFloat = 0.1
-    no_decay: list[str] = ["*norm*", "*bias"]
+    no_decay: list[str] = ["*norm*", "*bias", "<vectors>"]
     clip: NonNegativeFloat = 1.0
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
     warmup: NonNegativeInt = 0

@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.history import History
+from ftrain.checkpoint.record import RunRecord
 from ftrain.checkpoint.retention import Retention, Terms
 from ftrain.checkpoint.saving import Saver
 from ftrain.core import tree
@@ -63,14 +63,14 @@ class Checkpoints:
         """Raises the error of a background save that has failed."""
         self._saver.wait(block)
 
-    def _record(self) -> dict[str, Any]:
+    def _record(self) -> RunRecord:
         job, architecture = self.job, self.job.architecture
         return {
             "spec": job.spec.model_dump(exclude_none=True),
             "identity": job.identity,
             "model": describe(architecture.config),
-            "lora": architecture.lora and asdict(architecture.lora),
-            "base": self.base and asdict(self.base),
+            "lora": asdict(architecture.lora) if architecture.lora else None,
+            "base": asdict(self.base) if self.base else None,
             "tokenizer": job.tokenizer_name,
             "tokenizer_copy": self._tokenizer_copy,
             "chat": job.data.is_chat,

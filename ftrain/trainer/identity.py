@@ -7,6 +7,7 @@ from typing import Any
 
 from ftrain.checkpoint.frozen import sample_of
 from ftrain.checkpoint.history import newest_checkpoint
+from ftrain.checkpoint.record import RunRecord
 from ftrain.checkpoint.storage import locate
 from ftrain.core import tree
 from ftrain.core.errors import UserError
@@ -14,21 +15,19 @@ from ftrain.core.redaction import redacted
 from ftrain.spec.job import Job
 from ftrain.spec.moving import as_moved
 
-Record = Mapping[str, Any]
-"""What a checkpoint says of its run."""
-
 _TOLD_BY_CONTENT = ("data.train", "data.tokenizer", "train.trainable", "optimizer.momentum")
 _TRAINING = ("optimizer.*", "train.batch", "train.batch_tokens", "train.precision", "train.overfit")
 _LENGTH = ("train.steps", "train.tokens", "train.epochs")
 
 
-def require_same_run(job: Job, run: Record) -> None:
-    saved, mark = as_moved(run, job.spec.out).get("identity", {}), weights_mark(job) if run.get("weights") else None
+def require_same_run(job: Job, run: RunRecord) -> None:
+    saved, began_with = as_moved(run, job.spec.out).get("identity", {}), run.get("weights") or {}
+    mark = weights_mark(job) if began_with else None
     is_same_place = saved.get("model.weights") == redacted(job.spec.model.weights)
-    if mark and mark["sample"] != run["weights"]["sample"] and is_same_place and mark["at"] == run["weights"]["at"]:
+    if mark and mark["sample"] != began_with["sample"] and is_same_place and mark["at"] == began_with["at"]:
         raise _another_run(job, f"other weights now lie at model.weights, {job.spec.model.weights}")
     # Weights may have moved, where their values tell them.
-    if ((run.get("base") or {}).get("taken") and job.spec.model.weights) or (mark and mark == run["weights"]):
+    if ((run.get("base") or {}).get("taken") and job.spec.model.weights) or (mark and mark == began_with):
         del saved["model.weights"]
     for key, now in _as_stored(job.identity).items():
         if saved.get(key, now) != now:
@@ -45,10 +44,10 @@ def weights_mark(job: Job, may_fetch: bool = False) -> dict[str, Any] | None:
     return {"sample": sample_of(weights), "at": checkpoint and checkpoint.name} if weights else None
 
 
-def changes(job: Job, run: Record, with_length: bool = False) -> list[str]:
+def changes(job: Job, run: RunRecord, with_length: bool = False) -> list[str]:
     """The settings that a resume may change, and that make it train otherwise than the checkpoint's run did."""
     before, now = (
-        _settings(redacted(run.get("spec", {}))),
+        _settings(as_moved(run, job.spec.out).get("spec", {})),
         _settings(_as_stored(job.spec.model_dump(exclude_none=True))),
     )
     keys = [key for key in before | now if tree.matches(key, _TRAINING + _LENGTH * with_length)]
@@ -57,9 +56,10 @@ def changes(job: Job, run: Record, with_length: bool = False) -> list[str]:
     return [f"{key} from {before.get(key, 'unset')} to {now.get(key, 'unset')}" for key in differing]
 
 
-def _settings(spec: Record) -> dict[str, Any]:
+def _settings(spec: Mapping[str, Any]) -> dict[str, Any]:
     sections = {name: keys for name, keys in spec.items() if isinstance(keys, dict)}
-    return {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
+    found = {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
+    return found | {"optimizer.no_decay": sorted(found.get("optimizer.no_decay", ()))}
 
 
 def _as_stored(value: Any) -> Any:

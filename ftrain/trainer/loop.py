@@ -2,22 +2,19 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
-from math import prod
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 
 from ftrain.checkpoint.storage import locate
 from ftrain.core.errors import Diverged, RunError, UserError
 from ftrain.data.mixture import Batch, real_tokens
 from ftrain.files.run_names import RESULTS
 from ftrain.launch.signals import StopRequest
-from ftrain.plan.mesh import AXES
 from ftrain.runtime.hosts import hosts
 from ftrain.runtime.step import Step
 from ftrain.runtime.taps import FirstNonFinite
@@ -30,10 +27,12 @@ from ftrain.trainer.lock import hold
 from ftrain.trainer.memory_check import check_fit
 from ftrain.trainer.ownership import require_own
 from ftrain.trainer.report.console import Report
-from ftrain.trainer.report.meter import AGREE_SECONDS, Line, Meter
+from ftrain.trainer.report.meter import Line, Meter
 from ftrain.trainer.report.profiling import check_profile, profiling
+from ftrain.trainer.report.summaries import final_facts, introduction
 from ftrain.trainer.report.trackers import Track, check_trackers, tracking
 from ftrain.trainer.run_folder import RunFolder
+from ftrain.trainer.stopping import Stopping
 from ftrain.trainer.validation import Validation
 
 # The others may be waiting, in a collective of the user's, for the rank that has failed.
@@ -77,18 +76,6 @@ def train(job: Job, stop: StopRequest) -> None:
             raise
 
 
-def warm_cache(job: Job, stop: StopRequest) -> None:
-    """Compiles all that a run would, by one step on random weights, and writes nothing."""
-    stop.quit_on_request()
-    step, started = job.make_step(), time.perf_counter()
-    check_fit(job, step)
-    state = step(step.init(), job.train_batch(0))
-    if job.data.valid:
-        step.evaluate(state, next(job.valid_batches()))
-    done = "Compiled" if step.compiler else "Compiling is off, so nothing is cached. Traced"
-    Report(0, 1, quiet=step.world.rank > 0).say(f"{done} in {time.perf_counter() - started:.0f} s.")
-
-
 class _Loop:
     def __init__(
         self,
@@ -101,7 +88,7 @@ class _Loop:
         stop: StopRequest,
     ) -> None:
         self.job, self.step, self.folder, self.report, self.meter, self.stop = job, step, folder, report, meter, stop
-        for line in _introduction(job):
+        for line in introduction(job):
             report.say(line)
         self.state, self.rows, self.tokens = start.state, start.run.get("rows", 0), start.run.get("tokens", 0)
         self.first = self.current = self.state.step
@@ -109,11 +96,12 @@ class _Loop:
         self.checkpoints = Checkpoints(job, start, folder)
         self.failures = hosts(job.plan.mesh.size > 1, "failures")
         self.failures.timeout = step.world.timeout
-        self.validation = Validation(job, step, folder, report, self._record, self._is_stopped)
+        self.stopper = Stopping(stop, meter)
+        self.validation = Validation(job, step, folder, report, self._record, self.stopper.ask)
         self.trackers: list[Track] = []
         self.reader = ThreadPoolExecutor(1, "batches")
         self.next_batch: Future[Batch] = self.reader.submit(job.train_batch, self.rows)
-        self.stopping, self.cut_short, self.next_agreement, self.skips = False, False, 0, 0
+        self.cut_short, self.skips = False, 0
 
     def run(self, stack: ExitStack) -> None:
         job, spec, first, out = self.job, self.job.spec, self.first, locate(self.job.spec.out)
@@ -137,12 +125,12 @@ class _Loop:
         self.validation.validate_at_start(self.state, first == 0 or self._is_due(spec.eval.every))
         with profiling(spec.profile, job.plan, self.step.world.rank, out, first, self.report.say) as follow:
             self.meter.restart()
-            while self.state.step < job.last_step and not self.stopping:
+            while self.state.step < job.last_step and not self.stopper.is_agreed:
                 self._train_step()
                 follow(self.state.step)
                 self._between_steps()
         self._read_meter(drain=True)
-        if self.stopping and (self.state.step == first or self.cut_short):
+        if self.stopper.is_agreed and (self.state.step == first or self.cut_short):
             # That step may have run half eagerly, which a straight run's does not.
             self.report.say(f"Stopped while starting, with nothing new to save. The run is at step {first}.")
             return
@@ -162,20 +150,19 @@ class _Loop:
         hook = partial(job.call_hook, "step", self.state, dict(facts))
         added, failure = self.failures.attempt(hook, _PATIENCE_SECONDS) if "step" in job.hooks else ({}, None)
         self.meter.add(self.state.metrics, facts | (added or {}) | {"data_wait_seconds": waited}, tokens)
-        if self.state.step >= self.next_agreement:
-            self._agree(time.perf_counter() - started)
+        self.stopper.after_step(time.perf_counter() - started)
         self._save_and_raise(failure)
-        self.cut_short = self.stopping and self.step.compiler is not None and self.state.step == self.first + 1
+        self.cut_short = self.stopper.is_agreed and self.step.compiler is not None and self.state.step == self.first + 1
         self._read_meter()
 
     def _between_steps(self) -> None:
         spec = self.job.spec
-        if self._is_due(spec.eval.every) and not self.stopping:
+        if self._is_due(spec.eval.every) and not self.stopper.is_agreed:
             self._read_meter(drain=True)
             with self.meter.paused():
                 self._guarded(partial(self.validation.validate, self.state))
                 self._guarded(partial(self.validation.sample, self.state))
-        if self._is_due(spec.checkpoint.every) and self.state.step < self.job.last_step and not self.stopping:
+        if self._is_due(spec.checkpoint.every) and self.state.step < self.job.last_step and not self.stopper.is_agreed:
             self._read_meter(drain=True)
             self._save(background=True)
         if self._ends_epoch() and (spec.train.epochs or "epoch" in (spec.checkpoint.every, spec.eval.every)):
@@ -223,14 +210,6 @@ class _Loop:
         for track in self.trackers:
             track(line)
 
-    def _agree(self, step_seconds: float) -> None:
-        self.stopping, steps = self.meter.agree(bool(self.stop), step_seconds)
-        self.next_agreement = self.state.step + steps
-
-    def _is_stopped(self) -> bool:
-        self._agree(AGREE_SECONDS)
-        return self.stopping
-
     def _is_due(self, every: int | str) -> bool:
         if self.state.step == self.job.last_step:
             return True
@@ -247,41 +226,14 @@ class _Loop:
             self.job.call_hook("checkpoint", self.state, {"path": str(self.checkpoints.history.at(self.state.step))})
 
     def _finish(self) -> None:
-        job, step, world = self.job, self.state.step, self.step.world
-        if self.stopping:
+        job, step = self.job, self.state.step
+        if self.stopper.is_agreed:
             self.report.say(f"Stopped at step {step}, which is saved. The same command carries on from there.")
             return
-        formed = {axis: world.group(axis).size if job.plan.mesh[axis] > 1 else 1 for axis in AXES if axis != "pp"}
-        formed["pp"] = (dist.get_world_size() if dist.is_initialized() else 1) // prod(formed.values())
         if self.folder:
-            facts = {
-                "steps": step,
-                "tokens": self.tokens,
-                "skipped": int(self.state.metrics["skipped"]),
-                "mesh": formed,
-            }
-            setting = {
-                "device": job.plan.device,
-                "precision": job.plan.precision.name,
-                "compiled": bool(self.step.compiler),
-            }
-            self.folder.finish(facts | setting)
+            self.folder.finish(final_facts(job, self.step, self.state, self.tokens))
             self.report.curve([line["loss"] for line in self.folder.lines() if line.get("loss") is not None])
         self.report.say(f"{'Done' if step >= job.steps else 'Stopped'} at step {step}. The run is in {job.spec.out}.")
-
-
-def _introduction(job: Job) -> Iterator[str]:
-    tensors = job.plan.tensors.values()
-    total = sum(each.param.numel for each in tensors)
-    trained = sum(each.param.numel for each in tensors if each.trainable)
-    amount = (
-        f"{total:,} parameters" if trained == total else f"{trained:,} of {total:,} parameters ({trained / total:.2%})"
-    )
-    yield (
-        f"Training {amount} on {job.plan.device} ({job.plan.mesh}) in {job.plan.precision.name}: "
-        f"{job.steps:,} steps of {job.batch:,} x {job.spec.data.seq_len:,} tokens."
-    )
-    yield from job.data.notes()
 
 
 def _stop_compiling() -> None:

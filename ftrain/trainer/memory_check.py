@@ -71,7 +71,7 @@ def _mends(job: Job, hardware: Hardware, estimator: Estimator) -> Iterator[str]:
     mesh, backend, spec = job.plan.mesh, job.plan.backend, job.spec
 
     def needs(changed: Spec, on: Mesh) -> float:
-        architecture = Architecture(job.architecture.origin.changed_to(changed), job.architecture.classes)
+        architecture = Architecture.of(job.architecture.origin.changed_to(changed), job.architecture.config.classes)
         plan = architecture.plan(on, backend)
         return _needed(job, estimator(plan, replace(job, spec=changed, plan=plan).optimizer))
 

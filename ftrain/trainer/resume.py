@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.excerpts import own_excerpt
@@ -9,15 +10,14 @@ from ftrain.checkpoint.frozen import Base, checksum_of
 from ftrain.checkpoint.history import History
 from ftrain.checkpoint.loading import load_into, state_tensors
 from ftrain.checkpoint.manifest import NAME, Damaged, is_shard, read_manifest
-from ftrain.checkpoint.reading import fill
-from ftrain.core import tree
+from ftrain.checkpoint.record import RunRecord
 from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.files.run_names import RESULTS
 from ftrain.interop.importing import frozen_tensors
 from ftrain.runtime.step import Step
 from ftrain.spec.job import Job
-from ftrain.trainer.identity import Record, changes, require_same_run, weights_mark
+from ftrain.trainer.identity import changes, require_same_run, weights_mark
 from ftrain.trainer.report.console import Report
 from ftrain.trainer.run_folder import RunFolder
 
@@ -26,9 +26,9 @@ from ftrain.trainer.run_folder import RunFolder
 class Start:
     state: State
     base: Base | None
-    weights: Record | None
+    weights: dict[str, Any] | None
     """The mark of the weights that the run began with."""
-    run: Record = field(default_factory=dict)
+    run: RunRecord = field(default_factory=RunRecord)
     """The checkpoint's record; empty for a fresh start."""
 
 
@@ -89,7 +89,7 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Sta
     else:
         job.from_rank_zero(lambda: _require_nothing_lost(history, damaged))
         del state
-        found = Start(fresh_state(job, step), _base_of(job), job.from_rank_zero(lambda: weights_mark(job, True)))
+        found = Start(job.first_state(step), _base_of(job), job.from_rank_zero(lambda: weights_mark(job, True)))
     # Every rank has agreed on each failure, so none is still looking at what moves.
     for number, each in damaged.items() if folder else ():
         report.say(f"{each.folder} is damaged: {each.cause}. It is now {history.set_aside(number).name}.")
@@ -120,18 +120,10 @@ def _require_nothing_lost(history: History, damaged: dict[int, Damaged]) -> None
         )
 
 
-def fresh_state(job: Job, step: Step) -> State:
-    weights = job.architecture.weights
-    params = step.parameters.seeded(step.parameters.blank(), job.spec.seed, but=weights)
-    if weights:
-        fill({path: x for path, x in tree.flatten(params).items() if path in weights}, weights)
-    return step.start(job.spec.seed, params)
-
-
 def _base_of(job: Job) -> Base | None:
     """For a run that starts now. Another run's checkpoint is no lasting source, since retention removes it."""
     architecture, pretrained = job.architecture, job.architecture.origin.pretrained
-    if not (frozen := [path for path, tensor in job.plan.tensors.items() if not tensor.trainable]):
+    if not (frozen := [path for path, tensor in job.plan.tensors.items() if tensor.is_frozen]):
         return None
     source, own = pretrained.source if pretrained else None, architecture.base_weights
     taken = [path for path in frozen if source and path in own and path not in architecture.adapter_weights]
@@ -139,8 +131,8 @@ def _base_of(job: Job) -> Base | None:
     return job.from_rank_zero(lambda: Base(source, taken, checksum_of(own, taken), secrets.token_hex(4), kept))
 
 
-def _base_now(job: Job, run: Record) -> Base | None:
-    if not run.get("base"):
+def _base_now(job: Job, run: RunRecord) -> Base | None:
+    if not (record := run.get("base")):
         return None
-    base, pretrained = Base(**run["base"]), job.architecture.origin.pretrained
+    base, pretrained = Base(**record), job.architecture.origin.pretrained
     return replace(base, source=pretrained.source) if pretrained and pretrained.source else base

@@ -12,7 +12,8 @@ from ftrain.backends.cpu.attention import attend_in_blocks
 from ftrain.backends.cpu.head import TILED
 from ftrain.backends.cpu.host import fastest_products
 from ftrain.backends.cpu.loops import FASTER_LOOPS
-from ftrain.nn.attention import attend
+from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.masks import attend
 from tests.support.kernels import attention_by_definition, with_gradients
 
 ALONE = Group("", 1)
@@ -27,7 +28,9 @@ def test_the_tiled_head_equals_cross_entropy_in_float64(seed):
     valid = torch.rand(rows) < 0.7
     targets, dy = torch.where(valid, torch.randint(vocab, (rows,)), -100), torch.rand(rows) * valid
     sizes = r.randint(1, 40), r.randint(1, 99)
-    found = with_gradients(lambda *xs: TILED.losses(*xs, targets, valid, None, *sizes, ALONE), (x, head), dy)
+    found = with_gradients(
+        lambda *xs: -TILED.score(*xs, targets, valid, None, None, *sizes, ALONE).log_probs, (x, head), dy
+    )
     expected = with_gradients(
         lambda x, w: F.cross_entropy(x.double() @ w.double().T, targets, reduction="none"), (x, head), dy
     )
@@ -42,7 +45,7 @@ def test_the_tiled_head_holds_logits_of_any_range(offset, outlier):
     x[:, 0], head[:, 0], head[49, 0] = 1, offset, offset + outlier
     inputs = x.requires_grad_(), head.requires_grad_()
     found = with_gradients(
-        lambda *xs: TILED.losses(*xs, targets, targets >= 0, None, 4, 7, ALONE), inputs, torch.ones(9)
+        lambda *xs: -TILED.score(*xs, targets, targets >= 0, None, None, 4, 7, ALONE).log_probs, inputs, torch.ones(9)
     )
     expected = with_gradients(
         lambda x, w: F.cross_entropy(x.double() @ w.double().T, targets, reduction="none"), inputs, torch.ones(9)
@@ -82,9 +85,9 @@ def test_attention_equals_its_definition(kernel, seed):
     q = torch.randn(2, len(at), 4, 8, requires_grad=True)
     k, v = (torch.randn(2, length, 2, 8, requires_grad=True) for _ in "kv")
 
-    dy = torch.randn_like(q)
-    found = with_gradients(lambda *xs: kernel(*xs, spans, causal, window, documents), (q, k, v), dy)
-    expected = with_gradients(lambda *xs: attention_by_definition(*xs, spans, causal, window, documents), (q, k, v), dy)
+    dy, options = torch.randn_like(q), AttentionOptions(causal=causal, window=window, documents=documents)
+    found = with_gradients(lambda *xs: kernel(*xs, spans, options), (q, k, v), dy)
+    expected = with_gradients(lambda *xs: attention_by_definition(*xs, spans, options), (q, k, v), dy)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 

@@ -18,6 +18,7 @@ from ftrain.backends.cuda.attention import DocumentEdges, attend_by_edges
 from ftrain.backends.row_head import plain_softmax
 from ftrain.backends.tables import Listed, RowsWithLoss
 from ftrain.core.torch_internals import flash_backward, flash_forward
+from ftrain.primitives.masks import AttentionOptions as AttentionOptions
 from ftrain.runtime.batches import tabulate
 from tests.support.gpu import INTERPRETS, ON_A_CARD, GpuOnCpu
 from tests.support.kernels import attention_by_definition, with_gradients
@@ -60,7 +61,10 @@ def test_attention_by_edges_equals_its_definition(cuda):
         spans = r.choice([[range(length)], [quarters[0], quarters[3]], quarters[1:3]])
         heads = [(sum(map(len, spans)), 4), (length, kv_heads), (length, kv_heads), (sum(map(len, spans)), 4)]
         (*ours, dy), (*wide, wide_dy) = zip(*(narrow(cuda, 3, *each, size) for each in heads), strict=True)
-        mask, lister = (spans, causal, window, documents), lister_of(documents, cuda.device, spare=1)
+        mask, lister = (
+            (spans, AttentionOptions(causal=causal, window=window, documents=documents)),
+            lister_of(documents, cuda.device, spare=1),
+        )
         found = with_gradients(lambda *x, rest=(*mask, lister): attend_by_edges(*x, *rest), ours, dy)
         expected = with_gradients(lambda *x, mask=mask: attention_by_definition(*x, *mask), wide, wide_dy)
         assert error(found, expected) < 0.02, seed
@@ -108,16 +112,20 @@ def test_edges_are_refused_for_a_document_that_comes_back():
 def test_the_head_equals_cross_entropy_in_float64(cuda, compiled):
     if cuda.device == "cpu":
         cuda = GpuOnCpu(interprets=compiled and INTERPRETS)
-    for rows, vocab, share in [(5, 7, 1.0), (140, 256, 0.3), (40, 8300, 0.7), (130, 300, 0.01)]:
+    cases = [(5, 7, 1.0, None, 0), (140, 256, 0.3, None, 0), (40, 8300, 0.7, None, 0), (130, 300, 0.01, None, 0)]
+    for rows, vocab, share, cap, z_loss in [*cases, (20, 300, 0.7, 3.0, 0), (20, 300, 0.7, 5.0, 0.2)]:
         (x, wide_x), (head, wide_head) = narrow(cuda, rows, 16), narrow(cuda, vocab, 16)
         targets = torch.randint(vocab, (rows,)).masked_fill(torch.arange(rows).flip(0) >= share * rows, -100)
         ids, lister = targets.to(cuda.device), lister_of(targets[None], cuda.device)
-        rest = ids, ids >= 0, 32, Group("", 1), lister, compiled
-        found = with_gradients(lambda *xs, rest=rest: cuda.cross_entropy(*xs, *rest), (x, head), x.new_full((), 0.5))
-        expected = with_gradients(
-            lambda x, head, targets=targets: F.cross_entropy(x @ head.T, targets, reduction="sum"),
-            (wide_x, wide_head),
-            torch.tensor(0.5),
+        scores = cuda.score(x, head, ids, ids >= 0, cap, 32, Group("", 1), lister, compiled)
+        total = -scores.log_probs.sum() + (z_loss and z_loss * scores.z.sum())
+        logits = cap * torch.tanh(wide_x @ wide_head.T / cap) if cap else wide_x @ wide_head.T
+        exact = (
+            F.cross_entropy(logits, targets, reduction="sum")
+            + z_loss * logits[targets >= 0].logsumexp(1).square().sum()
+        )
+        found, expected = (
+            [y, *torch.autograd.grad(y / 2, xs)] for y, xs in ((total, (x, head)), (exact, (wide_x, wide_head)))
         )
         assert error(found, expected) < 0.03, (rows, vocab)
 
@@ -128,7 +136,7 @@ def test_the_head_multiplies_only_the_rows_that_carry_a_loss():
     assert int(lister_of(targets, "cpu")(RowsWithLoss()).used) == 512
     x, head, ids = torch.randn(2048, 8), torch.randn(128, 8), targets[0]
     with mock.patch("torch.mm", side_effect=torch.mm) as mm:
-        cuda.cross_entropy(x, head, ids, ids >= 0, 1024, Group("", 1), lister_of(targets, "cpu"), False)
+        cuda.score(x, head, ids, ids >= 0, None, 1024, Group("", 1), lister_of(targets, "cpu"), False)
     assert [len(call.args[0]) for call in mm.call_args_list] == [512]
 
 

@@ -9,8 +9,8 @@ import torch
 
 import ftrain as ft
 from ftrain.interop.exporting import export
-from ftrain.spec.job import make_job
 from ftrain.spec.loading import load_spec
+from ftrain.spec.resolving import resolve
 from tests.support.outside import assert_same_logits, imported, load_transformers, random_transformers_model
 from tests.support.runs import assert_same_run, lines, run, saved
 
@@ -70,7 +70,7 @@ def test_training_on_from_a_peft_adapter_gives_pefts_losses(tmp_path, family, op
     theirs = peft.get_peft_model(load_transformers(tmp_path / "base"), config).eval()
     theirs.save_pretrained(tmp_path / "adapter")
     assert_same_logits(*imported(tmp_path / "adapter"), theirs)
-    out, job = run(spec, "run", f"lora.weights={tmp_path}/adapter"), make_job(load_spec(spec))
+    out, job = run(spec, "run", f"lora.weights={tmp_path}/adapter"), resolve(load_spec(spec))
     optimizer = torch.optim.AdamW([p for p in theirs.parameters() if p.requires_grad], 0.05, (0.9, 0.95), 1e-4, 0)
     for number, line in enumerate(lines(out)):
         batch = job.train_batch(4 * number)

@@ -15,8 +15,9 @@ from ftrain.data.chat import encode_question
 from ftrain.data.tokenizers import load_tokenizer
 from ftrain.interop.exporting import export
 from ftrain.interop.importing import open_weights
-from ftrain.spec.job import make_job
 from ftrain.spec.loading import load_spec
+from ftrain.spec.notes import notes_on
+from ftrain.spec.resolving import resolve
 from tests.support.outside import (
     assert_same_logits,
     imported,
@@ -213,7 +214,7 @@ def test_tokens_that_only_a_config_lists_are_read_and_grow_the_model(spec, listi
         edit(base / listing, added_tokens_decoder={"259": {"content": "<|close|>", "special": True}})
     (file := spec.parent / "mine.jinja").write_text(template)
     ids = AutoTokenizer.from_pretrained(base).encode("a<|close|>")
-    assert load_tokenizer(str(base)).encode(["a<|close|>"])[0].tolist() == ids == [97, 259]
+    assert load_tokenizer(str(base)).encode_all(["a<|close|>"])[0].tolist() == ids == [97, 259]
     with pytest.raises(ft.UserError, match=r"new to the model.*train\.trainable"):
         run(spec, "lora", f"data.template={file}", "lora={}")
     export(str(run(spec, "run", f"data.template={file}", "optimizer.lr=0", "mesh.fsdp=2")), spec.parent / "hf")
@@ -228,7 +229,7 @@ def test_a_streams_documents_begin_as_a_text_does_unless_the_run_is_older_than_t
     theirs.save_pretrained(spec.parent / "base")
     write_records(spec.parent / "a.jsonl", [{"text": text} for text in ("ab", "<|bos|>c", "def")])
     settings = "data.seq_len=4", "data.shuffle=false"
-    first = make_job(load_spec(spec, settings)).train_batch(0)["tokens"].flatten().tolist()
+    first = resolve(load_spec(spec, settings)).train_batch(0)["tokens"].flatten().tolist()
     assert first == [*theirs.encode("ab"), 257, 256, 99, 257, 256]
     file = run(spec, "old", *settings, "data.bos=false", "train.stop_at=1") / "spec.toml"
     file.write_text(file.read_text().replace("bos = false\n", ""))
@@ -263,16 +264,16 @@ def test_a_bert_with_a_bare_vocabulary_learns_pairs_as_transformers_reads_them(b
 )
 def test_equal_labels_are_one_class_and_one_that_stands_for_none_is_no_class(bert_spec, labels, classes, count):
     write_records(bert_spec.parent / "a.jsonl", [{"text": "soup", "label": each} for each in labels])
-    data = make_job(load_spec(bert_spec)).data
+    data = resolve(load_spec(bert_spec)).data
     assert data.classes == classes and (data.train.batch(range(1), 0, False)["targets"] >= 0).sum() == count
-    assert any("no label" in note for note in data.notes()) == (count < len(labels))
+    assert any("no label" in note for note in notes_on(data)) == (count < len(labels))
 
 
 def test_many_labels_that_may_stand_for_none_must_be_declared(bert_spec):
     write_records(bert_spec.parent / "a.jsonl", [{"text": "soup", "label": each} for each in [-1, 0, 1] * 20])
     with pytest.raises(ft.UserError, match=r"model\.classes"):
-        make_job(load_spec(bert_spec))
-    assert make_job(load_spec(bert_spec, ["model.classes=['-1','0','1']"])).data.train.parts[0].tokens == 180
+        resolve(load_spec(bert_spec))
+    assert resolve(load_spec(bert_spec, ["model.classes=['-1','0','1']"])).data.train.parts[0].tokens == 180
 
 
 def test_a_file_cannot_serve_both_training_and_validation(spec):

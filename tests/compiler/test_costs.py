@@ -9,7 +9,7 @@ from ftrain.backends import backend_for, hardware
 from ftrain.commands.inspect import inspect
 from ftrain.commands.plan import rank_layouts
 from ftrain.spec.loading import load_spec
-from ftrain.spec.outline import Outline
+from ftrain.spec.predicting import sketch
 from tests.support.accounts import LAYOUTS, SPEC, predicted_and_measured
 
 
@@ -38,22 +38,22 @@ def test_a_collective_that_dtensor_inserts_is_listed_with_its_operator(tmp_path)
     )
     (tmp_path / "spec.toml").write_text("model.name = 'softly:model'" + SPEC[SPEC.index("\ndata") :])
     found = inspect(load_spec(tmp_path / "spec.toml", ["mesh.tp=2"]))
-    assert {"op": "swap", "axis": "tp", "cause": "DTensor, unasked, for softmax"}.items() <= next(
+    assert {"op": "swap", "axis": "tp", "cause": "torch's softmax"}.items() <= next(
         each for each in found["collectives"] if "softmax" in each["cause"]
     ).items()
 
 
 @pytest.mark.parametrize(("remat", "length"), [("none", 64), ("full", 160), ("none", 300)])
 def test_the_models_flops_are_torchs_count_with_causal_attention_halved(tmp_path, remat, length):
-    outline = Outline(spec_with(tmp_path, f"train.remat={remat}", f"data.seq_len={length}"))
-    model, tokens = outline.architecture.model, torch.zeros(8, length, dtype=torch.int64)
+    architecture, optimizer, estimator = sketch(spec_with(tmp_path, f"train.remat={remat}", f"data.seq_len={length}"))
+    model, tokens = architecture.model, torch.zeros(8, length, dtype=torch.int64)
     with FlopCounterMode(display=False) as counter:
         model.apply(ft.tree.map(torch.Tensor.requires_grad_, model.init()), {"tokens": tokens, "targets": tokens})[
             0
         ].backward()
     products, attention = counter.get_flop_counts()["Global"][torch.ops.aten.mm], 4 * 12 * 8 * length**2 * 128 / 2
-    plan = outline.architecture.plan(ft.Mesh(), backend_for("cpu"))
-    assert outline.estimator(plan, outline.optimizer).flops == pytest.approx(products + attention)
+    plan = architecture.plan(ft.Mesh(), backend_for("cpu"))
+    assert estimator(plan, optimizer).flops == pytest.approx(products + attention)
 
 
 def test_the_bubble_of_even_stages_is_the_textbooks(tmp_path):

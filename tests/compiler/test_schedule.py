@@ -69,7 +69,7 @@ def test_no_schedule_deadlocks_when_sends_block(schedule, pp, chunks, thorough):
 @pytest.mark.parametrize(("schedule", "chunks"), [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("interleaved", 4)])
 def test_the_bubble_is_no_larger_than_the_textbook_one(schedule, chunks):
     pp, microbatches, free, ends = 4, 16, [0] * 4, {}
-    for work in timeline(schedule, pp, pp * chunks, microbatches, train=True):
+    for work in timeline(schedule, tuple(range(pp)) * chunks, microbatches, train=True):
         if isinstance(work, Work):
             source = Work(work.stage + (1 if work.backward else -1), work.microbatch, work.backward)
             ends[work] = free[work.stage % pp] = max(free[work.stage % pp], ends.get(source, 0)) + 1 + work.backward

@@ -38,7 +38,7 @@ def test_a_long_text_is_tokenized_in_windows_as_it_is_whole(name, monkeypatch):
     )
 
     def encoded():
-        return tokenizer.encode(texts), tokenizer.encode_whole(texts), tokenizer.locate(texts)
+        return tokenizer.encode_all(texts), tokenizer.encode_whole(texts), tokenizer.locate(texts)
 
     whole = encoded()
     monkeypatch.setattr(huggingface, "_LONG", 100)

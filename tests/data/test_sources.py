@@ -148,7 +148,7 @@ def test_sentencepiece_gives_its_own_ids(tmp_path):
         load_tokenizer(str(tmp_path)),
     )
     assert tokens(tmp_path / "a.txt", ours) == theirs.encode(content, add_bos=True)
-    assert ours.decode(ours.encode(["to be"])[0].tolist()) == "to be"
+    assert ours.decode(ours.encode_all(["to be"])[0].tolist()) == "to be"
 
 
 def test_llmcs_tokenizer_only_decodes(tmp_path):
@@ -157,4 +157,4 @@ def test_llmcs_tokenizer_only_decodes(tmp_path):
     tokenizer = load_tokenizer(str(tmp_path / "t.bin"))
     assert (tokenizer.decode([0, 1, 2]), tokenizer.eos) == ("abé", 2)
     with pytest.raises(ft.UserError, match="only decodes"):
-        tokenizer.encode(["ab"])
+        tokenizer.encode_all(["ab"])

@@ -112,6 +112,6 @@ def test_only_the_latest_shapes_of_batch_are_kept_and_many_are_remarked_on(monke
     for length in (2, 3, 4, 5, 6, 7, 2):
         losses.append(step(state, Case(length=length).batch(0)).metrics["loss"])
         gc.collect()
-        graphs.append(len(step._run._by_graph))
+        graphs.append(len(step.graphs._by_graph))
     assert graphs[1] < graphs[2] == graphs[-1] and losses[0] == losses[-1]
     assert caplog.text.count("shapes of batch") == 1

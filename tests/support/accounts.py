@@ -13,7 +13,7 @@ import torch
 
 import ftrain as ft
 from ftrain.commands.inspect import inspect
-from ftrain.runtime.world import local
+from ftrain.core.placements import local
 from ftrain.spec.loading import load_spec
 from tests.support.ranks import on_ranks
 

@@ -5,12 +5,12 @@ from unittest import mock
 
 from ftrain.commands.verify.task import verify
 from ftrain.core.errors import RunError
+from ftrain.core.placements import local
 from ftrain.runtime.executor import Executor
 from ftrain.runtime.gradients import Gradients
 from ftrain.runtime.step import Step
 from ftrain.runtime.weights import Weights
-from ftrain.runtime.world import local
-from ftrain.spec.job import make_job
+from ftrain.spec.resolving import resolve
 from tests.support.runs import NoSignals
 
 
@@ -56,6 +56,6 @@ def verdict(spec, fault=nullcontext, **options):
     """None if it passes."""
     try:
         with fault():
-            verify(make_job(spec), NoSignals(), **options)
+            verify(resolve(spec), NoSignals(), **options)
     except RunError as error:
         return str(error)

@@ -17,8 +17,8 @@ eagerly = mock.patch.dict(os.environ, TORCH_COMPILE_DISABLE="1")
 
 
 @eagerly
-def example_losses(name, mesh, steps):
-    return list(runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["train"](ft.mesh(**mesh), steps))
+def example_losses(name, mesh, steps, *rest):
+    return list(runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["train"](ft.mesh(**mesh), steps, *rest))
 
 
 @eagerly
@@ -99,3 +99,20 @@ def trained_transformers_model(name, mesh):
     model = ft.from_module(module, next_token_loss)
     init, step = ft.compile(model, ft.optim.sgd(0.1), mesh=ft.mesh(**mesh), compile=False, device="cpu")
     return arrays(step(step(init(), masked_batch(0)), masked_batch(1)).params)
+
+
+def tuned_and_exported(folder, mesh, format):
+    """The logits before and after a step."""
+    base, tokens = ft.pretrained(folder / "base"), torch.arange(12).view(2, 6)
+    model = ft.models.lora(base.model) if format == "peft" else base.model
+    init, step = ft.compile(model, ft.optim.adamw(0.01), mesh=ft.mesh(**mesh), compile=False, device="cpu")
+    state = step(first := init(weights=base), {"tokens": tokens, "targets": tokens})
+    ft.export(step, state, folder / "tuned", like=base, format=format)
+    return [ft.whole(step.logits(each, {"tokens": tokens})).numpy() for each in (first, state)]
+
+
+def refused(fn, *arguments):
+    try:
+        fn(*arguments)
+    except ft.UserError as error:
+        return str(error)

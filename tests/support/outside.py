@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ftrain as ft
+from ftrain.core.outputs import outputs_of
 from ftrain.interop.importing import open_weights
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
@@ -98,17 +99,10 @@ def load_transformers(source):
     return model.eval()
 
 
-class _KeepLogits(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func in (ft.nn.cross_entropy, ft.nn.classify):
-            self.logits = args[0] if func is ft.nn.classify else args[0] @ args[1].T
-        return func(*args, **(kwargs or {}))
-
-
 def our_logits(model, params, tokens):
-    with _KeepLogits() as mode:
-        model.apply(params, {"tokens": tokens, "targets": torch.zeros_like(tokens)})
-    return mode.logits
+    last, batch = model.pieces[-1], {"tokens": tokens}
+    outputs = outputs_of(last.fn)(last.select(params), model.apply(params, batch, stop=-1), batch, None).x
+    return outputs.dense() if isinstance(outputs, ft.nn.Logits) else outputs
 
 
 def imported(source, merged=True):

@@ -22,8 +22,8 @@ from ftrain.checkpoint.loading import stored_tensors
 from ftrain.checkpoint.manifest import read_manifest
 from ftrain.checkpoint.storage import locate
 from ftrain.plan.mesh import Mesh
-from ftrain.spec.job import make_job
 from ftrain.spec.loading import load_spec
+from ftrain.spec.resolving import resolve
 from ftrain.trainer.loop import train
 from tests.support.ranks import on_ranks
 
@@ -71,7 +71,7 @@ class NoSignals(threading.Event):
 
 
 def _train(spec):
-    train(make_job(spec), NoSignals())
+    train(resolve(spec), NoSignals())
 
 
 def run(spec_file, out, *overrides):

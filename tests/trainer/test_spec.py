@@ -2,8 +2,8 @@ import pytest
 
 import ftrain as ft
 from ftrain.launch.environment import first_host
-from ftrain.spec.job import make_job
 from ftrain.spec.loading import load_spec
+from ftrain.spec.resolving import resolve
 from ftrain.spec.schema import DataSpec, ModelSpec, OptimizerSpec
 from tests.support.runs import ROOT, SPEC, curve, run
 
@@ -17,7 +17,7 @@ def test_paths_start_at_their_own_spec_and_overrides_at_the_current_folder(spec,
     found = load_spec(child, ["optimizer.betas=[0.8,0.9]", 'sharding.tensors.blocks.*.mlp.up=["",""]'])
     assert (found.data.train, found.out) == (str(tmp_path / "text.txt"), str(child.parent / "runs" / "child"))
     assert (found.optimizer.betas, found.sharding.tensors) == ([0.8, 0.9], {"blocks.*.mlp.up": ["", ""]})
-    assert (make_job(found).steps, make_job(found).data.valid.count) == (8, 1)
+    assert (resolve(found).steps, resolve(found).data.valid.count) == (8, 1)
     assert load_spec(spec, ["data.train=v.txt"]).data.train == str(child.parent / "v.txt")
 
 
@@ -71,7 +71,7 @@ def test_a_spec_as_windows_saves_it_is_the_same_spec(spec):
 )
 def test_bad_input_is_refused_before_any_rank_starts(spec, overrides, message):
     with pytest.raises(ft.UserError, match=message):
-        make_job(load_spec(spec, overrides.split()))
+        resolve(load_spec(spec, overrides.split()))
 
 
 def test_a_spec_that_extends_itself_is_refused(spec):
@@ -136,7 +136,7 @@ def test_the_settings_above_are_all_that_there_are():
 
 @pytest.mark.parametrize("name", ["tiny", "gpt2_124m", "llama_7b"])
 def test_shipped_specs_are_ready_to_run_on_the_builtin_text(name):
-    job = make_job(load_spec(ROOT / "specs" / f"{name}.toml"))
+    job = resolve(load_spec(ROOT / "specs" / f"{name}.toml"))
     assert job.data.train.count > 500 and job.train_batch(0)["tokens"].shape == (
         job.batch,
         job.spec.data.seq_len,

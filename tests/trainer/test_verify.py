@@ -4,8 +4,8 @@ from contextlib import nullcontext
 import pytest
 
 from ftrain.core.errors import RunError
+from ftrain.spec.layout import stated_mesh
 from ftrain.spec.loading import load_spec
-from ftrain.spec.outline import stated_mesh
 from tests.support import faults
 from tests.support.ranks import on_ranks
 from tests.support.runs import invoke

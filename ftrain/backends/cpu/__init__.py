@@ -26,7 +26,9 @@ from ftrain.backends.operators import operator
 from ftrain.backends.tables import Lister
 from ftrain.core.precision import Precision
 from ftrain.core.torch_internals import has_cpp_compiler, onednn_linear
-from ftrain.nn.attention import attend, needs_mask
+from ftrain.primitives.logits import Scores, plain_scores
+from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.masks import attend
 
 _HEAD_ROWS = 512
 # Up to this many logits, a compiled plain loss is faster than the tiled one.
@@ -102,23 +104,22 @@ class Cpu(Backend):
         return y.unflatten(-1, weight.shape[:-inputs]) if weight.ndim - inputs > 1 else y
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None,
-        documents: Tensor | None, lister: Lister,
-    ) -> Tensor:  # fmt: skip
+        self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions, lister: Lister
+    ) -> Tensor:
         # The fused kernel skips little of what a mask hides, and multiplies one head at a time, which suits MKL alone.
-        is_slow = self.has_slow_mkl or needs_mask(spans, k.shape[1], causal, window, documents)
-        kernel = attend_in_blocks if is_slow and q.dtype == torch.float32 else attend
-        return kernel(q, k, v, spans, causal, window, documents)
+        is_slow = self.has_slow_mkl or options.needs_mask(spans, k.shape[1])
+        kernel = attend_in_blocks if is_slow and q.dtype == torch.float32 and not options.cap else attend
+        return kernel(q, k, v, spans, options)
 
-    def cross_entropy(
-        self, x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, rows: int, group: Group, lister: Lister,
-        compiled: bool,
-    ) -> Tensor:  # fmt: skip
+    def score(
+        self, x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, cap: float | None, rows: int, group: Group,
+        lister: Lister, compiled: bool,
+    ) -> Scores:  # fmt: skip
         if compiled and group.size == 1 and len(x) * len(head) <= _FEW_LOGITS:
-            return nn.cross_entropy(x, head, targets)[0]
+            return plain_scores(nn.Logits(x, head, cap=cap).dense(), targets)
         # oneDNN gains from a tile that stays in cache, and MKL from fewer, larger products.
         rows, tile = min(rows, _HEAD_ROWS), min(1024 if self.has_slow_mkl else 16384, len(head))
-        return torch.where(valid, TILED.losses(x, head, targets, valid, None, rows, tile, group), 0).sum()
+        return TILED.score(x, head, targets, valid, cap, None, rows, tile, group)
 
     def moment(self) -> Moment:
         return _Now()

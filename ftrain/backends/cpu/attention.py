@@ -5,6 +5,7 @@ For long rows, the backward pass makes each block's scores again.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor, fx
 from ftrain.backends.operators import Work, attention_work, operator
 from ftrain.core.nodes import USEFUL, noting, value
 from ftrain.core.torch_internals import softmax_backward
-from ftrain.nn.attention import keys_seen, query_blocks, visible
+from ftrain.primitives.masks import AttentionOptions as AttentionOptions
 
 # The scores that exist at once: about what a last-level cache holds.
 _SCORES = 1 << 20
@@ -36,14 +37,16 @@ def _weights(
     batch, heads, _, group, _ = q.shape
     length, every = k.shape[2], slice(None)
     spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-    start = 0
-    for block, seen in query_blocks(spans, _BLOCK, length, causal, window):
+    start, options = 0, AttentionOptions(causal=causal, window=window or None)
+    for block, seen in options.blocks(spans, _BLOCK, length):
         queries, start = slice(start, start + len(block)), start + len(block)
         step = max(1, _SCORES // (heads * len(block) * group * len(seen)))
         for rows in (slice(first, first + step) for first in range(0, batch, step)):
             mask, keys = None, seen
             if window or documents is not None:
-                mask = visible(block, seen, causal, window, None if documents is None else documents[rows], q.device)
+                mask = replace(options, documents=None if documents is None else documents[rows]).visible(
+                    block, seen, q.device
+                )
                 # In a packed row, most keys belong to documents that none of these queries is in.
                 wanted = mask.flatten(0, 2).any(0).nonzero()
                 cut = slice(int(wanted[0]), int(wanted[-1]) + 1)
@@ -100,7 +103,9 @@ def _work(node: fx.Node) -> Work:
     q, k = (value(each).shape for each in arguments[is_backward:][:2])
     one_row = q[1] * min(q[2], _BLOCK) * q[3] * k[2]
     scores = 4 * one_row * max(1, min(q[0], _SCORES // one_row))
-    work = attention_work(prod(q) * keys_seen(k[2], *node.args[-2:]), is_backward)
+    work = attention_work(
+        prod(q) * AttentionOptions(causal=arguments[-2], window=arguments[-1]).keys_seen(k[2]), is_backward
+    )
     return work._replace(workspace=scores * (1 + is_backward))
 
 
@@ -141,37 +146,28 @@ class _MaskedProduct(torch.autograd.Function):
             return dy @ b.mT, a.mT @ dy, None
 
 
-def _written_out(
-    q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None, documents: Tensor | None
-) -> Tensor:
-    blocks, parts = list(query_blocks(spans, _BLOCK, k.shape[2], causal, window)), []
+def _written_out(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions) -> Tensor:
+    blocks, parts = list(options.blocks(spans, _BLOCK, k.shape[2])), []
     for (block, seen), queries in zip(blocks, q.split([len(block) for block, _ in blocks], 2), strict=True):
         keys, values = (x[:, :, seen.start : seen.stop].contiguous() for x in (k, v))
-        mask = torch.where(visible(block, seen, causal, window, documents, q.device), 0.0, -torch.inf)
+        mask = torch.where(options.visible(block, seen, q.device), 0.0, -torch.inf)
         # This makes Inductor keep the mask, which it would otherwise work out again for each head.
         mask = mask.as_strided(mask.shape, mask.stride())
-        rows, share = queries.shape[2:4], keys_seen(k.shape[2], causal, window) / len(seen)
+        rows, share = queries.shape[2:4], options.keys_seen(k.shape[2]) / len(seen)
         scores = _MaskedProduct.apply(queries.contiguous().flatten(2, 3), keys.mT, share).unflatten(2, rows)
         weights = (scores + mask.unsqueeze(-2)).softmax(-1).flatten(2, 3)
         parts.append(_MaskedProduct.apply(weights, values, share).unflatten(2, rows))
     return torch.cat(parts, 2)
 
 
-def attend_in_blocks(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    spans: Sequence[range],
-    causal: bool,
-    window: int | None,
-    documents: Tensor | None,
-) -> Tensor:
-    """The same function as `ftrain.nn.attention.attend`."""
+def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions) -> Tensor:
+    """Computes what `primitives.masks.attend` does, for options without a cap."""
     q = rearrange(q * q.shape[-1] ** -0.5, "batch seq (heads group) dim -> batch heads seq group dim", heads=k.shape[2])
     k, v = (rearrange(x, "batch seq heads dim -> batch heads seq dim") for x in (k, v))
     if k.shape[2] <= _SHORT:
-        y = _written_out(q, k, v, spans, causal, window, documents)
+        y = _written_out(q, k, v, spans, options)
     else:
         edges = [edge for span in spans for edge in (span.start, span.stop)]
-        y = _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), documents, edges, causal, window or 0)
+        mask = options.documents, edges, options.causal, options.window or 0
+        y = _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), *mask)
     return rearrange(y, "batch heads seq group dim -> batch seq (heads group) dim")

@@ -14,6 +14,7 @@ from torch import Tensor
 from ftrain.backends.adding import add_product_, add_rows_
 from ftrain.backends.cpu.send_receive import SendReceiveGroup
 from ftrain.backends.head import HeadKernel, HeadTask, combine_ranks
+from ftrain.backends.row_head import PLAIN
 
 # With a row's target within this of 0, and its sums below the limit, fp32 holds its exponentials as they are.
 _NEAR_ZERO, _SUM_LIMIT = 30.0, 2.0**80
@@ -54,8 +55,9 @@ def _chunk(task: HeadTask, rows: Tensor, space: Tensor) -> tuple[Tensor, Tensor 
     log_total, chosen = (peaks + sums.log()).logsumexp(0), chosen * mine
     if task.group.size > 1:
         log_total, chosen = combine_ranks(torch.stack([log_total, chosen], 1), task.group).unbind(1)
+    found = torch.stack([log_total - chosen, log_total], 1)
     if task.scales is None:
-        return log_total - chosen, None
+        return found, None
     scales = task.scales[rows]
 
     # A target's own term is (p - 1) * scale. Its tile's factor can underflow, so the 1 is taken off in
@@ -75,12 +77,15 @@ def _chunk(task: HeadTask, rows: Tensor, space: Tensor) -> tuple[Tensor, Tensor 
         dx.addcmul_(tile @ part, factor)
         if d_head is not None:
             add_product_(d_head.narrow(0, number * task.tile, len(part)), tile.T, (x * factor).to(x.dtype))
-    return log_total - chosen, dx.to(x.dtype)
+    return found, dx.to(x.dtype)
 
 
 def _in_tiles(task: HeadTask) -> tuple[Tensor, Tensor]:
     x, wanted = task.x, task.valid.nonzero()[:, 0]
-    losses, dx = x.new_zeros(len(x), dtype=torch.float32), x.new_zeros(x.shape if task.scales is not None else 0)
+    if task.cap or task.z_scales is not None:
+        # The tiles keep only exponentials, from which a cap's slope cannot be had.
+        return PLAIN.run(task._replace(wanted=wanted))
+    losses, dx = x.new_zeros(len(x), 2, dtype=torch.float32), x.new_zeros(x.shape if task.scales is not None else 0)
     if not len(wanted):
         return losses, dx
     chunks = wanted.chunk(-(-len(wanted) // task.rows))

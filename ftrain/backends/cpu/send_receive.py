@@ -96,7 +96,7 @@ def _work(node: fx.Node) -> Work:
     return Work(wires=[(wire, x.itemsize)])
 
 
-by_swaps = operator(_by_swaps, _result_like, work=_work)
+by_swaps = operator(_by_swaps, _result_like, work=_work, is_product=False)
 BLOCKING_COLLECTIVES.add(by_swaps)
 
 BY_SEND_RECEIVE: dict[Any, Callable[..., Any]] = {

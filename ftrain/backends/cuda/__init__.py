@@ -20,8 +20,9 @@ from ftrain.backends.hardware import KNOWN, Hardware
 from ftrain.backends.head import HeadKernel
 from ftrain.backends.row_head import by_rows
 from ftrain.backends.tables import Lister
-from ftrain.nn.attention import attend, needs_mask
 from ftrain.optim.orthogonal import orthogonalize, orthogonalize_in
+from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.masks import attend
 
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -51,8 +52,8 @@ class Cuda(Backend):
     replay_flops: float = 6e10
     capability: tuple[int, int] = (9, 0)
 
-    @staticmethod
-    def here() -> "Cuda":
+    @classmethod
+    def here(cls) -> "Cuda":
         # ROCm goes by CUDA's name, and its capabilities mean other things.
         capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability()
         return Cuda(capability=capability, precision="bf16" if torch.cuda.is_bf16_supported(False) else "fp32")
@@ -80,18 +81,16 @@ class Cuda(Backend):
         return super().scaled_product(a, b, scales, dtype)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None,
-        documents: Tensor | None, lister: Lister,
-    ) -> Tensor:  # fmt: skip
-        mask = spans, causal, window, documents
-        if self._has_ampere_kernels and needs_mask(spans, k.shape[1], *mask[1:]):
-            y = attend_by_edges(q, k, v, *mask, lister)
+        self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions, lister: Lister
+    ) -> Tensor:
+        if self._has_ampere_kernels and options.needs_mask(spans, k.shape[1]):
+            y = attend_by_edges(q, k, v, spans, options, lister)
             if y is not None:
                 return y
         # As a slice of a stacked product, v would keep the queries and keys from before their rotation alive.
         v = v.contiguous() if q.is_contiguous() else v
         with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
-            return attend(q, k, v, *mask)
+            return attend(q, k, v, spans, options)
 
     def head_kernel(self, compiled: bool) -> HeadKernel:
         """Triton needs a C compiler, which an eager run does without."""

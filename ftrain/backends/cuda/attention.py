@@ -12,7 +12,7 @@ from ftrain.backends.operators import Work, attention_work, operator
 from ftrain.backends.tables import Lister, Table
 from ftrain.core.nodes import value
 from ftrain.core.torch_internals import flash_backward, flash_forward
-from ftrain.nn.attention import keys_seen, query_blocks
+from ftrain.primitives.masks import AttentionOptions as AttentionOptions
 
 # The kernel's grid has room for 65,535 documents.
 _MOST_DOCUMENTS, _FEWEST_DOCUMENTS = 1 << 15, 8
@@ -51,20 +51,26 @@ class DocumentEdges(Table):
 
 
 def attend_by_edges(
-    q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], causal: bool, window: int | None,
-    documents: Tensor | None, lister: Lister,
-) -> Tensor | None:  # fmt: skip
-    """The same function as `ftrain.nn.attention.attend`, or None where the kernel cannot compute it."""
-    length, size = k.shape[1], q.shape[3]
-    window = window if window and window < length else None
+    q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions, lister: Lister
+) -> Tensor | None:
+    """Computes what `primitives.masks.attend` does, or returns None where the kernel cannot."""
+    length, size, causal = k.shape[1], q.shape[3], options.causal
+    window = options.window if options.window and options.window < length else None
     is_narrow = q.itemsize == 2 and q.dtype == k.dtype == v.dtype
-    if not is_narrow or size % 8 or size > _LARGEST_HEAD or size != v.shape[3] or (window and not causal):
+    if (
+        not is_narrow
+        or size % 8
+        or size > _LARGEST_HEAD
+        or size != v.shape[3]
+        or (window and not causal)
+        or options.cap
+    ):
         return None
     parts = []
     # The kernel aligns a document's last query with its last key, so each span gets the keys up to its own end.
-    blocks = list(query_blocks(spans, length, length, causal, window))
+    blocks = list(options.blocks(spans, length, length))
     for (span, seen), queries in zip(blocks, q.split([len(span) for span in spans], 1), strict=True):
-        if documents is None:
+        if options.documents is None:
             rows = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
             edges: Any = torch.stack([rows * len(span), rows * len(seen)]), None
         elif (edges := lister(DocumentEdges(span, seen))) is None:
@@ -103,7 +109,8 @@ def _work(node: fx.Node) -> Work:
     is_backward, q, keys = node.target is edged_backward, value(arguments[0]), value(arguments[1]).shape[1]
     earlier, (causal, window) = keys - q.shape[1], arguments[-2:]
     # The queries are the last of a row of `keys`.
-    pairs = keys * keys_seen(keys, causal, window) - (earlier and earlier * keys_seen(earlier, causal, window))
+    keys_seen = AttentionOptions(causal=causal, window=window).keys_seen
+    pairs = keys * keys_seen(keys) - (earlier and earlier * keys_seen(earlier))
     work = attention_work(q.numel() * (pairs / q.shape[1] if causal else keys), is_backward)
     return work._replace(workspace=4 * q.numel() * is_backward)
 

@@ -6,9 +6,17 @@ from torch import Tensor
 
 
 @triton.jit
+def _capped(x, CAP: tl.constexpr):  # type: ignore[no-untyped-def]
+    if CAP > 0:
+        x = CAP * (2 * tl.sigmoid(x * (2 / CAP)) - 1)
+    return x
+
+
+@triton.jit
 def softmax_rows(  # type: ignore[no-untyped-def]
-    logits, targets, sums, scales,
+    logits, targets, sums, scales, z_scales,
     VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FINDS: tl.constexpr, WRITES: tl.constexpr,
+    HAS_Z: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     own, target = logits + row * WIDTH, tl.load(targets + row)
@@ -17,13 +25,14 @@ def softmax_rows(  # type: ignore[no-untyped-def]
         for start in range(0, WIDTH, BLOCK):
             ids = start + tl.arange(0, BLOCK)
             # The load's mask is by the padded width, which keeps it vectorized.
-            x = tl.where(ids < VOCAB, tl.load(own + ids, ids < WIDTH, 0.0).to(tl.float32), -1e30)
+            x = tl.where(ids < VOCAB, _capped(tl.load(own + ids, ids < WIDTH, 0.0).to(tl.float32), CAP), -1e30)
             new_peak = tl.maximum(peak, tl.max(x, 0))
             total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak), 0)
             peak = new_peak
         log_total = peak + tl.log(total)
         tl.store(sums + 2 * row, log_total)
-        tl.store(sums + 2 * row + 1, tl.load(own + target, (target >= 0) & (target < VOCAB), 0.0).to(tl.float32))
+        chosen = tl.load(own + target, (target >= 0) & (target < VOCAB), 0.0).to(tl.float32)
+        tl.store(sums + 2 * row + 1, _capped(chosen, CAP))
         # No thread may overwrite the target's logit before all have read it.
         tl.debug_barrier()
     else:
@@ -32,9 +41,14 @@ def softmax_rows(  # type: ignore[no-untyped-def]
         scale = tl.load(scales + row)
         for start in range(0, WIDTH, BLOCK):
             ids = start + tl.arange(0, BLOCK)
-            x = tl.load(own + ids, ids < WIDTH, 0.0).to(tl.float32)
-            gradient = tl.where(ids < VOCAB, (tl.exp(x - log_total) - (ids == target).to(tl.float32)) * scale, 0.0)
-            tl.store(own + ids, gradient.to(logits.dtype.element_ty), ids < WIDTH)
+            x = _capped(tl.load(own + ids, ids < WIDTH, 0.0).to(tl.float32), CAP)
+            share = tl.exp(x - log_total)
+            gradient = (share - (ids == target).to(tl.float32)) * scale
+            if HAS_Z:
+                gradient += share * (2 * log_total * tl.load(z_scales + row))
+            if CAP > 0:
+                gradient *= 1 - (x / CAP) * (x / CAP)
+            tl.store(own + ids, tl.where(ids < VOCAB, gradient, 0.0).to(logits.dtype.element_ty), ids < WIDTH)
 
 
 def tiling(width: int) -> tuple[int, int]:
@@ -43,8 +57,11 @@ def tiling(width: int) -> tuple[int, int]:
     return block, max(4, block // 512)
 
 
-def softmax(logits: Tensor, vocab: int, targets: Tensor, sums: Tensor, finds: bool, scales: Tensor | None) -> None:
+def softmax(
+    logits: Tensor, vocab: int, targets: Tensor, sums: Tensor, finds: bool, scales: Tensor | None,
+    z_scales: Tensor | None = None, cap: float = 0.0,
+) -> None:  # fmt: skip
     (rows, width), writes = logits.shape, scales is not None
     block, warps = tiling(width)
-    pointers = logits, targets, sums, scales if writes else sums
-    softmax_rows[(rows,)](*pointers, vocab, width, block, finds, writes, num_warps=warps)
+    pointers = logits, targets, sums, scales if writes else sums, sums if z_scales is None else z_scales
+    softmax_rows[(rows,)](*pointers, vocab, width, block, finds, writes, z_scales is not None, cap, num_warps=warps)

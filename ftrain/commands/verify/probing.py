@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ftrain.commands.verify.findings import Finding, finding
-from ftrain.compiler.joint import loss_terms
 from ftrain.core import tree
 from ftrain.core.model import step_seed
 from ftrain.core.state import State
 from ftrain.core.tree import Tree
 from ftrain.plan.plan import Plan
+from ftrain.runtime.forward_backward import Sums
 from ftrain.runtime.parameters import whole
 from ftrain.runtime.step import Step
 from ftrain.runtime.taps import Taps
@@ -34,21 +34,21 @@ class Probe:
         last = len(plan.reads) - 1
         for piece, x in enumerate(self.inputs):
             for path, values in tree.flatten(x, "output").items():
-                yield finding(step, "activation", plan.piece_name(piece), path, values)
-        yield finding(step, "loss", plan.piece_name(last), "the batch", self.loss)
+                yield finding(step, "activation", plan.model.piece_name(piece), path, values)
+        yield finding(step, "loss", plan.model.piece_name(last), "the batch", self.loss)
         for piece in reversed(range(last + 1)):
             own = {path: g for path, g in self.gradients.items() if plan.tensors[path].readers[0] == piece}
             rounding = (
                 tolerance * _BESIDE_LARGEST * max((float(g.norm().nan_to_num(0, 0)) for g in own.values()), default=0)
             )
             for path in reversed(own):
-                yield finding(step, "gradient", plan.piece_name(piece), path, own[path], rounding)
+                yield finding(step, "gradient", plan.model.piece_name(piece), path, own[path], rounding)
             for path, values in tree.flatten(self.input_gradients[piece - 1], "input").items() if piece else ():
-                yield finding(step, "gradient", plan.piece_name(piece), path, values)
+                yield finding(step, "gradient", plan.model.piece_name(piece), path, values)
 
 
-def probe_layout(step: Step, state: State, batch: Tree) -> tuple[Probe | None, Tree[Tensor]]:
-    """All ranks call it, and rank 0 gets the probe. The gradients also come as `step.update` takes them."""
+def probe_layout(step: Step, state: State, batch: Tree) -> tuple[Probe | None, Tree[Tensor], Sums]:
+    """All ranks call it, and rank 0 gets the probe. The gradients and metrics also come as `step.update` takes them."""
     taps = Taps(step.passes, lambda piece, gradient: True)
     means, grads = step.value_and_grad(state, batch, taps)
     divisor = float(means["count"].clamp(min=1) * state.metrics.get("loss_scale", 1))
@@ -56,7 +56,7 @@ def probe_layout(step: Step, state: State, batch: Tree) -> tuple[Probe | None, T
     inputs = [on_rank_zero(step, taps.placed(piece, gradient=False)) for piece in pieces]
     sums = [on_rank_zero(step, taps.placed(piece, gradient=True)) for piece in pieces]
     probe = Probe(inputs, tree.map(lambda x: x / divisor, sums), means["loss"], tree.flatten(on_rank_zero(step, grads)))
-    return probe if step.world.rank == 0 else None, grads
+    return probe if step.world.rank == 0 else None, grads, means
 
 
 def on_rank_zero(step: Step, values: Tree[Tensor]) -> Tree[Tensor]:
@@ -74,14 +74,17 @@ def probe_reference(plan: Plan, params: Tree[Tensor], batch: Tree, seed: int, st
     model = plan.model
     params = tree.map_with_path(lambda path, x: x.detach().requires_grad_(plan.tensors[path].trainable), params)
     rows, x, inputs = torch.arange(len(tree.leaves(batch)[0])), None, []
-    for piece, key in zip(model.pieces, model.row_keys(torch.tensor(step_seed(seed, step)), rows), strict=True):
+    losses: list[Tensor] = []
+    for number, key in enumerate(model.row_keys(torch.tensor(step_seed(seed, step)), rows)):
         # A view is a node of its own, so a tensor that is only passed on has a gradient at each edge.
         inputs.append(x := tree.map(lambda each: each.view_as(each), x))
         for each in tree.leaves(x):
             each.requires_grad and each.retain_grad()
-        x = piece.fn(piece.select(params), x, batch, key)
-    terms = loss_terms(model.pieces[-1], x, "cpu")
-    (loss := terms["loss"] / terms["count"].clamp(min=1)).backward()
+        x, terms = model.call(number, model.pieces[number].select(params), x, batch, key)
+        losses += [terms.values[name] for name in terms.losses]
+    count = terms.values["count"].clamp(min=1)
+    (torch.stack(losses).sum() / count).backward()
+    loss = terms.values["loss"] / count
 
     def gradient(x: Tensor) -> Tensor | None:
         return (torch.zeros_like(x) if x.grad is None else x.grad) if x.requires_grad else None

@@ -18,7 +18,6 @@ from ftrain.runtime.step import Step
 from ftrain.spec.job import Job
 from ftrain.spec.pace import Pace
 from ftrain.trainer.report.console import Report
-from ftrain.trainer.resume import fresh_state
 
 TOLERANCES = {"fp32": 2e-4, "fp16": 0.02, "bf16": 0.1, "bf16-pure": 0.1, "fp8": 0.4}
 
@@ -90,7 +89,7 @@ def _steps(
     Each of the reference's steps starts from the layout's weights, and each of its updates from the layout's
     gradients. A difference is then made where it is found, and Adam cannot magnify mere rounding.
     """
-    plan, state = job.plan, fresh_state(job, step)
+    plan, state = job.plan, job.first_state(step)
     is_first, params = step.world.rank == 0, on_rank_zero(step, state.params)
     last_place = torch.finfo(plan.precision.storage).eps
 
@@ -103,7 +102,7 @@ def _steps(
             finding(
                 number,
                 kind,
-                plan.piece_name(plan.tensors[path].readers[0]),
+                plan.model.piece_name(plan.tensors[path].readers[0]),
                 path,
                 x,
                 last_place * float(weights[path].norm()),
@@ -120,8 +119,8 @@ def _steps(
     moments = job.optimizer.init(trained(params)) if is_first else None
     for number in range(1, count + 1):
         batch = job.train_batch((number - 1) * job.batch)
-        probe, grads = probe_layout(step, state, batch)
-        state = step.update(state, grads)
+        probe, grads, metrics = probe_layout(step, state, batch)
+        state = step.update(state, grads, metrics)
         after = on_rank_zero(step, state.params)
 
         def reference(

@@ -23,7 +23,7 @@ LAST_GAP = re.compile(r".*(?:\S\n(?=\w)|\w(?= \w))", re.DOTALL)
 class Tokenizer(ABC):
     size: int
     fingerprint: str
-    """Of what `encode` does."""
+    """A digest of what `encode_all` does."""
     bos: int | None = None
     eos: int | None = None
     pad: int | None = None
@@ -43,8 +43,15 @@ class Tokenizer(ABC):
         """For chats. Looked for late, since that may take the network."""
         return None
 
+    def encode(self, text: str | Sequence[str]) -> Any:
+        """Returns a text's ids as a list, with the special tokens that transformers would put around it.
+
+        Several texts give an array for each, with no special tokens added.
+        """
+        return self.encode_whole([text])[0].tolist() if isinstance(text, str) else self.encode_all(text)
+
     @abstractmethod
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's ids, with no special tokens added."""
 
     @abstractmethod
@@ -53,7 +60,7 @@ class Tokenizer(ABC):
 
     def encode_whole(self, texts: Sequence[str]) -> list[np.ndarray]:
         """With the tokens that the exported tokenizer puts around a text, such as [CLS] and [SEP]."""
-        return self.encode(texts)
+        return self.encode_all(texts)
 
     def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[np.ndarray, int]]:
         """As `encode_whole`, with how many of the ids belong to the second text."""

@@ -34,7 +34,7 @@ class ByteTokenizer(_Table):
 
     named_tokens = _SPECIALS
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def _write(self, folder: Path) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class LlmcTokenizer(_Table):
             raise UserError(f"{file} is not a whole llm.c tokenizer of version 1 or 2. Write it again.")
         self.eos, self.fingerprint = end if version == 2 else 50256, xxhash.xxh3_64_hexdigest(content)
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         if any(texts):
             raise UserError(
                 f"{self._file} is llm.c's tokenizer, which only decodes. Give token files and an empty prompt, "

@@ -98,7 +98,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def template(self) -> str | None:
         return self._folder.template
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         short = iter(_ids(self._tokenizer.encode_batch_fast(_short(texts), add_special_tokens=False)))
         return [next(short) if len(text) <= _LONG else self._in_windows(text)[0] for text in texts]
 

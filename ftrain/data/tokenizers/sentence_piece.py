@@ -43,7 +43,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.identity, self.template = xxhash.xxh3_64_hexdigest(file.read_bytes()), self._folder.template
         self.fingerprint = f"{self.identity} {self.named_tokens} {self._ids} {bool(self._guard)}"
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         plain = self._model.encode(list(texts)) if texts else []
         return [
             self._located(text)[0] if self._added.search(text) else np.array(ids, np.uint32)
@@ -52,7 +52,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode_whole(self, texts: Sequence[str]) -> list[np.ndarray]:
         has_bos = self.bos is not None and self._folder.settings.get("add_bos_token", True)
-        return [np.insert(ids, 0, self.bos or 0) if has_bos else ids for ids in self.encode(texts)]
+        return [np.insert(ids, 0, self.bos or 0) if has_bos else ids for ids in self.encode_all(texts)]
 
     def locate(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         return list(map(self._located, texts))

@@ -16,8 +16,7 @@ from ftrain.runtime.hosts import hosts
 
 Line = dict[str, Any]
 
-# Ranks compare notes about this often, since doing it at each step would slow a small model.
-AGREE_SECONDS = 0.25
+_GAUGE_SECONDS = 0.25
 _INNER = ("count", "steps_at_scale")
 
 
@@ -39,8 +38,8 @@ class Meter:
         self._since, self._gauged = plan.backend.moment(), 0.0
         self._spans: list[tuple[Moment, Moment]] = []
         self._gauges: Line = {}
-        # Where the host runs ahead, its own time says little of a step's.
-        self._last_seconds = 0.0
+        self.device_seconds = 0.0
+        """The last step's time on a device that the host runs ahead of, where the host's own says little."""
         self._pending: deque[_Pending] = deque()
 
     def add(self, metrics: Mapping[str, Tensor], facts: Line, tokens: int) -> None:
@@ -64,7 +63,7 @@ class Meter:
         while len(self._pending) > (0 if drain else self.lag):
             step = self._pending.popleft()
             seconds, ranks = sum(end.since(start) for start, end in step.spans), self.plan.mesh.size
-            self._last_seconds = seconds * self.lag
+            self.device_seconds = seconds * self.lag
             if self._peak_is_measured:
                 # The measurement may have come at a busy moment.
                 self.peak = max(self.peak or 0, self.flops / seconds / ranks)
@@ -82,17 +81,16 @@ class Meter:
                 **self._gauges,
             }
 
-    def agree(self, stop: bool, step_seconds: float) -> tuple[bool, int]:
-        """Whether any rank was told to stop, and in how many steps to ask again. The gauges are read meanwhile."""
-        if self.plan.mesh.size == 1 and time.perf_counter() - self._gauged < AGREE_SECONDS:
-            return stop, 0
+    def share(self, *notes: float) -> list[float]:
+        """Reads the gauges, and returns the largest of each of `notes` over all ranks, which travel with them."""
+        if self.plan.mesh.size == 1 and time.perf_counter() - self._gauged < _GAUGE_SECONDS:
+            return list(notes)
         gauges, self._gauged = self.plan.backend.gauges(), time.perf_counter()
-        notes = stop, max(step_seconds, self._last_seconds), *gauges.values()
-        stopping, slowest, *most = hosts(self.plan.mesh.size > 1).largest(*notes)
-        self._gauges = dict(zip(gauges, most, strict=True))
+        largest = hosts(self.plan.mesh.size > 1).largest(*notes, *gauges.values())
+        self._gauges = dict(zip(gauges, largest[len(notes) :], strict=True))
         if (utilization := self.plan.backend.utilization()) is not None:
             self._gauges["gpu_utilization"] = utilization
-        return bool(stopping), int(AGREE_SECONDS / slowest) if self.plan.mesh.size > 1 else 0
+        return largest[: len(notes)]
 
 
 def lag_for(plan: Plan) -> int:

@@ -1,17 +1,43 @@
-"""How `inspect-sharding` looks on a terminal."""
+"""`ftrain inspect-sharding`."""
 
+import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from contextlib import redirect_stdout
 from itertools import groupby
-from typing import Any
+from typing import Annotated, Any
 
+import typer
+from ftrain_cli.options import AsJson, Hardware, Overrides, SpecFile
 from ftrain_cli.pictures import tiling, timeline
 from rich.filesize import decimal
 from rich.table import Column, Table
 
 from ftrain.plan.mesh import Mesh
 from ftrain.trainer.report.console import plain_console, printable
+
+
+def command(
+    spec: SpecFile,
+    overrides: Overrides = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="Plan for this many; fsdp takes the rest.")] = None,
+    hardware: Hardware = "local",
+    tensors: Annotated[str | None, typer.Option(metavar="GLOB", help="List only the paths that match.")] = None,
+    tile: Annotated[str | None, typer.Option(metavar="PATH", help="Draw how this tensor lies on the ranks.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show placements, stages, collectives and memory, with no ranks and no GPU."""
+    from ftrain.spec.loading import load_spec
+
+    checked = load_spec(spec, overrides or ())
+
+    from ftrain.commands.inspect import inspect
+
+    with redirect_stdout(sys.stderr):
+        found = inspect(checked, devices, hardware, tensors, tile)
+    print(json.dumps(found, indent=2)) if as_json else print_sharding(found)
 
 
 def table(*headings: str, whole: Container[str] = ()) -> Table:
@@ -21,6 +47,7 @@ def table(*headings: str, whole: Container[str] = ()) -> Table:
 
 
 def print_sharding(found: dict[str, Any]) -> None:
+
     console = plain_console()
     sections: list[Any] = [_heading(found), [_tensors(found)], "tiles" in found and tiling(found["tiles"])]
     sections += [
@@ -34,6 +61,7 @@ def print_sharding(found: dict[str, Any]) -> None:
 
 
 def _heading(found: dict[str, Any]) -> Iterator[str]:
+
     trained = found["trainable_parameters"]
     some = f" ({trained:,} train)" if trained < found["parameters"] else ""
     yield f"{found['parameters']:,} parameters{some} on {Mesh(**found['mesh'])}"

@@ -9,72 +9,11 @@ import torch
 from torch import Tensor
 
 from ftrain.checkpoint.reading import Stored
-from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.param import Param
-from ftrain.models import Bert, Gpt2, Transformer
-
-HEAD = "lm_head.weight"
-
-_LLAMA = {"embed_tokens.weight": "embed", "norm.weight": "norm"}
-_LLAMA_BLOCK = {
-    "input_layernorm.weight": "attn_norm",
-    "post_attention_layernorm.weight": "mlp_norm",
-    **{f"self_attn.{name}_proj.weight": f"attn.{name}" for name in "qkvo"},
-    **{f"self_attn.{name}_proj.bias": f"attn.{name}_bias" for name in "qkv"},
-    **{f"self_attn.{name}_norm.weight": f"attn.{name}_norm" for name in "qk"},
-    **{f"mlp.{name}_proj.weight": f"mlp.{name}" for name in ("gate", "up", "down")},
-}
-_GPT2 = {
-    "wte.weight": "embed",
-    "wpe.weight": "positions",
-    "ln_f.weight": "norm.weight",
-    "ln_f.bias": "norm.bias",
-}
-GPT2_BLOCK = {
-    "ln_1.weight": "attn_norm.weight",
-    "ln_1.bias": "attn_norm.bias",
-    "attn.c_attn.weight": "attn.q attn.k attn.v",
-    "attn.c_attn.bias": "attn.q_bias attn.k_bias attn.v_bias",
-    "attn.c_proj.weight": "attn.o",
-    "attn.c_proj.bias": "attn.o_bias",
-    "ln_2.weight": "mlp_norm.weight",
-    "ln_2.bias": "mlp_norm.bias",
-    "mlp.c_fc.weight": "mlp.up",
-    "mlp.c_fc.bias": "mlp.up_bias",
-    "mlp.c_proj.weight": "mlp.down",
-    "mlp.c_proj.bias": "mlp.down_bias",
-}
-"""In the order of llm.c's file."""
-
-
-def _with_biases(modules: Mapping[str, str]) -> dict[str, str]:
-    ends = {True: (".weight", ".bias"), False: ("", "_bias")}
-    return {
-        f"{theirs}.{kind}": ours + end
-        for theirs, ours in modules.items()
-        for kind, end in zip(("weight", "bias"), ends[ours.endswith("norm")], strict=True)
-    }
-
-
-_BERT = {
-    "embeddings.word_embeddings.weight": "embed",
-    "embeddings.position_embeddings.weight": "positions",
-    "embeddings.token_type_embeddings.weight": "types",
-    **_with_biases({"embeddings.LayerNorm": "embed_norm"}),
-}
-_BERT_BLOCK = _with_biases(
-    {
-        **{f"attention.self.{name}": f"attn.{name[0]}" for name in ("query", "key", "value")},
-        "attention.output.dense": "attn.o",
-        "attention.output.LayerNorm": "attn_norm",
-        "intermediate.dense": "mlp.up",
-        "output.dense": "mlp.down",
-        "output.LayerNorm": "mlp_norm",
-    }
-)
-_BERT_HEAD = _with_biases({"pooler.dense": "head.pool", "classifier": "head.out"})
-_ROBERTA_HEAD = _with_biases({"classifier.dense": "head.pool", "classifier.out_proj": "head.out"})
+from ftrain.interop.families import form_of
+from ftrain.interop.families.base import HEAD
+from ftrain.models import Transformer
 
 
 @dataclass(frozen=True)
@@ -116,37 +55,26 @@ class Foreign:
         return {path: Stored.of(param.shape, partial(part, index, param)) for index, (path, param) in named}
 
 
-def prefix(c: Transformer) -> str:
-    if isinstance(c, Bert):
-        return "roberta." if c.roberta else "bert."
-    return "transformer." if isinstance(c, Gpt2) else "model."
-
-
 def foreign_tensors(c: Transformer) -> dict[str, Foreign]:
-    """By Hugging Face's names, without their `prefix`."""
-    params, is_gpt2 = tree.flatten(c.build().params), isinstance(c, Gpt2)
-    if isinstance(c, Bert):
-        top, block, blocks = _BERT | (_ROBERTA_HEAD if c.roberta else _BERT_HEAD), _BERT_BLOCK, "encoder.layer"
-    else:
-        top, block, blocks = (_GPT2, GPT2_BLOCK, "h") if is_gpt2 else (_LLAMA, _LLAMA_BLOCK, "layers")
-        top = top | {"score.weight" if c.classes else HEAD: "head"}
+    """Returns the model's tensors by Hugging Face's names, without their prefix."""
+    params, form = c.build().declared, form_of(c)
 
     def names() -> Iterator[tuple[str, list[str]]]:
-        yield from ((theirs, [ours]) for theirs, ours in top.items())
+        yield from ((theirs, [ours]) for theirs, ours in form.ends(c).items())
         for layer in range(c.layers):
-            for theirs, ours in block.items():
-                yield f"{blocks}.{layer}.{theirs}", [f"blocks.{layer}.{path}" for path in ours.split()]
+            for theirs, ours in form.block.items():
+                yield f"{form.blocks}.{layer}.{theirs}", [f"blocks.{layer}.{path}" for path in ours.split()]
 
     return {
-        name: Foreign({path: params[path] for path in paths}, is_gpt2 and ".c_" in name and name.endswith("weight"))
+        name: Foreign({path: params[path] for path in paths}, form.is_transposed(name))
         for name, paths in names()
         if paths[0] in params
     }
 
 
 def by_full_name(c: Transformer) -> dict[str, Foreign]:
-    heads = (HEAD, "score.", "classifier.")
-    return {name if name.startswith(heads) else prefix(c) + name: each for name, each in foreign_tensors(c).items()}
+    heads, prefix = (HEAD, "score.", "classifier."), form_of(c).prefix(c)
+    return {name if name.startswith(heads) else prefix + name: each for name, each in foreign_tensors(c).items()}
 
 
 def from_foreign(c: Transformer, found: Mapping[str, Callable[[], Tensor]], source: str) -> dict[str, Stored]:

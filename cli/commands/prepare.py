@@ -1,17 +1,34 @@
-"""How `prepare` looks on a terminal."""
+"""`ftrain prepare`."""
 
 from itertools import islice
+from typing import Annotated
 
+import typer
+from ftrain_cli.options import Overrides, SpecFile
 from rich.text import Text
 
-from ftrain.commands import prepare
-from ftrain.spec.datasets import Datasets
-from ftrain.spec.origin import Origin
 from ftrain.spec.schema import Spec
 from ftrain.trainer.report.console import plain_console, printable
 
 
+def command(
+    spec: SpecFile,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="Print N examples, with what carries loss marked.")] = 0,
+) -> None:
+    """Tokenize a spec's data ahead of time."""
+    from ftrain.spec.loading import load_spec
+
+    checked = load_spec(spec, overrides or ())
+
+    print_prepared(checked, show)
+
+
 def print_prepared(spec: Spec, count: int) -> None:
+    from ftrain.commands import prepare
+    from ftrain.spec.datasets import Datasets
+    from ftrain.spec.origin import Origin
+
     console, data = plain_console(), Datasets(Origin(spec))
     for line in prepare.summary(data):
         console.print(printable(line))

@@ -1,11 +1,21 @@
-"""`ftrain init`: copies a shipped spec, with the files that it names."""
+"""`ftrain init`."""
 
 import re
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from ftrain.core.errors import UserError, unknown
+
+
+def command(name: Annotated[str, typer.Argument(help="Such as tiny, llama_7b or instructions_lora.")]) -> None:
+    """Write a shipped spec into the current folder."""
+
+    file = copy_spec(name)
+    print(f"Wrote {file}. To train: ftrain run {file}")
 
 
 def copy_spec(name: str) -> Path:

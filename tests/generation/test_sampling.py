@@ -6,10 +6,10 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 import ftrain as ft
 from ftrain.data.tokenizers import load_tokenizer
-from ftrain.generation import CachedDecoder, Sampling
+from ftrain.generation import Sampling
 from ftrain.generation.prompting import Prompting
 from tests.support import on_each_rank
-from tests.support.outside import imported, random_transformers_model
+from tests.support.outside import random_transformers_model
 from tests.support.parity import Case
 from tests.support.ranks import on_ranks
 
@@ -21,14 +21,25 @@ from tests.support.ranks import on_ranks
         pytest.param("llama3", "inductor", marks=pytest.mark.thorough),
     ],
 )
-def test_greedy_generation_equals_transformers(tmp_path, name, backend):
+def test_greedy_sampling_equals_transformers(tmp_path, name, backend):
     theirs = random_transformers_model(name)
     theirs.save_pretrained(tmp_path)
-    prompt = [5, 9, 33]
-    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False, eos_token_id=None)
-    assert (
-        list(Sampling(30).continuation(CachedDecoder(*imported(tmp_path), backend), prompt)) == expected[0, 3:].tolist()
-    )
+    base, prompts = ft.pretrained(tmp_path), [[5, 9, 33], [7], list(range(20)), [2, 1], [4] * 9]
+    init, step = ft.compile(base.model, compile=backend or False, device="cpu")
+    # With one token in eight an end, texts finish at different times, and their slots are used again.
+    stop = list(range(0, 100, 8))
+    found = ft.sample(step, state := init(weights=base), prompts, 12, 0.0, stop=stop, batch=2)
+    for prompt, completion in zip(prompts, found, strict=True):
+        ids = torch.tensor([prompt])
+        options = {"do_sample": False, "eos_token_id": stop, "attention_mask": torch.ones_like(ids)}
+        text = theirs.generate(ids, max_new_tokens=12, **options)
+        assert completion.ids == text[0, len(prompt) :].tolist()
+        log_probs = theirs(text).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        assert completion.log_probs == pytest.approx(
+            log_probs[range(len(log_probs)), completion.ids].tolist(), abs=1e-4
+        )
+    expected = theirs.generate(torch.tensor(prompts[:1]), max_new_tokens=30, do_sample=False, eos_token_id=None)
+    assert list(ft.generate(step, state, prompts[0], 30)) == expected[0, 3:].tolist()
 
 
 @pytest.mark.parametrize("mesh", [{"tp": 2, "cp": 2}, {"fsdp": 2, "pp": 2}])
@@ -51,7 +62,7 @@ def test_draws_follow_transformers_distribution(top_k, top_p):
     logits = scores = torch.tensor([[0.3, 2.0, -1.0, 1.5, 0.0, 1.0, 0.9]])
     for warper in (TemperatureLogitsWarper(1.5), TopKLogitsWarper(top_k or 7), TopPLogitsWarper(top_p)):
         scores = warper(None, scores)
-    drawn = Counter(Sampling(1, 1.5, top_k, top_p).choose(logits[0], number) for number in range(2000))
+    drawn = Counter(Sampling(1, 1.5, top_k, top_p).choose(logits.expand(2000, -1), range(2000)).tolist())
     assert drawn.keys() == set(scores[0].isfinite().nonzero()[:, 0].tolist())
     assert [drawn[id] / 2000 for id in range(7)] == pytest.approx(scores.softmax(1)[0].tolist(), abs=0.035)
 

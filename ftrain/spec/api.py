@@ -7,9 +7,9 @@ from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.data.mixture import Batch
 from ftrain.runtime.step import Step
-from ftrain.spec.job import Job, make_job
+from ftrain.spec.job import Job
 from ftrain.spec.loading import load_spec
-from ftrain.trainer.resume import fresh_state
+from ftrain.spec.resolving import resolve
 
 
 class Recipe:
@@ -21,11 +21,11 @@ class Recipe:
         self.model, self.mesh, self.tokenizer = job.plan.model, job.plan.mesh, job.architecture.origin.tokenizer
 
     def init(self) -> State:
-        """With the spec's seed and starting weights."""
-        return fresh_state(self._job, self.step)
+        """Makes the first state, from the spec's seed and starting weights."""
+        return self._job.first_state(self.step)
 
     def batches(self, step: int = 0) -> Iterator[Batch]:
-        """Those after `step` steps, to the run's end."""
+        """Yields the training batches that come after `step` steps, to the run's end."""
         return (self._job.train_batch(number * self._job.batch) for number in range(step, self._job.last_step))
 
     def valid_batches(self) -> Iterator[Batch]:
@@ -35,5 +35,14 @@ class Recipe:
 
 
 def from_spec(spec: str | Path, *overrides: str, donate: bool = False) -> Recipe:
-    """`overrides` are the command line's, such as "mesh.tp=2". It writes no run folder."""
-    return Recipe(make_job(load_spec(spec, overrides)), donate)
+    """Builds a spec's model, optimizer, layout and data, for a loop of your own. It writes no run folder.
+
+    Args:
+        spec: A TOML file.
+        *overrides: As on the command line, such as "mesh.tp=2".
+        donate: As in `ft.compile`.
+
+    Returns:
+        An object with `init()`, `step`, `batches()`, `valid_batches()`, `model`, `mesh` and `tokenizer`.
+    """
+    return Recipe(resolve(load_spec(spec, overrides)), donate)

@@ -1,0 +1,1 @@
+"""One file for each command, with its arguments and its look. Each imports torch late, so that help comes at once."""

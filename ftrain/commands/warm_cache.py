@@ -1,0 +1,20 @@
+"""`ftrain run --compile-only`."""
+
+import time
+
+from ftrain.launch.signals import StopRequest
+from ftrain.spec.job import Job
+from ftrain.trainer.memory_check import check_fit
+from ftrain.trainer.report.console import Report
+
+
+def warm_cache(job: Job, stop: StopRequest) -> None:
+    """Compiles all that a run would, by one step on random weights, and writes nothing."""
+    stop.quit_on_request()
+    step, started = job.make_step(), time.perf_counter()
+    check_fit(job, step)
+    state = step(step.init(), job.train_batch(0))
+    if job.data.valid:
+        step.evaluate(state, next(job.valid_batches()))
+    done = "Compiled" if step.compiler else "Compiling is off, so nothing is cached. Traced"
+    Report(0, 1, quiet=step.world.rank > 0).say(f"{done} in {time.perf_counter() - started:.0f} s.")

@@ -1,0 +1,188 @@
+"""Gives the next token's logits for this rank's share of the texts, with the weights where they lie."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ftrain import nn
+from ftrain.compiler.joint import Value
+from ftrain.compiler.lowering import Lowering
+from ftrain.compiler.pieces import trace_pieces
+from ftrain.compiler.probe import first_to_mix
+from ftrain.core import tree
+from ftrain.core.errors import UserError
+from ftrain.core.primitive import Interpreter, Primitive
+from ftrain.core.tree import Tree
+from ftrain.generation.decoding import Decoding
+from ftrain.objectives.targets import logits_in as logits_in
+from ftrain.plan.program import Gather, Release, program
+from ftrain.runtime import batches
+from ftrain.runtime.executable import Executable
+from ftrain.runtime.executor import Executor, Microbatch
+from ftrain.runtime.forward_backward import Feed, Sums
+from ftrain.runtime.graph_cache import GraphCache
+from ftrain.runtime.replay import Replayer
+from ftrain.runtime.step import Step
+from ftrain.runtime.weights import Weights
+
+_MOST_SHAPES = 64
+
+
+class Survey(Interpreter):
+    """Finds, from a piece's calls, how long a text may be and whether a cache can serve it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.limits: list[int] = []
+        self.has_rules = True
+
+    def primitive(self, primitive: Primitive, arguments: Mapping[str, Any]) -> Any:
+        self.limits += [arguments["limit"]] if primitive is nn.positions and arguments["limit"] else []
+        self.has_rules &= not primitive.crosses_positions or "decode" in primitive.rules
+        if not getattr(arguments.get("options"), "causal", True):
+            raise UserError("Only a model whose attention is causal can generate text.")
+        return primitive(**arguments)
+
+
+class Programs:
+    """What a Step needs to generate, which lasts from call to call. cp's ranks all do the same work."""
+
+    def __init__(self, step: Step) -> None:
+        self.world, self.graphs, self.eager = step.world, step.graphs, GraphCache(None)
+        self.replay_settings = step.cuda_graphs, step.compiler == "inductor"
+        self.plan = step.plan.ending_in(_picked_logits)
+        self._whole_rows = replace(self.plan, mesh=replace(self.plan.mesh, cp=1))
+        self._context = replace(step.passes.context, cp=None, cp_index=0)
+        self._executables: OrderedDict[Hashable, Executable] = OrderedDict()
+        ids = Value((1, 4), (1, 4), torch.int64)
+        every = step.plan.ending_in(lambda outputs, batch: _dense(logits_in(outputs)))
+        mixes = first_to_mix(every, {"tokens": ids, "targets": ids}, by_positions=True, watch=(survey := Survey()))
+        self.is_cached = survey.has_rules and not mixes
+        """False for a model that looks along its rows by other means than attention. It rereads them for each token."""
+        self.limit = min(survey.limits, default=None)
+        """The model's positions."""
+
+    def executable(self, batch: Mapping[str, Tensor]) -> Executable:
+        if (kind := tuple((name, x.shape) for name, x in batch.items())) not in self._executables:
+            described = tree.map(lambda x: Value(tuple(x.shape), tuple(x.shape), x.dtype), batch)
+            lowering = Decoding if self.is_cached else Lowering
+            context = replace(self._context, compiled=self._context.compiled and "picks" not in batch)
+            pieces = trace_pieces(self._whole_rows, context, described, 1, False, lowering)
+            instructions = program(self.plan, self.world.place["pp"], 1, train=False)
+            self._executables[kind] = Executable.of(self.plan, pieces, instructions)
+            if len(self._executables) > _MOST_SHAPES:
+                self._executables.popitem(last=False)
+        self._executables.move_to_end(kind)
+        return self._executables[kind]
+
+
+class Decoder:
+    """One call's caches and gathered weights. Each of its `rows` slots holds one text of up to `room` tokens.
+
+    Its methods return [rows, vocab] on the last stage, and None on the others.
+    """
+
+    def __init__(self, programs: Programs, stored: Mapping[str, Tensor], rows: int, room: int) -> None:
+        self.programs, self.stored, self.world, self.rows = programs, stored, programs.world, rows
+        # A spare slot takes the padding. The tensor is empty: it only tells the trace of these sizes.
+        self._room = torch.empty(rows + 1, room, 0)
+        self._caches: list[dict[int, Tensor]] = []
+        self._weights: dict[Hashable, Weights] = {}
+        self._replay = Replayer(self.world, *programs.replay_settings)
+
+    def read(self, texts: Mapping[int, Sequence[int]], length: int) -> Tensor | None:
+        """Reads prompts into their slots, packed into one row of `length`."""
+        tokens, places, slots = (np.full((1, length), filler, np.int64) for filler in (0, 0, self.rows))
+        picks, start = np.zeros(self.rows, np.int64), 0
+        for slot, ids in texts.items():
+            own, start = slice(start, start + len(ids)), start + len(ids)
+            tokens[0, own], places[0, own], slots[0, own], picks[slot] = ids, range(len(ids)), slot, start - 1
+        return self._run(
+            {"tokens": tokens, "positions": places, "slots": slots, "documents": slots.copy(), "picks": picks}
+        )
+
+    def advance(self, tokens: Sequence[int], places: Sequence[int]) -> Tensor | None:
+        """Takes one more token for each slot."""
+        columns = {"tokens": tokens, "positions": places, "slots": range(self.rows)}
+        return self._run({name: np.array(each, np.int64)[:, None] for name, each in columns.items()})
+
+    def reread(self, texts: Sequence[Sequence[int]], length: int) -> Tensor | None:
+        """Reads each slot's whole text, with no cache."""
+        tokens = np.array([[*ids, *[0] * (length - len(ids))] for ids in texts], np.int64)
+        picks = np.array([row * length + max(0, len(ids) - 1) for row, ids in enumerate(texts)], np.int64)
+        return self._run({"tokens": tokens, "picks": picks})
+
+    def _run(self, arrays: Mapping[str, np.ndarray]) -> Tensor | None:
+        batch = {name: torch.from_numpy(each) for name, each in arrays.items()}
+        batch |= {"targets": batch["tokens"].clone(), "room": self._room}
+        executable, leaves = self.programs.executable(batch), tree.leaves(batch)
+        counts = np.zeros((1, len(executable.tables)), np.int64)
+        tables = [
+            batches.tabulate(each.table, leaves[each.leaf], count)
+            for each, count in zip(executable.tables, counts.T, strict=True)
+        ]
+        feed = Feed(executable, batches.Share(batch, range(self.rows), 1), {"batch": leaves, "tables": tables}, counts)
+        # Prompts come in many lengths, and their products are large, so they are neither compiled nor recorded.
+        if "picks" in batch:
+            batches.check_ids(batch, executable.id_ranges)
+            return self._execute(self.programs.eager, feed).get("logits")
+        work = partial(self._execute, self.programs.graphs)
+        return (self._replay(feed, (), work) if self._replay.suits(executable) else work(feed)).get("logits")
+
+    def _execute(self, graphs: GraphCache, feed: Feed) -> Sums:
+        executable, inputs, plan = feed.executable, self.world.uploaded(feed.inputs), self.programs.plan
+        self._caches = self._caches or self._empty_caches(executable)
+        # Unless the model is too large for that, the weights are gathered once, and stay.
+        instructions = [each for each in executable.program if plan.reshard or not isinstance(each, Release)]
+        if (stacks := tuple(each.paths for bucket in executable.bucket_stacks for each in bucket)) not in self._weights:
+            self._weights[stacks] = Weights(plan, self.world, executable.bucket_stacks, self.stored, {})
+        elif not plan.reshard:
+            instructions = [each for each in instructions if not isinstance(each, Gather)]
+        tables = {name: each[0] for name, each in zip(executable.tables, inputs["tables"], strict=True)}
+        counts = {
+            name: torch.tensor([each]) for name, each in zip(executable.tables, feed.counts[0].tolist(), strict=True)
+        }
+        microbatch = Microbatch(inputs["batch"], None, tables, counts)
+        executor = Executor(
+            self.world, graphs, executable, self._weights[stacks], [microbatch], None, None, self._caches
+        )
+        executor.execute(instructions)
+        return dict(zip(["logits"], executor.outputs(0), strict=False))
+
+    def _empty_caches(self, executable: Executable) -> list[dict[int, Tensor]]:
+        plan, world = executable.plan, self.world
+        here = {
+            piece
+            for at, pieces in zip(plan.stage_ranks, plan.stages, strict=True)
+            for piece in pieces
+            if at == world.place["pp"]
+        }
+        return [
+            {
+                # What a mask hides must still be finite.
+                number: torch.zeros(like.local, dtype=like.dtype, device=world.device)
+                for (group, number), like in graphs.placeholders.items()
+                if group == "caches" and piece in here
+            }
+            for piece, graphs in enumerate(executable.pieces)
+        ]
+
+
+def _dense(logits: nn.Logits | Tensor) -> Tensor:
+    return logits.dense() if isinstance(logits, nn.Logits) else logits
+
+
+def _picked_logits(outputs: Tree, batch: Tree) -> Tensor:
+    """Returns [rows, vocab], for the tokens that the batch `picks`, or else for each row's only one."""
+    logits = logits_in(outputs)
+    if (x := logits.x if isinstance(logits, nn.Logits) else logits).shape[:-1] != batch["tokens"].shape:
+        raise UserError(f"Only a model with logits for each token can generate text, and these are {list(x.shape)}.")
+    x = nn.constrain(x, "_ _ _").flatten(0, 1)
+    x = x.index_select(0, batch["picks"]) if "picks" in batch else x
+    return nn.constrain(_dense(replace(logits, x=x) if isinstance(logits, nn.Logits) else x), "_ _")

@@ -1,0 +1,89 @@
+"""Which keys a query sees, and attention in plain torch for any such mask."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+QUERY_BLOCK = 512
+"""A mask covers at most this many queries, so that none is ever seq x seq for a long row."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionOptions:
+    """The mask, scale and cap of one attention layer.
+
+    Args:
+        causal: Whether a query sees no later key.
+        window: A query sees only keys that are fewer than this many places behind it.
+        documents: [batch, seq]. A query sees only the keys that share its number.
+        scale: What the scores are multiplied by. The default is `head_dim ** -0.5`.
+        cap: Scores become `cap * tanh(scores / cap)`. No fused kernel does that, so it is slower.
+    """
+
+    causal: bool = True
+    window: int | None = None
+    documents: Tensor | None = None
+    scale: float | None = None
+    cap: float | None = None
+
+    def needs_mask(self, spans: Sequence[range], length: int) -> bool:
+        """Whether the queries at `spans` need more than a fused kernel's own causal flag."""
+        is_cut = self.causal and list(spans) != [range(length)]
+        return (self.window or length) < length or self.documents is not None or is_cut
+
+    def blocks(self, spans: Sequence[range], size: int, length: int) -> Iterator[tuple[range, range]]:
+        """Yields the positions of up to `size` queries, and those of the keys that any of them may see."""
+        for block in (span[start : start + size] for span in spans for start in range(0, len(span), size)):
+            first = max(0, block.start - self.window + 1) if self.window else 0
+            yield block, range(first, block.stop if self.causal else length)
+
+    def keys_seen(self, length: int) -> float:
+        """Returns the mean number of keys that a query attends to, in a row of `length` that is one document."""
+        reach = min(length, self.window or length)
+        return reach * (1 - reach / (2 * length)) if self.causal else length
+
+    def visible(self, block: range, seen: range, device: torch.device) -> Tensor:
+        """Returns [batch or 1, 1, queries, keys]: whether each query of `block` sees each key of `seen`."""
+        queries, keys = (torch.arange(each.start, each.stop, device=device) for each in (block, seen))
+        behind, length = queries[:, None] - keys, max(block.stop, seen.stop)
+        mask = ((behind >= (0 if self.causal else -length)) & (behind < (self.window or length)))[None, None]
+        if self.documents is None:
+            return mask
+        own, other = (self.documents[:, None, each.start : each.stop] for each in (block, seen))
+        return mask & (own[..., :, None] == other[..., None, :])
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions) -> Tensor:
+    """Attends from the queries at the positions in `spans` to the keys of the whole row, at the default scale."""
+    length = k.shape[1]
+    if not options.needs_mask(spans, length) and not options.cap:
+        return attend_under(q, k, v, None, options)
+    blocks, outputs = list(options.blocks(spans, QUERY_BLOCK, length)), []
+    for (block, seen), queries in zip(blocks, q.split([len(block) for block, _ in blocks], dim=1), strict=True):
+        keys, values = (x[:, seen.start : seen.stop] for x in (k, v))
+        outputs.append(attend_under(queries, keys, values, options.visible(block, seen, q.device), options))
+    return torch.cat(outputs, dim=1)
+
+
+def attend_under(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
+    """Attends under a ready-made mask, or with None, under the options' causal flag alone."""
+    if mask is not None:
+        # CUDA's only fused kernel that takes a mask has no grouped queries.
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+    q, k, v = (rearrange(x, "batch seq heads dim -> batch heads seq dim") for x in (q, k, v))
+    if options.cap and mask is not None:
+        y = capped_attention(q, k, v, mask, options.cap)
+    else:
+        is_causal, is_grouped = options.causal and mask is None, q.shape[1] != k.shape[1]
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped)
+    return rearrange(y, "batch heads seq dim -> batch seq heads dim")
+
+
+def capped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cap: float) -> Tensor:
+    """Does what torch's `scaled_dot_product_attention` does, with a soft cap on the scores."""
+    scores = cap * torch.tanh((q @ k.mT).float() * (q.shape[-1] ** -0.5 / cap))
+    return scores.masked_fill(~mask, -torch.inf).softmax(-1).to(v.dtype) @ v
