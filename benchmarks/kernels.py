@@ -102,12 +102,12 @@ class Tally(TorchDispatchMode):
 
 @cache
 def _build_softmax(vocab, width, finds, writes):
-    pointers = {"logits": "*bf16", "targets": "*i64", "sums": "*fp32", "scales": "*fp32"}
+    pointers = {"logits": "*bf16", "targets": "*i64", "sums": "*fp32", "scales": "*fp32", "z_scales": "*fp32"}
     block, warps = softmax.tiling(width)
     h100.build(
         softmax.softmax_rows,
         pointers,
-        {"VOCAB": vocab, "WIDTH": width, "BLOCK": block, "FINDS": finds, "WRITES": writes},
+        {"VOCAB": vocab, "WIDTH": width, "BLOCK": block, "FINDS": finds, "WRITES": writes, "HAS_Z": False, "CAP": 0.0},
         warps,
     )
 

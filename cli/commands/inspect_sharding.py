@@ -15,7 +15,6 @@ from ftrain_cli.pictures import tiling, timeline
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from ftrain.plan.mesh import Mesh
 from ftrain.trainer.report.console import plain_console, printable
 
 
@@ -47,7 +46,6 @@ def table(*headings: str, whole: Container[str] = ()) -> Table:
 
 
 def print_sharding(found: dict[str, Any]) -> None:
-
     console = plain_console()
     sections: list[Any] = [_heading(found), [_tensors(found)], "tiles" in found and tiling(found["tiles"])]
     sections += [
@@ -61,6 +59,7 @@ def print_sharding(found: dict[str, Any]) -> None:
 
 
 def _heading(found: dict[str, Any]) -> Iterator[str]:
+    from ftrain.plan.mesh import Mesh
 
     trained = found["trainable_parameters"]
     some = f" ({trained:,} train)" if trained < found["parameters"] else ""

@@ -76,3 +76,8 @@ def test_help_and_a_spec_error_import_no_torch(tmp_path):
     for arguments in (["--help"], ["run", write_spec(tmp_path), "train.stpes=1"], ["plan", "missing.toml"]):
         done = command(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
         assert "typer" in done.stderr and not re.search(r"\| +(torch|numpy)$", done.stderr, re.MULTILINE)
+
+
+def test_the_program_starts_without_torch():
+    code = "import sys, ftrain_cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
