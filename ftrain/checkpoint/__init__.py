@@ -1,1 +1,1 @@
-"""State on disk, in our format; and weights to and from the formats of other tools."""
+"""Saves and loads training state in ftrain's own sharded checkpoint format."""

@@ -14,21 +14,24 @@ from ftrain.core.box import Box
 from ftrain.runtime.hosts import hosts
 
 Wanted = Mapping[str, Box | None]
-"""The part of each tensor that a rank will read. Of a tensor that is not named, it may read all."""
+"""The part of each tensor that a rank will read. A metric that is not named is read whole, any other not at all."""
 
 
 def own_excerpt(folder: UPath, targets: Mapping[str, Tensor]) -> Manifest:
-    """The manifest with every tensor, but only the shards that overlap this rank's part of `targets`."""
+    """Returns the manifest with every tensor, but only the shards that overlap this rank's part of `targets`."""
     if not is_distributed(targets):
         return read_manifest(folder)
     index = cache(lambda: Index(read_manifest(folder)))
-    # Reading comes first, so that a damaged manifest leaves no question behind.
+    # Rank 0 reads first, so that a damaged manifest raises before any rank leaves a request in torch's store.
     hosts().on_first(lambda: index() and None)
     return hosts().ask_first({path: own_box(path, x) for path, x in targets.items()}, lambda box: index().excerpt(box))
 
 
 class Index:
-    """Most tensors are cut as many others are, so each distinct cut is searched once for each rank."""
+    """An index of a manifest's shards, for finding those that a rank needs.
+
+    Most tensors are sharded as many others are, so each distinct sharding is searched only once for each rank.
+    """
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
@@ -40,6 +43,8 @@ class Index:
         self._cuts = [np.array(cut, np.int64) for cut in numbers]
 
     def excerpt(self, wanted: Wanted) -> Manifest:
+        """Returns the manifest with only the shards that overlap `wanted`, and only their files."""
+
         @cache
         def overlapping(cut: int, box: Box) -> list[int]:
             starts, sizes, corner = self._cuts[cut][:, 0], self._cuts[cut][:, 1], np.array(box.offsets, np.int64)

@@ -13,17 +13,22 @@ from ftrain.core.box import Box
 
 @dataclass(frozen=True)
 class Base:
+    """A checkpoint's record of where its frozen weights are."""
+
     source: str | None
     taken: list[str]
-    """The paths whose values are those at `source`."""
+    """The paths of the weights that are read from `source`."""
     checksum: str
     folder: str
     kept: list[str]
-    """The paths that have no lasting source, and so are written once, into `folder` of the run."""
+    """The paths of the weights that have no lasting source, and so are written once, into the run's `folder`."""
 
 
 def checksum_of(tensors: Tensors, paths: Iterable[str]) -> str:
-    """Of the values in fp32, so that it survives another file layout. One tensor is held at a time."""
+    """Returns a checksum of the tensors at `paths`, holding one in memory at a time.
+
+    It hashes the values in fp32, so that it does not depend on how the files store them.
+    """
     digest = xxhash.xxh3_128()
     for path in paths:
         digest.update(raw(tensors[path].whole()) if path in tensors else b"absent")
@@ -31,7 +36,7 @@ def checksum_of(tensors: Tensors, paths: Iterable[str]) -> str:
 
 
 def sample_of(tensors: Tensors) -> str:
-    """A quick checksum: of each tensor's shape and first row."""
+    """Returns a quick checksum that covers only each tensor's path, shape and first row."""
     digest = xxhash.xxh3_128()
     for path, each in sorted(tensors.items()):
         row = Box((0,) * len(each.shape), (1, *each.shape[1:]) if len(each.shape) > 1 else each.shape)

@@ -14,27 +14,33 @@ _STEP = re.compile(r"step-(\d{8,})")
 
 
 class History:
+    """The checkpoints in a run's folder, and the tokenizers and frozen weights that they share."""
+
     def __init__(self, run: UPath) -> None:
         self.folder = run / "checkpoints"
 
     def tokenizer_at(self, name: str) -> UPath:
-        """The run's own copy, so that it outlives the original."""
+        """Returns the folder of the run's own copy of a tokenizer, which outlives the original."""
         return self._shared("tokenizers", name)
 
     def frozen_at(self, name: str) -> UPath:
+        """Returns the folder of the frozen weights that the run has saved under `name`."""
         return self._shared("frozen", name)
 
     def at(self, step: int) -> UPath:
+        """Returns the folder of the checkpoint for `step`, which may not exist."""
         return self.folder / f"step-{step:08}"
 
     def steps(self) -> list[int]:
-        """Oldest first, finished or not."""
+        """Returns the steps of all checkpoints, finished or not, oldest first."""
         return sorted(int(found[1]) for path in storage.children(self.folder) if (found := _STEP.fullmatch(path.name)))
 
     def committed(self) -> list[int]:
+        """Returns the steps of the finished checkpoints, which have a manifest, oldest first."""
         return [step for step in self.steps() if (self.at(step) / NAME).exists()]
 
     def set_aside(self, step: int) -> UPath:
+        """Renames a damaged checkpoint to *.damaged, and returns its new path."""
         names = (f"{self.at(step).name}{f'.{n}' if n > 1 else ''}.damaged" for n in count(1))
         target = next(self.folder / name for name in names if not (self.folder / name).exists())
         storage.move(self.at(step), target)
@@ -45,13 +51,14 @@ class History:
 
 
 def require_checkpoint(run: str) -> UPath:
+    """Returns the checkpoint at `run`, or the newest in that run's folder. Raises if there is none."""
     if (checkpoint := newest_checkpoint(storage.locate(run))) is None:
         raise UserError(f"There is no checkpoint at {run}. Give a run's folder, or one of its checkpoints.")
     return checkpoint.absolute() if storage.is_local(checkpoint) else checkpoint
 
 
 def newest_checkpoint(path: UPath) -> UPath | None:
-    """`path` if it is a checkpoint, its newest if it is a run, and else None."""
+    """Returns `path` if it is a checkpoint, its newest finished checkpoint if it is a run, and otherwise None."""
     if (path / NAME).exists() or _STEP.fullmatch(path.name):
         return path
     history = History(path)

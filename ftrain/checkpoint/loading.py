@@ -25,6 +25,7 @@ _THREADS = 4
 
 
 def state_tensors(state: State) -> dict[str, Tensor]:
+    """Returns all of a state's tensors, by their paths in a checkpoint."""
     return tree.flatten({"params": state.params, "opt": state.opt, "metrics": state.metrics})
 
 
@@ -48,6 +49,7 @@ def load_into(folder: UPath, manifest: Manifest, state: State, frozen: Mapping[s
 
 
 def require_same_tensors(name: str, source: Mapping[str, Stored], wanted: Mapping[str, tuple[int, ...]]) -> None:
+    """Raises unless `source` has exactly the paths and shapes in `wanted`. The error calls it `name`."""
     for path in dict.fromkeys([*wanted, *source]):
         found, needed = source[path].shape if path in source else None, wanted.get(path)
         if found != needed:
@@ -59,6 +61,8 @@ def require_same_tensors(name: str, source: Mapping[str, Stored], wanted: Mappin
 
 
 def stored_tensors(folder: UPath, manifest: Manifest) -> dict[str, Stored]:
+    """Returns a checkpoint's tensors, which are read on demand and verified against their checksums."""
+
     @cache
     def checked(name: str) -> UPath:
         path, expected = folder / name, manifest.files[name]

@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 
 
 class Damaged(UserError):
+    """Raised for a checkpoint that is incomplete or corrupt."""
+
     def __init__(self, folder: UPath, cause: str) -> None:
         super().__init__(f"The checkpoint {folder} is damaged: {cause}. Use an earlier one, or copy it again.")
         self.folder, self.cause = folder, cause
@@ -28,13 +30,15 @@ class Damaged(UserError):
 
 @dataclass(frozen=True)
 class Shard:
+    """One box of a tensor, stored row-major in `file` from byte `start` on."""
+
     file: str
     start: int
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     band: int
     checksums: list[str]
-    """One for each of `Box.bands(band)`, so that a reader checks only what it reads."""
+    """A checksum for each band of rows in `Box.bands(band)`, so that a reader verifies only what it reads."""
 
     @property
     def box(self) -> Box:
@@ -43,6 +47,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class Entry:
+    """A tensor in the manifest: its full shape, its safetensors dtype and its shards."""
+
     shape: tuple[int, ...]
     dtype: str
     shards: list[Shard]
@@ -50,6 +56,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class File:
+    """The size and header checksum by which a file of shards is verified."""
+
     size: int
     header_size: int
     header_checksum: str
@@ -57,10 +65,12 @@ class File:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of manifest.json: the step, the seed, the run, and where each tensor is stored."""
+
     step: int
     seed: int
     run: Annotated[RunRecord, GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))]
-    """It is stored as it stands, so that keys which this release does not know are kept."""
+    """The record of the run. It is not validated, so that keys which this release does not know are kept."""
     files: dict[str, File]
     tensors: dict[str, Entry]
 
@@ -82,6 +92,7 @@ def write_manifest(folder: UPath, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: UPath) -> Manifest:
+    """Reads and verifies a checkpoint's manifest. Raises if it is missing, damaged or of a newer format."""
     try:
         content = json.loads((folder / NAME).read_bytes())
         stated, version = content.pop("checksum", None), content["format_version"]

@@ -1,4 +1,4 @@
-"""Fills sharded tensors from any source of boxes."""
+"""Fills sharded tensors from stored ones, of which any box (a rectangular slice) can be read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +14,19 @@ from ftrain.core.placements import local
 from ftrain.runtime.hosts import hosts
 
 Read = Callable[[Box, Tensor], None]
-"""Copies a box, counted from the corner of its part, into a tensor."""
+"""A function that copies a box of one stored part into a tensor. The box's offsets are relative to that part."""
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor that is read on demand, made of parts that each have a box and a function that reads from it."""
+
     shape: tuple[int, ...]
     parts: Sequence[tuple[Box, Read]]
 
     @staticmethod
     def of(shape: Sequence[int], fetch: Callable[[], Tensor]) -> "Stored":
-        """`fetch` gives the whole tensor, memory-mapped where it can, and is called at each read."""
+        """Returns a stored tensor of one part. Each read calls `fetch` for the whole tensor, ideally memory-mapped."""
 
         def read(box: Box, out: Tensor) -> None:
             out.copy_(fetch()[box.slices])
@@ -32,7 +34,7 @@ class Stored:
         return Stored(tuple(shape), [(Box.whole(shape), read)])
 
     def read(self, box: Box, out: Tensor) -> Tensor:
-        """Copies `box` of the whole into `out`."""
+        """Copies `box` of the full tensor into `out`, and returns `out`."""
         for part, read in self.parts:
             if (shared := part.overlap(box)).numel:
                 read(shared.within(part), out[shared.within(box).slices])
@@ -51,7 +53,7 @@ def is_distributed(tensors: Mapping[str, Tensor]) -> bool:
 
 
 def own_box(path: str, x: Tensor) -> Box | None:
-    """The part of `x` that this rank holds; None if it holds nothing."""
+    """Returns the part of `x` that this rank holds, or None if it holds nothing."""
     box = Box.whole(x.shape)
     if isinstance(x, DTensor):
         if (place := x.device_mesh.get_coordinate()) is None:
@@ -65,7 +67,7 @@ def own_box(path: str, x: Tensor) -> Box | None:
 
 
 def fill(targets: Mapping[str, Tensor], source: Mapping[str, Stored], threads: int = 1) -> None:
-    """Each rank reads its own part of each of `targets`, and nothing else."""
+    """Fills `targets` from `source` in place. Each rank reads its own part of each tensor, and nothing else."""
 
     @torch.no_grad()
     def read(run: Sequence[str]) -> None:

@@ -4,30 +4,30 @@ from typing import Any, TypedDict
 
 
 class RunRecord(TypedDict, total=False):
-    """`ft.save` writes an empty one, and earlier releases lack some of the keys."""
+    """A manifest's description of its run. `ft.save` writes an empty one, and earlier releases lack some keys."""
 
     spec: dict[str, Any]
     """The resolved spec."""
     identity: dict[str, Any]
-    """What a run must share with this one to resume it, by the keys that set each."""
+    """The values that a run must share with this one to resume it, by the spec keys that set them."""
     model: dict[str, Any]
-    """The family and its config."""
+    """The model's family and config."""
     lora: dict[str, Any] | None
     base: dict[str, Any] | None
-    """Where the frozen weights are, as `frozen.Base` has it."""
+    """The location of the frozen weights, as the fields of `frozen.Base`."""
     weights: dict[str, Any] | None
-    """A mark by which the starting weights are recognized."""
+    """A fingerprint by which the starting weights are recognized."""
     tokenizer: str | None
     tokenizer_copy: str | None
     """The name of the run's own copy of the tokenizer."""
     chat: bool | None
     template: str | None
     hints: dict[str, Any]
-    """Keys for an exported config."""
+    """The extra keys for an exported Hugging Face config."""
     first_batch: int
-    """The rows of the run's first step, in which its schedule counts."""
+    """The batch size of the run's first step, in rows. The schedule counts steps of this size."""
     rows: int
-    """The rows consumed, which is the place in the data."""
+    """The number of rows consumed, which is the run's position in the data."""
     tokens: int
     sound: bool
-    """False after a skipped step or a failure."""
+    """Whether the checkpoint was saved normally, and not after a skipped step or a failure."""

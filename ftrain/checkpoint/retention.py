@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints can be spared."""
+"""Decides which of a run's older checkpoints to delete, and deletes them."""
 
 import math
 from contextlib import suppress
@@ -11,21 +11,23 @@ from ftrain.core.errors import UserError
 
 
 class Terms(NamedTuple):
-    """How a checkpoint was saved."""
+    """The conditions under which a checkpoint was saved."""
 
     keep: int
     is_sound: bool
-    """False after a skipped step or a failure. Such a checkpoint is no reason to remove another."""
+    """Whether it was saved normally. One saved after a skipped step or a failure never displaces another."""
 
 
 class Retention:
+    """The policy that keeps a run's newest `keep` checkpoints, or all of them if `keep` is 0."""
+
     def __init__(self, history: History, keep: int, overrules: bool) -> None:
-        """Unless `keep` `overrules` it, the `keep` under which a checkpoint was saved protects it too."""
+        """Creates the policy. Without `overrules`, the `keep` that a checkpoint was saved under protects it too."""
         self.history, self.keep, self.overrules = history, keep, overrules
         self._terms: dict[int, Terms | None] = {}
 
     def prune(self, newest: int, terms: Terms) -> None:
-        """Called once `newest` is committed."""
+        """Deletes the checkpoints that are no longer needed. Call it once step `newest` is committed."""
         self._terms[newest], newer = terms, 0
         if not terms.is_sound or not self.keep:
             return
@@ -38,7 +40,7 @@ class Retention:
                 newer += own.is_sound
 
     def _terms_of(self, step: int) -> Terms | None:
-        """None for what is not this run's to remove: a link, or what cannot be read as a run's checkpoint."""
+        """Returns a checkpoint's terms, or None if it must stay: it is a link, or not readable as a run's."""
         if step not in self._terms:
             self._terms[step], folder = None, self.history.at(step)
             with suppress(UserError, KeyError):

@@ -34,14 +34,15 @@ from ftrain.runtime.hosts import Hosts
 _BAND, _FILE_BYTES, _WRITERS, _LIST_READERS = 1 << 20, 256 << 20, 2, 16
 
 Written = tuple[dict[str, File], list[tuple[str, Entry]]]
+"""The manifest's records for one written file: the file's own, and an entry for each shard in it."""
 LIST = TypeAdapter(list[Written])
 
 
 class Saver:
-    """On a mesh, every rank makes the same calls. One save is under way at a time."""
+    """A writer of checkpoints, one at a time. On a mesh, every rank must make the same calls."""
 
     def __init__(self, ranks: Hosts | None = None) -> None:
-        """For saves in the background, `ranks` must be for this use alone."""
+        """Creates a saver. For background saves, nothing else may communicate through `ranks`."""
         self._ranks, self._thread, self._snapshots = ranks or Hosts(), ThreadPoolExecutor(1, "checkpoint"), Snapshots()
         self._pending: Future[None] | None = None
 
@@ -56,9 +57,10 @@ class Saver:
         before_commit: Callable[[], None] = lambda: None,
         after_commit: Callable[[], None] = lambda: None,
     ) -> None:
-        """With `background`, returns once this rank's share is copied aside.
+        """Saves `state` into `folder`. With `background`, it returns once this rank's shards are copied to the host.
 
-        The callbacks run on rank 0; `check` before anything is written, and again before the commit.
+        The callbacks run on rank 0. `check` runs before anything is written, and again before the commit, which is the
+        writing of the manifest.
         """
         self.wait()
         parts = own_parts(state_tensors(state), self._ranks.rank)
@@ -69,7 +71,7 @@ class Saver:
             self.wait()
 
     def wait(self, block: bool = True) -> None:
-        """Raises the error of a save that has failed."""
+        """Waits for the pending save, and raises its error if it failed. Without `block`, it only checks."""
         if self._pending and (block or self._pending.done()):
             pending, self._pending = self._pending, None
             pending.result()
@@ -94,7 +96,7 @@ class Saver:
             storage.make_folder(folder)
             with ThreadPoolExecutor(_WRITERS) as pool:
                 written = list(pool.map(_write_file, [folder / name for name in files], files.values()))
-            # Through the folder, so that no rank but the first ever has another's list.
+            # Lists of shards pass through the folder, so that only rank 0 ever holds those of other ranks.
             if ranks.rank:
                 list_of(ranks.rank).write_bytes(LIST.dump_json(written))
             return written
@@ -119,7 +121,7 @@ class Saver:
         except UserError:
             raise
         except Exception as error:  # Each store's client has errors of its own.
-            # A rank that has lost touch with the first cannot know whether that has committed.
+            # A rank that has lost contact with rank 0 keeps its files, since the commit may have happened.
             if ranks.size == 1 or isinstance(error, OSError | RunError):
                 _remove_unused(folder, own)
             if isinstance(error, RunError):
@@ -136,6 +138,7 @@ class Saver:
 
 
 def add_to(manifest: Manifest, written: list[Written]) -> None:
+    """Adds written files and their shards to the manifest."""
     for described, entries in written:
         manifest.files.update(described)
         for path, entry in entries:
@@ -143,7 +146,7 @@ def add_to(manifest: Manifest, written: list[Written]) -> None:
 
 
 def _files_to_replace(folder: UPath) -> set[str]:
-    """Those of the checkpoint that is there. A manifest that is no checkpoint's is someone else's file."""
+    """Returns the files of the checkpoint already in `folder`. Raises if its manifest.json is another program's."""
     if not (folder / NAME).exists():
         return set()
     try:
@@ -165,7 +168,7 @@ def _remove_unused(folder: UPath, names: list[str]) -> None:
 def _into_files(parts: list[Part]) -> list[list[Part]]:
     files: list[list[Part]] = []
     room = 0
-    # The widest first, which keeps every tensor aligned.
+    # The widest dtypes go first, which keeps every tensor aligned.
     for part in sorted(parts, key=lambda part: -part.values.itemsize):
         if not files or part.values.nbytes > room:
             files.append([])

@@ -1,4 +1,4 @@
-"""What a rank writes of a state, and the copy of that which lets training go on meanwhile."""
+"""Chooses the shards that each rank saves, and copies them so that training can continue while they are written."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ _ALIGN = 64
 
 @dataclass(frozen=True)
 class Part:
+    """One shard to save: the path and full shape of its tensor, and its own box and values."""
+
     path: str
     shape: tuple[int, ...]
     box: Box
@@ -25,7 +27,10 @@ class Part:
 
 
 def own_parts(tensors: Mapping[str, Tensor], rank: int) -> list[Part]:
-    """Replicas take turns, from the largest tensor down. Each rank works its turns out alone."""
+    """Returns the shards that this rank saves.
+
+    Replicas take turns at saving tensors, from the largest down. Each rank works out its turns without communicating.
+    """
     turns = {path: turn for turn, path in enumerate(sorted(tensors, key=lambda path: (-tensors[path].numel(), path)))}
     parts = []
     for path, x in tensors.items():
@@ -42,14 +47,14 @@ def own_parts(tensors: Mapping[str, Tensor], rank: int) -> list[Part]:
 
 
 class Snapshots:
-    """Its buffers are kept, because a copy into fresh memory spends most of its time on page faults."""
+    """Host buffers for snapshots. They are reused, because a copy into fresh memory is dominated by page faults."""
 
     def __init__(self) -> None:
         self._layout: object = None
         self._buffers: list[Tensor] = []
 
     def take(self, parts: Sequence[Part]) -> list[Part]:
-        """Copies of `parts` on the host, which hold until the next are taken."""
+        """Returns copies of `parts` in host memory, which stay valid until the next call."""
         if (layout := [(part.values.shape, part.values.dtype) for part in parts]) != self._layout:
             self._buffers = []
             self._layout, self._buffers = layout, _buffers_for([part.values for part in parts])
@@ -68,9 +73,9 @@ def _buffers_for(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def slabs(sizes: Sequence[int]) -> list[tuple[int, list[tuple[int, int]]]]:
-    """Packs `sizes` into powers of two, to which torch would round up each pinned buffer by itself.
+    """Packs buffers into slabs whose sizes are powers of two, since torch rounds each pinned allocation up to one.
 
-    Each slab has its size, and the number and start of each of its members.
+    Returns each slab's size, with the index in `sizes` and the offset of each buffer in it.
     """
     waiting, found = sorted(range(len(sizes)), key=lambda number: -sizes[number]), []
     while waiting:

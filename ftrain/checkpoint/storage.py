@@ -15,6 +15,7 @@ Location = str | PathLike[str] | UPath
 
 
 def locate(location: Location) -> UPath:
+    """Returns a local path or an fsspec URL as a `UPath`. Raises if the URL's store cannot be opened."""
     if isinstance(location, UPath):
         return location
     text = os.fspath(location).removeprefix("file://")
@@ -35,7 +36,7 @@ def is_local(path: UPath) -> bool:
 
 @contextmanager
 def durable(path: UPath) -> Iterator[IO[bytes]]:
-    """A new file, which is on the disk when the block ends."""
+    """Opens a new file for writing, and makes sure that it is on the disk when the block ends."""
     with path.open("wb") as file:
         yield file
         if is_local(path):
@@ -44,12 +45,12 @@ def durable(path: UPath) -> Iterator[IO[bytes]]:
 
 
 def open_exactly(path: UPath) -> IO[bytes]:
-    """For reading. A store's client would fetch far ahead of each read."""
+    """Opens a file for reading without read-ahead on an object store, whose client would fetch far too much."""
     return path.open("rb") if is_local(path) else path.fs.open(path.path, "rb", cache_type="none")
 
 
 def write_atomically(path: UPath, content: bytes) -> None:
-    """Readers see the old content or the new. An object store's own writes already work so."""
+    """Writes a file so that readers see either the old content or the new. An object store does that by itself."""
     target = path.with_name(f".{path.name}.partial") if is_local(path) else path
     with durable(target) as file:
         file.write(content)
@@ -59,6 +60,7 @@ def write_atomically(path: UPath, content: bytes) -> None:
 
 
 def sync(path: UPath) -> None:
+    """Flushes a local file or folder to the disk. It does nothing on an object store."""
     if is_local(path):
         descriptor = os.open(str(path), os.O_RDONLY)
         try:
@@ -73,6 +75,7 @@ def make_folder(path: UPath) -> None:
 
 
 def children(folder: UPath) -> list[UPath]:
+    """Returns a folder's entries sorted by name, or an empty list if there is no such folder."""
     return sorted(folder.iterdir(), key=lambda path: path.name) if folder.is_dir() else []
 
 

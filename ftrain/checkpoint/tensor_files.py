@@ -23,7 +23,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def header(tensors: Mapping[str, tuple[Sequence[int], torch.dtype]]) -> bytes:
-    """What goes before the tensors' bytes, which follow in this order."""
+    """Returns the safetensors header for tensors of these shapes and dtypes, whose bytes must follow in this order."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name, (shape, dtype) in tensors.items():
@@ -36,5 +36,5 @@ def header(tensors: Mapping[str, tuple[Sequence[int], torch.dtype]]) -> bytes:
 
 
 def raw(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
+    """Returns the bytes of a contiguous CPU tensor, without copying them."""
     return tensor.view(-1).view(torch.uint8).numpy().data

@@ -1,1 +1,1 @@
-"""From files to tokens, and from a seed and a position to the rows of a batch."""
+"""The data pipeline: turns files into tokens, and a seed and a position into the rows of a batch."""

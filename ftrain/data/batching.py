@@ -1,4 +1,4 @@
-"""Work in groups of a bounded size, with the next group under way while the last is written."""
+"""Processes values in groups of a bounded size, working on the next group while the caller writes the last."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import TypeVar
 Each = TypeVar("Each")
 Result = TypeVar("Result")
 
-# Characters or tokens: enough for a tokenizer to keep many cores busy.
+# The size of a group, in characters or tokens: enough for a tokenizer to keep many cores busy.
 _GROUP = 1 << 21
 _EACH = 64
 
@@ -16,7 +16,10 @@ _EACH = 64
 def in_groups(
     work: Callable[[list[Each]], Result], values: Iterable[Each], size: Callable[[Each], int]
 ) -> Iterator[Result]:
-    """`work` runs on another thread. Tokenizers release the interpreter's lock, so reading goes on meanwhile."""
+    """Yields the result of `work` for each group of `values`, in order.
+
+    `work` runs on another thread. Tokenizers release the GIL, so reading continues meanwhile.
+    """
     running: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(2) as pool:
         for group in _groups(values, size):

@@ -1,4 +1,4 @@
-"""Folders that are made once and then only read. One appears whole or not at all."""
+"""The on-disk cache: folders that are written once and then only read. Each appears atomically."""
 
 import os
 import shutil
@@ -14,18 +14,18 @@ from upath import UPath
 
 from ftrain.files import locks
 
-# It rises whenever the same key would now give other content.
+# Increase this whenever a change to the code gives other content for the same key.
 _LAYOUT = 2
 
 
 def cached(key: object, make: Callable[[Path], object]) -> Path:
-    """The folder for `key`, which `make` fills if there is none yet. Other processes wait for it."""
+    """Returns the folder for `key`, which `make` fills first if it does not exist. Other processes wait for that."""
     folder = _folder(key)
     if folder.exists():
         return folder
     with _alone(folder):
         if not folder.exists():
-            # Where there is no flock, two may get here at once. The first to finish serves both.
+            # Without flock, two processes may get here at once. Both use the folder of the first to finish.
             partial = Path(tempfile.mkdtemp(prefix=f"{folder.name}.partial", dir=folder.parent))
             try:
                 make(partial)
@@ -44,7 +44,7 @@ def cached(key: object, make: Callable[[Path], object]) -> Path:
 
 @contextmanager
 def note(key: object) -> Iterator[Path]:
-    """A small file for `key`, which may not exist yet. It is this process's alone until the block ends."""
+    """Yields the path of a small file for `key`, which may not exist yet, and locks it until the block ends."""
     with _alone(folder := _folder(key)):
         yield folder.with_suffix(".json")
 
@@ -65,10 +65,11 @@ def _folder(key: object) -> Path:
 
 
 def version(path: Path) -> tuple[object, ...]:
-    """Changes whenever the file does."""
+    """Returns a value that changes whenever the file does, for use in cache keys."""
     stat = path.stat()
     return os.path.realpath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def mapped(path: Path, dtype: np.dtype | str, offset: int = 0) -> np.ndarray:
+    """Returns a file as a read-only memory-mapped array, which is empty if there is nothing past `offset`."""
     return np.asarray(np.memmap(path, dtype, "r", offset)) if path.stat().st_size > offset else np.empty(0, dtype)

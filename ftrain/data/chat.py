@@ -1,4 +1,4 @@
-"""A conversation as tokens, and which of them the model is to learn: each reply, and the token that ends it."""
+"""Tokenizes a conversation, and marks the tokens that the model is to learn: each reply, and the token that ends it."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -19,14 +19,17 @@ HEADINGS_TEMPLATE = (
     f"{{% else %}}{{{{ '### ' + {_HEADINGS}[m.role] + ':\\n' + m.content }}}}{{% endif %}}"
     "{% endfor %}{% if add_generation_prompt %}{{ '\\n\\n### Response:' }}{% endif %}"
 )
-"""For the export of a model that has learned the format that we use where there is no template."""
+"""The Alpaca-style format that we use when there is no chat template, as a template to export with the model."""
 
 Encoded = tuple[np.ndarray, np.ndarray]
-"""Ids, and whether each is learned."""
+"""An example's token ids, and a mask of those that the model learns."""
 
 
 def draft(chat: Chat, tokenizer: Tokenizer) -> list[Rendered] | list[str]:
-    """Its examples as text; or with no template, its one example in pieces that are tokenized apart."""
+    """Returns a chat's examples as rendered text, ready for `encode_chats`.
+
+    Without a chat template there is one example, which is returned as pieces to be tokenized separately.
+    """
     if tokenizer.template is not None:
         return examples_of(chat, tokenizer)
     if chat.arguments or any(each.calls or REASONING[0] in each.more for each in chat.messages):
@@ -35,7 +38,7 @@ def draft(chat: Chat, tokenizer: Tokenizer) -> list[Rendered] | list[str]:
 
 
 def encode_chats(chats: Sequence[Chat], drafts: Sequence[Any], tokenizer: Tokenizer) -> list[list[Encoded]]:
-    """Each chat's examples."""
+    """Tokenizes the chats' drafts, and returns a list of encoded examples for each chat."""
     if tokenizer.template is not None:
         found = iter(tokenizer.locate([each.text for examples in drafts for each in examples]))
         return [[_located(each, *next(found), tokenizer) for each in examples] for examples in drafts]
@@ -61,6 +64,7 @@ def encode_question(chat: str | Chat, tokenizer: Tokenizer) -> list[int]:
 
 @lru_cache(maxsize=8)
 def end_of_reply(tokenizer: Tokenizer) -> int:
+    """Returns the id of the token that ends a reply under the tokenizer's chat template."""
     if tokenizer.template is None:
         return _end(tokenizer)[0]
     text = render(Chat([Message("user", "a"), Message(REPLY, "Done")]), tokenizer)
@@ -70,7 +74,7 @@ def end_of_reply(tokenizer: Tokenizer) -> int:
 
 
 def _with_headings(messages: Sequence[Message]) -> list[str]:
-    """Alternately what leads up to a reply and the reply; last, what would lead up to one more."""
+    """Returns a chat in Alpaca-style pieces: prompts and replies in turn, and last, the prompt for one more reply."""
     pieces: list[str] = []
     sections: list[str] = []
     for message in (*messages, None):

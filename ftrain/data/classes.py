@@ -9,7 +9,7 @@ _TRUTHS = {"false": 0, "true": 1}
 
 
 def real_labels(labels: Collection[str]) -> list[str]:
-    """Without those that stand for none, and with one spelling of each number."""
+    """Returns the labels without those that mean "no label", and with one spelling of each number."""
     kept = [label for label in labels if not may_mean_none(label) or (label == "-1" and "0" not in labels)]
     has_numbers = any(map(_is_integer, kept))
     numbers = [_number(label) if has_numbers else None for label in kept]
@@ -19,11 +19,15 @@ def real_labels(labels: Collection[str]) -> list[str]:
 
 
 def may_mean_none(label: str) -> bool:
+    """Returns whether a label, such as "-1" or "n/a", may stand for a missing one."""
     return label == "-1" or label.casefold() in _NO_LABEL
 
 
 def class_order(labels: Iterable[str]) -> tuple[str, ...]:
-    """Integers by value, then names by the alphabet, so that the order of records has no part in it."""
+    """Returns the distinct labels in an order that does not depend on that of the records.
+
+    Integers come first, by value, and then names, alphabetically.
+    """
     distinct = {label.casefold(): label for label in sorted(labels)}
     return tuple(
         distinct[name] for name in sorted(distinct, key=lambda name: (not _is_integer(name), _value(name), name))
@@ -31,13 +35,16 @@ def class_order(labels: Iterable[str]) -> tuple[str, ...]:
 
 
 def stray_label(labels: Collection[str]) -> str | None:
-    """A word among numbers is most likely a damaged cell."""
+    """Returns a word found among two or more integer labels, which is most likely a damaged cell, or else None."""
     words = [label for label in labels if not _is_integer(label)]
     return words[0] if words and len(labels) - len(words) >= 2 else None
 
 
 def class_number(label: str, classes: Sequence[str]) -> int | None:
-    """By name in any letter case; or, where no class is named by a number, by its number."""
+    """Returns the index of a label in `classes`, or None if it is not among them.
+
+    Names match in any letter case. If no class is named by a number, an integer label is taken as the index itself.
+    """
     numbers, numeric = _numbers(tuple(classes))
     by_number = _is_integer(label) and not numeric and 0 <= int(label) < len(classes)
     return int(label) if by_number else numbers.get(label.casefold(), numbers.get(_number(label)))

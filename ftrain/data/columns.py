@@ -1,4 +1,4 @@
-"""What a record is, told by the names of its columns."""
+"""Works out what kind of record a file holds from the names of its columns."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,12 +27,15 @@ ROLES = {
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
 }
+"""For each role that a column can play, the column names that are recognized for it, in order of preference."""
 
 Form = Literal["stream", "examples", "classes"]
 
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of record: the form of its data, the column roles that it needs, and the optional ones that it takes."""
+
     form: Form
     needs: tuple[str, ...]
     takes: tuple[str, ...] = ()
@@ -49,17 +52,19 @@ KINDS = (
     Kind("stream", ("tokens",), ("attention_mask",)),
     Kind("stream", ("text",)),
 )
-"""The first that fits is taken, since the later ones' columns often come along with the earlier."""
+"""The kinds of record. The first that fits is used, since an earlier kind often has a later kind's columns too."""
 
 Match = tuple[Kind, dict[str, str]]
-"""A kind, and the column for each of its roles."""
+"""A kind of record, and the name of the column that plays each of its roles."""
 
 
 @dataclass(frozen=True)
 class Columns:
+    """The user's settings for reading records: the columns chosen for roles, and the columns to ignore."""
+
     chosen: Mapping[str, str] = field(default_factory=dict)
     classify: bool | None = None
-    """None leaves it to the columns."""
+    """Whether records are read as texts with class labels. With None, the column names decide."""
     ignored: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -68,12 +73,13 @@ class Columns:
 
     @property
     def kinds(self) -> list[Kind]:
-        """Those with a place for every chosen column."""
+        """The kinds of record that agree with `classify` and have a role for every chosen column."""
         allowed = [kind for kind in KINDS if self.classify in (None, kind.form == "classes")]
         return [kind for kind in allowed if self.chosen.keys() <= {*kind.needs, *kind.takes}]
 
     def match(self, names: Iterable[str]) -> Match | None:
-        # Each row at the top of each text file is tried as a header.
+        """Returns the first kind whose needed roles are all among these columns, or None."""
+        # A quick rejection, since each row at the top of each text file is tried as a header.
         if self._spellings.isdisjoint(map(plain, names := list(names))):
             return None
         return next((found for found in self.partial_matches(names) if not lacking(found)), None)
@@ -83,6 +89,7 @@ class Columns:
         return {*map(plain, self.chosen.values()), *(name for each in ROLES.values() for name in each)}
 
     def partial_matches(self, names: Iterable[str]) -> list[Match]:
+        """Returns a match for every allowed kind, including those that lack needed columns."""
         present = {plain(name): name for name in reversed(list(names))}
         for ignored in self.ignored:
             present.pop(plain(ignored), None)
@@ -99,8 +106,10 @@ class Columns:
 
 
 def lacking(match: Match) -> list[str]:
+    """Returns the needed roles for which a match has no column."""
     return [role for role in match[0].needs if role not in match[1]]
 
 
 def plain(name: str) -> str:
+    """Normalizes a column's name to lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())

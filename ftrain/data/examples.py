@@ -1,4 +1,4 @@
-"""Examples, tokenized once into a cache: each has inputs and targets of its own, and sees no other."""
+"""Examples, tokenized once into a cache. Each has its own inputs and targets, and attends to no other example."""
 
 import json
 import os
@@ -27,30 +27,35 @@ MAX_CLASSES = 10_000
 
 
 class Example(NamedTuple):
+    """One tokenized example: its input ids, and the target at each position."""
+
     inputs: np.ndarray
     targets: np.ndarray
     second: int = 0
-    """How many of the inputs belong to a second text."""
+    """The number of input tokens that belong to the second text of a pair."""
     is_more: bool = False
-    """Whether it comes from the same record as the one before."""
+    """Whether this example comes from the same record as the one before it."""
 
 
 @dataclass(frozen=True)
 class Examples:
+    """A source's tokenized examples, stored end to end in memory-mapped arrays."""
+
     tokens: np.ndarray
     targets: np.ndarray
     types: np.ndarray
-    """1 for the tokens of a pair's second text. Empty if there are no pairs."""
+    """The token type ids: 1 for the second text of a pair, else 0. The array is empty if there are no pairs."""
     spans: np.ndarray
-    """[example, 3]: its start and stop in the two arrays, and how many targets it has."""
+    """Each example's start and stop in `tokens` and `targets`, and its number of targets, as [example, 3]."""
     more: np.ndarray
-    """For each example of the whole, whether it comes from the same record as the one before."""
+    """A flag for each example of the unsplit source: whether it comes from the same record as the one before it."""
     classes: dict[str, str] | None
-    """Each class's name, in the order of the numbers that `targets` has; and where it was first seen."""
+    """Each class's name and the place where it was first seen, in the order of the class numbers in `targets`."""
     fingerprint: str
     largest: int
+    """The largest token id."""
     skipped: int
-    """Records whose labels are all -100, or whose replies are marked as not to be learned."""
+    """The number of records left out because all their labels are -100, or no reply is marked to be learned."""
     conversational: bool
     notes: list[str]
 
@@ -62,11 +67,15 @@ class Examples:
         return int((self.spans[:, 1] - self.spans[:, 0]).max(initial=0))
 
     def without_classes(self, numbers: Sequence[int]) -> "Examples":
+        """Returns the examples whose class is not one of `numbers`."""
         labels = np.maximum(self.targets[self.spans[:, 0]], self.targets[self.spans[:, 1] - 1])
         return replace(self, spans=self.spans[~np.isin(labels, numbers)])
 
     def split(self, share: float) -> tuple["Examples", "Examples"]:
-        """The rest, and `share` of the records from all over, since a file may be sorted."""
+        """Returns the training examples, and those of a held-out `share` of the records.
+
+        The held-out records are drawn from all over the source, since a file may be sorted.
+        """
         held = np.zeros(count := int(np.count_nonzero(~self.more)), bool)
         held[np.argsort(scattered(count))[: max(round(count * share), count > 1)]] = True
         held = held[np.cumsum(~self.more) - 1]
@@ -74,7 +83,10 @@ class Examples:
 
 
 def tokenize_examples(readers: Sequence[Reader], form: Form, tokenizer: Tokenizer, class_at: int) -> Examples:
-    """`class_at` is the token whose target is the class: 0 or -1."""
+    """Tokenizes the readers' records as examples, or loads them from the cache.
+
+    `class_at` is the position of the token whose target is the class: 0 or -1.
+    """
     chat = tokenizer.template, tokenizer.bos, dict(tokenizer.named_tokens)
     key = (
         form,
@@ -150,7 +162,7 @@ def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, cla
 
 
 class _Classes:
-    """Numbered as they are met. Spellings that differ only in letter case are one class."""
+    """The classes seen so far, numbered in order of appearance. Names that differ only in letter case are one class."""
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
@@ -209,7 +221,7 @@ def _has_target(chat: Chat) -> bool:
 
 
 def _shifted(ids: np.ndarray, labels: np.ndarray, is_more: bool = False) -> Example:
-    """What follows the last target teaches nothing, and is left out."""
+    """Returns a next-token example. Tokens after the last target do not affect the loss, so they are dropped."""
     (learned,) = (labels != IGNORED).nonzero()
     last = learned[-1] if len(learned) else 0
     return Example(ids[:last], labels[1 : last + 1], 0, is_more)

@@ -1,4 +1,4 @@
-"""From a file's records to checked values: a text, a conversation, tokens, or a text and its class."""
+"""Turns a file's records into checked values: a text, a conversation, tokens, or a text and its class."""
 
 import re
 import unicodedata
@@ -24,7 +24,7 @@ _FORMS = {"stream": "a plain document", "examples": "an example with a reply", "
 
 @dataclass(slots=True)
 class Item:
-    """One of `text`, `chat`, `tokens` and `lack` is set."""
+    """The checked content of a record. One of `text`, `chat`, `tokens` and `lack` is set."""
 
     record: Record
     form: Form
@@ -35,9 +35,9 @@ class Item:
     tokens: np.ndarray | None = None
     labels: np.ndarray | None = None
     lack: str | None = None
-    """Why it cannot be used."""
+    """The reason that the record cannot be used, such as "no label"."""
     unread: tuple[str, ...] = ()
-    """Its other columns."""
+    """The names of the record's columns that were not used."""
 
     @property
     def texts(self) -> list[str]:
@@ -45,7 +45,7 @@ class Item:
 
 
 def items(records: Iterable[Record], columns: Columns) -> Iterator[Item]:
-    """An empty field is an absent one, and an empty record or text is passed over."""
+    """Yields an item for each record. An empty field counts as absent, and empty records and documents are skipped."""
 
     @lru_cache(maxsize=256)
     def read_as(filled: tuple[str, ...], names: tuple[str, ...]) -> tuple[Match | None, Match | None, tuple[str, ...]]:
@@ -58,7 +58,7 @@ def items(records: Iterable[Record], columns: Columns) -> Iterator[Item]:
             continue
         names = tuple(record.fields)
         if type(record.fields.get("tokens")) is int:
-            # A count of them, as many corpora have.
+            # Many corpora have a "tokens" column that holds a count, not token ids.
             filled, names = (tuple(name for name in each if name != "tokens") for each in (filled, names))
         found, declared, unread = read_as(filled, names)
         if found and declared and found[0].form == declared[0].form:
@@ -76,7 +76,7 @@ def items(records: Iterable[Record], columns: Columns) -> Iterator[Item]:
 
 
 def items_of_form(form: Form, reader: Reader, raw: IO[bytes], findings: Findings) -> Iterator[Item]:
-    """Those that can be used."""
+    """Yields a file's usable items, and reports every item to `findings`. Raises for a record of another form."""
     for item in items(reader.records(raw), reader.columns):
         if (form, item.form) == ("classes", "stream"):
             item.lack = "no label"

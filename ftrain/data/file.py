@@ -21,13 +21,15 @@ _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
 
 def suffix_of(name: str) -> str:
-    """In lower case, and without that of a compression."""
+    """Returns a file name's suffix in lower case, ignoring a compression suffix such as ".gz"."""
     stem, suffix = os.path.splitext(name.lower())
     return os.path.splitext(stem)[1] if suffix in _COMPRESSED else suffix
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """A local data file, which may be compressed, and the name that messages call it by."""
+
     path: Path
     name: str
 
@@ -43,12 +45,16 @@ class DataFile:
         return suffix_of(self.name)
 
     def head(self, size: int) -> bytes:
+        """Returns the first `size` bytes of the decompressed content."""
         with self.path.open("rb") as raw, self._unpacked(raw) as content:
             return content.read(size)
 
     @contextmanager
     def text(self, raw: IO[bytes]) -> Iterator[IO[str]]:
-        """`raw` is this file, opened by a caller who follows the progress through it."""
+        """Yields the decompressed content as UTF-8 text.
+
+        `raw` is this file, which the caller opens so that it can track how far reading has come.
+        """
         try:
             with self._unpacked(raw) as content:
                 yield (text := io.TextIOWrapper(content, "utf-8-sig"))
@@ -67,7 +73,7 @@ class DataFile:
         return line
 
     def plain(self) -> Path:
-        """For a reader that seeks or maps: the file itself, or if it is compressed, a copy that is not."""
+        """Returns the file's path, or a cached decompressed copy's, for readers that seek or memory-map."""
         with self.path.open("rb") as raw:
             if raw.read(64) == self.head(64):
                 return self.path

@@ -1,4 +1,4 @@
-"""From a source's name to its files: a file, folder, glob or URL, or a dataset on the Hugging Face hub."""
+"""Finds the files of a source: a file, folder, glob or URL, or a dataset on the Hugging Face hub."""
 
 import glob
 import os
@@ -23,13 +23,18 @@ _VERSION_KEYS = ("size", "etag", "last-modified", "lastmodified", "mtime", "upda
 
 
 class Found(NamedTuple):
+    """The files that were found for a source."""
+
     files: list[DataFile]
     left_out: list[str]
-    """A folder's files that belong to no split."""
+    """The files in the source's folder that belong to no split."""
 
 
 def find_files(source: str, split: str) -> Found:
-    """In order of path, without hidden files. `split` is "train" or "valid", for a dataset that has both."""
+    """Returns a source's files in order of path, without hidden files, downloading those that are remote.
+
+    `split` is "train" or "valid", and selects the files of a dataset that has both.
+    """
     source = source.removeprefix("file://")
     if is_hub_dataset(source):
         return Found(hub_files(source, split), [])
@@ -71,13 +76,13 @@ def _configs(card: Path) -> list[dict[str, Any]]:
 
 
 def _local_names(source: str) -> tuple[list[str], str | None]:
-    """With what the names begin with, if `source` is a folder."""
+    """Returns the paths that `source` matches, and their common prefix if `source` is a folder."""
     matches = [source] if os.path.lexists(source) else [m for m in glob.glob(source, recursive=True) if m[-1] != "~"]
     folders = [match for match in matches if os.path.isdir(match)]
     inside = [
         name for each in folders for name in glob.glob(f"{glob.escape(each)}/**", recursive=True) if name[-1] != "~"
     ]
-    # Megatron's two files go by either name, or by the stem that they share.
+    # Megatron's .bin and .idx pair can be named by either file, or by the stem that they share.
     stems = [name[:-4] for name in matches if name.endswith((".bin", ".idx"))] if matches else [source]
     pairs = [stem + end for stem in stems for end in (".bin", ".idx") if os.path.exists(f"{stem}.idx")]
     names = {os.path.abspath(name) for name in (*matches, *inside, *pairs) if not os.path.isdir(name)}

@@ -1,4 +1,4 @@
-"""What a person should know of a source before training on it. Whatever is not used is told here, or refused."""
+"""What the user should know about a source before training on it. Data that goes unused is reported, or refused."""
 
 import re
 from collections import defaultdict
@@ -17,6 +17,8 @@ _MASKS = {"completion_mask", "assistant_masks", "loss_mask", "seq_lengths"}
 
 
 class _Tally:
+    """A count of occurrences, with the places of the first few."""
+
     def __init__(self) -> None:
         self.count, self.places = 0, list[str]()
 
@@ -29,6 +31,8 @@ class _Tally:
 
 
 class Findings:
+    """A collector of a source's unusable records, unread fields and texts that spell a special token."""
+
     def __init__(self, columns: Columns, tokenizer: Tokenizer, are_examples: bool) -> None:
         self._ignored, self._vital = {*map(plain, columns.ignored)}, _MASKS | (_OF_EXAMPLES if are_examples else set())
         spellings = [re.escape(tokenizer.decode([id])) for id in sorted(tokenizer.specials)]
@@ -38,6 +42,7 @@ class Findings:
         self._lacks: dict[str, _Tally] = defaultdict(_Tally)
 
     def add(self, record: Record, lack: str | None, unread: Sequence[str], texts: Iterable[str]) -> None:
+        """Counts a record, which is unusable if `lack` is set. Raises if an unread field affects what is learned."""
         self._records += 1
         if lack:
             self._lacks[lack].add(record)
@@ -51,15 +56,20 @@ class Findings:
         self.add_texts(record, texts)
 
     def unread_in(self, chat: Chat) -> list[str]:
-        """The keys that the template never names. Those of calls and reasoning are checked by their text."""
+        """Returns the chat's keys that the template never names.
+
+        Tool calls and reasoning are exempt, since their text is looked for in the rendered chat instead.
+        """
         keys = [*(key for each in chat.messages for key in each.more), *chat.arguments]
         return [key for key in keys if key not in _CHECKED and key not in self._template]
 
     def add_texts(self, place: object, texts: Iterable[str]) -> None:
+        """Notes `place` if any of the texts spells a special token."""
         if any(map(self._special, texts)):
             self._with_specials.add(place)
 
     def notes(self) -> list[str]:
+        """Returns the findings as sentences for the user. Raises if too many records are unusable."""
         notes = [
             f"{each.count:,} records have {lack}, and are left out ({each})." for lack, each in self._lacks.items()
         ]
@@ -72,6 +82,7 @@ class Findings:
 
 
 def require_few(count: int, total: int, notes: str, mend: str) -> None:
+    """Raises if `count` unusable records are too many: all of `total`, or more than both 10 and 5% of it."""
     if count > max(_FEW, _SMALL_SHARE * total) or count == total > 0:
         told = notes.replace(", and are left out", "")
         raise UserError(f"Too many of {total:,} records cannot be used: {told} {mend}, or remove them.")

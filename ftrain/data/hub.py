@@ -1,4 +1,4 @@
-"""Datasets on the Hugging Face hub: "owner/name", then perhaps "@revision", and ":split" or ":config:split"."""
+"""Datasets on the Hugging Face hub, named "owner/name" with an optional "@revision" and ":split" or ":config:split"."""
 
 import json
 import os
@@ -15,7 +15,10 @@ _FRESH_SECONDS = 120
 
 
 def hub_files(source: str, split: str) -> list[DataFile]:
-    """The hub's answer is noted. It serves the other ranks, and any start at which the hub is out of reach."""
+    """Downloads a split of a hub dataset, and returns its files.
+
+    The list of files is cached, for the other ranks and for any later start at which the hub is unreachable.
+    """
     with note(("hub", source, split)) as answer:
         known = []
         with suppress(OSError, ValueError):

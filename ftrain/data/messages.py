@@ -1,4 +1,4 @@
-"""From a record's columns to a chat, in the spellings of OpenAI, ShareGPT and Alpaca."""
+"""Builds a chat from a record's columns, in the formats of OpenAI, ShareGPT and Alpaca."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.
 
 
 def chat_of(record: Record, values: Mapping[str, Any]) -> tuple[Chat, list[str]]:
-    """With the roles of any values that it has not used. `values` has the filled columns, by role."""
+    """Returns a record's chat, and the roles of any values that it did not use.
+
+    `values` holds the record's non-empty columns, keyed by their roles in `columns.ROLES`.
+    """
     messages, unused = _turns(record, "system", values["system"], "system", False) if "system" in values else [], []
     messages += _history(record, values["history"]) if "history" in values else []
     if "messages" in values:
@@ -41,7 +44,7 @@ def chat_of(record: Record, values: Mapping[str, Any]) -> tuple[Chat, list[str]]
         messages += _turns(record, "completion", values["completion"], REPLY, True)
     if not any(message.role == REPLY for message in messages):
         raise Unusable("no reply")
-    # KTO's mark of a bad reply.
+    # KTO datasets mark a bad reply with the label false.
     if (verdict := str(values.get("label", "true")).strip().lower()) == "false":
         messages = [each._replace(learned=False) for each in messages]
     if _TRUTHS.get(verdict) is False and verdict != "false":
@@ -87,7 +90,7 @@ def _messages(record: Record, value: Any, learned: bool) -> list[Message]:
 def _message(record: Record, name: str, given: Mapping[str, Any], learned: bool) -> Message:
     role, content = given.get("role"), given.get("content")
     if len(given) == 2 and role in ("user", REPLY) and isinstance(content, str) and content.strip():
-        # Nearly all are this plain.
+        # A fast path: nearly all messages have only a role and a text.
         return Message(role, as_text(record, name, content), learned and role == REPLY)
     turn = {key.lower(): each for key, each in given.items() if not is_empty(each)}
     speaker, content = (
@@ -115,7 +118,7 @@ def _message(record: Record, name: str, given: Mapping[str, Any], learned: bool)
 
 
 def _is_to_be_learned(record: Record, name: str, more: dict[str, Any]) -> bool:
-    """It takes the marks out of `more`."""
+    """Returns whether a message's flags, such as `weight`, allow training on it, and removes them from `more`."""
     marks = {key: _TRUTHS.get(str(more[key]).lower()) for key in more.keys() & {*_LEARN, "mask"}}
     for key, mark in marks.items():
         if mark is None and key in ("weight", "train", "loss"):
@@ -126,7 +129,7 @@ def _is_to_be_learned(record: Record, name: str, more: dict[str, Any]) -> bool:
 
 
 def _calls(record: Record, name: str, value: Any) -> list[dict[str, Any]]:
-    """As transformers wants them: each with a `function`, whose arguments are an object."""
+    """Returns tool calls in the form that transformers expects: each has a `function` whose arguments are a dict."""
     calls = []
     for call in given if isinstance(given := from_cell(value), list) else [given]:
         call = call if isinstance(call, dict) and "function" in call else {"type": "function", "function": call}

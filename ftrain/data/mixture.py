@@ -1,4 +1,4 @@
-"""Batches from one source's rows or several's, each a function of the seed and a position."""
+"""Builds batches from the rows of one source or several. Each batch is a function of the seed and a position."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,26 +20,29 @@ Batch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Mixture:
+    """The rows of one or more sources, interleaved by weight."""
+
     parts: Sequence[Rows]
     seq_len: int
     weights: Sequence[float] | None = None
-    """Shares of the tokens. None takes each part in proportion to its size."""
+    """Each part's relative share of the tokens. With None, each part is taken in proportion to its size."""
 
     @cached_property
     def shares(self) -> list[Fraction]:
-        """Of the rows: a part whose rows are half empty needs twice as many."""
+        """Each part's share of the rows. A part whose rows are half empty needs twice as many for its weight."""
         weights = self.weights or [part.tokens for part in self.parts]
         rows = [Fraction(weight) * part.count / part.tokens for weight, part in zip(weights, self.parts, strict=True)]
         return [each / sum(rows) for each in rows]
 
     @cached_property
     def count(self) -> int:
-        """The rows of an epoch: as many as it takes to pass through every part."""
+        """The number of rows in an epoch: as many as it takes to pass through every part."""
         last = (position_of(number, part.count - 1, self._turns) for number, part in enumerate(self.parts))
         return max(last) + 1
 
     @cached_property
     def tokens_a_row(self) -> float:
+        """The mean number of tokens in a row, not counting padding."""
         return float(sum(share * part.tokens / part.count for part, share in zip(self.parts, self.shares, strict=True)))
 
     @property
@@ -49,13 +52,14 @@ class Mixture:
         return " ".join(f"{part.fingerprint}*{share}" for part, share in zip(self.parts, self.shares, strict=True))
 
     def batch(self, positions: range, seed: int, shuffle: bool) -> Batch:
+        """Returns the batch of the rows at these positions of a run."""
         places = (interleaved(position, self._turns) for position in positions)
         seeds = [seed, *(seed_of(seed, "part", number) for number in range(1, len(self.parts)))]
         rows = ((part, row_number(at, self.parts[part].count, seeds[part], shuffle)) for part, at in places)
         return self._filled(rows, len(positions))
 
     def once(self, size: int, limit: int | None = None) -> Iterator[Batch]:
-        """Each row once, or the first `limit`. The last batch ends in empty rows."""
+        """Yields batches that hold each row once, or only the first `limit`. Empty rows fill up the last batch."""
         rows = islice(((number, row) for number, part in enumerate(self.parts) for row in range(part.count)), limit)
         while some := list(islice(rows, size)):
             yield self._filled(some, size)
@@ -68,13 +72,13 @@ class Mixture:
         arrays = [np.full((size, self.seq_len), value, np.int64) for value in (0, IGNORED, PADDING, 0)]
         for index, (part, number) in enumerate(rows):
             self.parts[part].fill(Row(*(array[index] for array in arrays)), number)
-        # A stream's row is one document, and attention is fastest when it is told of none.
+        # A stream's row counts as one document, and attention is fastest without a `documents` array.
         used = max(3 + bool(len(part.examples.types)) if isinstance(part, ExampleRows) else 2 for part in self.parts)
         return {name: torch.from_numpy(array) for name, array in zip(Row._fields[:used], arrays, strict=False)}
 
 
 def real_tokens(batch: Batch) -> int:
-    """The inputs of a training batch that are no padding."""
+    """Returns the number of input tokens in a training batch that are not padding."""
     return (
         int(np.count_nonzero(batch["documents"].numpy() != PADDING))
         if "documents" in batch

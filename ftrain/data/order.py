@@ -1,4 +1,4 @@
-"""Which row is at which position of a run: a function of the seed, so a resume needs only the position."""
+"""The order of a run's rows. It is a function of the seed and the position, so resuming needs only the position."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -14,7 +14,10 @@ _ROUNDS = 6
 
 
 def row_number(position: int, count: int, seed: int, shuffle: bool) -> int:
-    """Each epoch of `count` positions takes every row once; when shuffled, each in an order of its own."""
+    """Returns the number of the row at `position` in a run.
+
+    Each epoch of `count` positions visits every row once. With `shuffle`, each epoch has its own order.
+    """
     epoch, index = divmod(position, count)
     return _permuted(index, count, _epoch_key(seed, epoch)) if shuffle else index
 
@@ -25,9 +28,9 @@ def _epoch_key(seed: int, epoch: int) -> int:
 
 
 def interleaved(position: int, turns: Sequence[Fraction]) -> tuple[int, int]:
-    """Whose position this is, and how many that part has had before.
+    """Returns which part of a mixture supplies `position`, and how many earlier positions that part has supplied.
 
-    Each part takes its turn's share of the positions that the parts before it leave, evenly spaced.
+    Part i takes the fraction `turns[i]` of the positions that the parts before it leave, evenly spaced.
     """
     for part, turn in enumerate(turns[:-1]):
         before, after = (each * turn.numerator // turn.denominator for each in (position, position + 1))
@@ -38,7 +41,7 @@ def interleaved(position: int, turns: Sequence[Fraction]) -> tuple[int, int]:
 
 
 def position_of(part: int, index: int, turns: Sequence[Fraction]) -> int:
-    """The inverse of `interleaved`."""
+    """Returns the position at which `part` supplies its row number `index`: the inverse of `interleaved`."""
     position = -(-(index + 1) // turns[part]) - 1
     for turn in reversed(turns[:part]):
         position = position // (1 - turn)
@@ -46,12 +49,16 @@ def position_of(part: int, index: int, turns: Sequence[Fraction]) -> int:
 
 
 def scattered(count: int) -> np.ndarray:
-    """Numbers that look random and never change."""
+    """Returns `count` pseudo-random numbers that are the same in every run, whatever its seed."""
     return keys.fold(keys.key("held out"), torch.arange(count)).numpy()
 
 
 def _permuted(index: int, count: int, key: int) -> int:
-    """A Feistel network permutes a power of four; following it until it lands below `count` permutes those."""
+    """Returns where `index` goes in a pseudo-random permutation of range(count).
+
+    A Feistel network permutes a range whose size is a power of four. Applying it until the result is below `count`
+    (cycle walking) permutes the smaller range.
+    """
     half = max(1, ((count - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
     while True:

@@ -1,4 +1,4 @@
-"""Which examples share a row."""
+"""Sequence packing: decides which examples share a row."""
 
 from bisect import bisect_left, insort
 from pathlib import Path
@@ -8,12 +8,16 @@ import xxhash
 
 from ftrain.data.cache import cached, mapped
 
-# Best fit is among this many neighbours, so that time and memory grow in step with the data.
+# Best-fit packing takes this many neighbouring examples at a time, so that time and memory grow linearly.
 _WINDOW = 1 << 13
 
 
 def pack(lengths: np.ndarray, room: int, keep_order: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The examples' numbers row by row, and where each row starts among them, with the end last."""
+    """Packs examples of the given lengths into rows of `room` tokens.
+
+    Returns the examples' numbers, row after row, and the index in that array at which each row starts, followed by the
+    array's length.
+    """
 
     def write(folder: Path) -> None:
         rows = _in_order(lengths, room) if keep_order else _best_fit(lengths, room)
@@ -33,7 +37,7 @@ def _in_order(lengths: np.ndarray, room: int) -> np.ndarray:
 
 
 def _best_fit(lengths: np.ndarray, room: int) -> np.ndarray:
-    """The longest first, each into the fullest row that has room for it."""
+    """Returns each example's row by best-fit decreasing: longest first, each into the fullest row with room for it."""
     rows, count = np.empty(len(lengths), np.int64), 0
     for start in range(0, len(lengths), _WINDOW):
         window = lengths[start : start + _WINDOW].tolist()

@@ -10,11 +10,13 @@ from rich.progress import Progress
 
 from ftrain.data.formats.reading import Reader
 
-# A log that is no terminal gets a line this often.
+# The interval between progress lines when standard error is not a terminal.
 _LINE_SECONDS = 10.0
 
 
 class Reading:
+    """One pass over a source's files, with a progress bar. Iterating yields each reader with its open file."""
+
     def __init__(self, readers: Sequence[Reader]) -> None:
         self.readers, self.sizes = readers, [reader.file.path.stat().st_size for reader in readers]
         self._console = Console(stderr=True, highlight=False)
@@ -31,6 +33,7 @@ class Reading:
             self._done += size
 
     def show(self) -> None:
+        """Updates the progress bar, or without a terminal, prints a line now and then."""
         done = min(self._total, self._done + (self._raw.tell() if self._raw and not self._raw.closed else 0))
         self._bar.update(self._task, completed=done)
         if self._bar.disable and time.monotonic() - self._said > _LINE_SECONDS:
@@ -39,6 +42,7 @@ class Reading:
 
     @contextmanager
     def shown(self) -> Iterator["Reading"]:
+        """Displays the progress bar until the block ends."""
         if self._bar.disable:
             yield self
         else:

@@ -18,26 +18,34 @@ from ftrain.data.tokenizers import Tokenizer
 
 # A noncharacter, which text does not hold and templates do not strip.
 _MARK = "\ufdd0"
-# SmolLM3 reads these in a system text, and takes them out.
+# SmolLM3's template reads these switches from a system message, and removes them.
 _SWITCHES = re.compile(r"/(no_think|think|system_override)")
 _NO_LETTERS = re.compile(r"\W+")
 
 
 class Reply(NamedTuple):
+    """The character range of a reply in a rendered chat."""
+
     start: int
     end: int
     has_calls: bool
-    """Then it goes on past `end`, to the token that ends the turn."""
+    """Whether the reply has tool calls, in which case it continues past `end` to the token that ends the turn."""
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """A chat as text, with the ranges of the replies that the model is to learn."""
+
     text: str
     replies: list[Reply]
 
 
 def examples_of(chat: Chat, tokenizer: Tokenizer) -> list[Rendered]:
-    """The whole chat; and before it, one that ends with each reply of which the template drops a part later on."""
+    """Renders a chat as training examples, usually just one.
+
+    A template may drop part of a reply, such as its reasoning, once more turns follow. Each such reply gets an example
+    of its own that ends with it, and these come before the whole chat.
+    """
     refusals = []
     for spell in _SPELLINGS if any(each.calls for each in chat.messages) else _SPELLINGS[:1]:
         try:
@@ -60,7 +68,7 @@ def _with_arguments_as_text(message: Message) -> Message:
 
 
 _SPELLINGS: list[Callable[[Message], Message]] = [lambda message: message, _with_null_content, _with_arguments_as_text]
-"""Templates differ in how they want a tool call."""
+"""The ways to write a message with tool calls. Templates differ in which they accept, so each is tried in turn."""
 
 
 def _examples(chat: Chat, tokenizer: Tokenizer) -> Iterator[Rendered]:
@@ -76,7 +84,7 @@ def _examples(chat: Chat, tokenizer: Tokenizer) -> Iterator[Rendered]:
 
 
 def _located(chat: Chat, tokenizer: Tokenizer) -> tuple[Rendered, dict[int, str]]:
-    """With what has been lost of each reply that is not whole."""
+    """Renders a chat and finds its replies. Also returns what the template dropped of replies, by message number."""
     messages, text = chat.messages, render(chat, tokenizer)
     learned = [number for number, each in enumerate(messages) if each.learned]
     _require_context(chat, tokenizer, learned[-1], text)
@@ -100,7 +108,10 @@ def _located(chat: Chat, tokenizer: Tokenizer) -> tuple[Rendered, dict[int, str]
 
 
 def _ends(chat: Chat, tokenizer: Tokenizer, text: str, numbers: Sequence[int]) -> dict[int, int]:
-    """Where the content of each of these messages ends; of none, if marks change what the template does."""
+    """Returns the offset in `text` at which the content of each of these messages ends.
+
+    The result is empty if marking those ends changes what the template renders.
+    """
     messages = list(chat.messages)
     for number in numbers:
         messages[number] = _marked(messages[number], f"{_MARK}{number}{_MARK}")
@@ -117,7 +128,11 @@ def _marked(message: Message, mark: str) -> Message:
 
 
 def _after_prompt(chat: Chat, number: int, tokenizer: Tokenizer, text: str, at: int) -> int:
-    """`at` is the end of the message before. Earlier replies may lack the prompt's end, such as an opened thought."""
+    """Returns the offset at which reply `number` starts: just after its generation prompt.
+
+    `at` is the end of the message before it. An earlier reply may lack the end of the prompt, such as a tag that opens
+    the reasoning.
+    """
     messages, before = chat.messages, chat.messages[number - 1]
     system = [each for each in messages[:1] if each.role == "system"]
     arguments = {name: each for name, each in chat.arguments.items() if name != "tools"}
@@ -141,13 +156,16 @@ def _after_prompt(chat: Chat, number: int, tokenizer: Tokenizer, text: str, at: 
 
 @lru_cache(maxsize=256)
 def _prompt(tokenizer: Tokenizer, system: str, arguments: str) -> str:
-    """What follows a user's text when a reply is asked for."""
+    """Returns the text that the template puts after a user's message to ask for a reply."""
     messages = [*[Message("system", system)] * bool(system), Message("user", f"a{_MARK}")]
     return render(Chat(messages, json.loads(arguments or "{}")), tokenizer, True).rpartition(_MARK)[2]
 
 
 def _shared_ending(text: str, end: int, reply: str) -> int:
-    """Some templates drop the reasoning at a reply's start, or space it anew."""
+    """Returns the length of the text before `end` that matches the end of `reply`, ignoring whitespace.
+
+    Some templates drop the reasoning at the start of a reply, or change its spacing.
+    """
     if text.endswith(reply, 0, end):
         return len(reply)
     letters = ((end - at, text[at]) for at in reversed(range(end)) if not text[at].isspace())
@@ -156,7 +174,10 @@ def _shared_ending(text: str, end: int, reply: str) -> int:
 
 
 def _require_context(chat: Chat, tokenizer: Tokenizer, last: int, text: str) -> None:
-    """Of earlier replies, a template may drop the reasoning, as it does when the model is prompted."""
+    """Raises if the template drops the tools, or part of a message before message `last`.
+
+    It may drop the reasoning of earlier replies, as it does when the model is prompted.
+    """
     at = 0
     for number, message in enumerate(chat.messages[:last]):
         said = _SWITCHES.sub("", message.text) if message.role == "system" else message.text
@@ -191,7 +212,7 @@ def _texts(calls: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def _has_all(text: str, sayings: Iterable[str]) -> bool:
-    """By letters and digits, plain or as JSON spells them."""
+    """Returns whether `text` contains all of `sayings`, plain or JSON-escaped, comparing only letters and digits."""
     if not (missing := [each for each in sayings if each.strip() not in text]):
         return True
     letters = _NO_LETTERS.sub("", text)

@@ -1,4 +1,4 @@
-"""Rows of a batch by number: cut from a stream, packed from examples, or random."""
+"""The rows of a batch, addressed by number: cut from a stream, packed from examples, or random."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ from ftrain.data.packing import pack
 from ftrain.data.stream import Stream
 
 PADDING = -1
-"""The document that fills a row's end."""
+"""The document id of the padding at the end of a row."""
 
 
 class Row(NamedTuple):
-    """Views into a batch, which starts as padding."""
+    """Writable views of one row of a batch's arrays, which start out as padding."""
 
     tokens: np.ndarray
     targets: np.ndarray
@@ -32,12 +32,14 @@ class Row(NamedTuple):
 
 
 class Rows(Protocol):
+    """A source's data as `count` rows, of which `fill` writes any one into a batch."""
+
     @property
     def count(self) -> int: ...
 
     @property
     def tokens(self) -> int:
-        """In all the rows, without padding."""
+        """The number of tokens in all the rows, not counting padding."""
 
     @property
     def fingerprint(self) -> str: ...
@@ -47,7 +49,7 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class StreamRows:
-    """Row i is tokens i * seq_len to (i + 1) * seq_len, both included."""
+    """Rows cut from a stream. Row i covers tokens i * seq_len to (i + 1) * seq_len, both included."""
 
     stream: Stream
     seq_len: int
@@ -73,6 +75,8 @@ class StreamRows:
 
 @dataclass(frozen=True)
 class RandomRows:
+    """Rows of random token ids, each determined by the seed and the row's number."""
+
     seed: int
     vocab: int
     seq_len: int
@@ -90,12 +94,14 @@ class RandomRows:
 
 @dataclass(frozen=True)
 class ExampleRows:
+    """Rows of examples: one in each row, or as many as fit if `packed`."""
+
     examples: Examples
     seq_len: int
     packed: bool
     keep_order: bool
     class_numbers: Sequence[int] | None = None
-    """The model's number for each of the examples' classes."""
+    """The model's class number for each of the examples' classes, or None for a language model."""
 
     @property
     def count(self) -> int:
@@ -111,11 +117,12 @@ class ExampleRows:
 
     @property
     def overlong(self) -> int:
+        """The number of examples that are longer than a row."""
         return int((self.examples.spans[:, 1] - self.examples.spans[:, 0] > self.seq_len).sum())
 
     @cached_property
     def unanswered(self) -> int:
-        """The examples that are left out, since no reply begins within a row."""
+        """The number of examples that are left out because no reply begins within their first `seq_len` tokens."""
         return len(self.examples) - len(self._answered)
 
     def fill(self, row: Row, number: int) -> None:
@@ -132,7 +139,10 @@ class ExampleRows:
             at += len(places)
 
     def _shortened(self, start: int, stop: int) -> np.ndarray:
-        """For a class: each text keeps its start and its closing token, and the longer of two gives way first."""
+        """Returns the positions to keep of a classification example that is longer than a row.
+
+        Each text keeps its start and its closing token, and the longer text of a pair is truncated first.
+        """
         middle = stop - int(self.examples.types[start:stop].sum())
         first = min(middle - start, max(self.seq_len - (stop - middle), -(-self.seq_len // 2)))
         texts = (start, middle, first), (middle, stop, self.seq_len - first)
@@ -147,7 +157,11 @@ class ExampleRows:
 
     @cached_property
     def _pieces(self) -> np.ndarray:
-        """[start, stop]. An overlong example keeps its start, or if every token of it is learned, is cut in parts."""
+        """The [start, stop] of each piece that goes into a row.
+
+        An overlong example keeps only its start, unless every token of it is learned: then it is cut into several
+        pieces. Classification examples stay whole here, and `_shortened` truncates them.
+        """
         start, stop, targets = self._answered.T
         if self.class_numbers is not None:
             return self._answered[:, :2]

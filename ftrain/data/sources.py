@@ -1,4 +1,4 @@
-"""What `data.train` and `data.valid` can name, as a stream of tokens or as examples."""
+"""Opens the sources that `data.train` and `data.valid` name, as a stream of tokens or as examples."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -25,7 +25,7 @@ BUILTIN, RANDOM = "builtin", "random"
 
 @dataclass(frozen=True)
 class Source:
-    """Finding out its form reads only the start of its files."""
+    """One named source of data. Finding out its form reads only the start of its files."""
 
     name: str
     columns: Columns
@@ -37,13 +37,13 @@ class Source:
 
     @property
     def is_text(self) -> bool:
-        """Whether the tokenizer has a part in it."""
+        """Whether the source holds text that needs a tokenizer, rather than only token ids."""
         if self._first:
             return self._first.tokens is None
         return self.name == BUILTIN or any(reader.format == "text" for reader in self._readers)
 
     def open(self, tokenizer: Tokenizer, class_at: int = -1, has_bos: bool = True) -> Stream | Examples | None:
-        """None for random ids."""
+        """Returns the source's tokens as a stream or as examples, or None for the source "random"."""
         if self.name in (BUILTIN, RANDOM):
             return Stream(tokenize_builtin(tokenizer)[:1]) if self.name == BUILTIN else None
         if self.form == "stream":

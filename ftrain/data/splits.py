@@ -24,7 +24,7 @@ _BY_NAME = {split: re.compile(rf"(^|/|{_GAP})({words}){_GAP}[^/]*$") for split, 
 _SHARD = re.compile(r"data/([^/]*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _NO_DATA = {CARD, "config.json", "dataset_info.json", "dataset_infos.json", "dummy_data.zip", "dataset_dict.json"}
 _HIDDEN = re.compile(r"(^|/)(\.|__[^/]*/)|~$")
-# Of suffixes that are equally common, the first counts.
+# The commonest suffix decides a dataset's kind of file. In a tie, the first one here wins.
 _KINDS = {
     **dict.fromkeys((".bin", ".idx"), "tokens"),
     ".parquet": "parquet",
@@ -35,14 +35,17 @@ _KINDS = {
     ".tsv": "table",
     ".ndjson": "json",
 }
-# A few of these lie beside any data, so they decide nothing.
+# Markdown is read as text, but has no say in the kind, since a few such files accompany any dataset.
 _ALSO = _KINDS | {".md": "text"}
 
 
 def files_of_split(
     name: str, files: Sequence[str], configs: Sequence[Mapping[str, Any]], choice: Sequence[str], split: str
 ) -> tuple[list[str], list[str]]:
-    """Those to read, and those that belong to no split. `choice` is [], [split] or [config, split]."""
+    """Returns the files to read for a split, and the files that belong to no split.
+
+    `choice` is what the user wrote after the dataset's name: [], [split] or [config, split].
+    """
     files = [file for file in files if not _HIDDEN.search(file) and file.rpartition("/")[2] not in _NO_DATA]
     config = _config(name, configs, choice[:-1])
     prefix = normpath(f"/{config.get('data_dir') or ''}/x")[1:-1].lstrip("/")
@@ -77,7 +80,7 @@ def _config(name: str, configs: Sequence[Mapping[str, Any]], chosen: Sequence[st
 
 
 def _listed(name: str, files: Sequence[str], listed: Any) -> dict[str, list[str]]:
-    """By a card's `data_files`, in the order of its globs."""
+    """Returns each split's files according to a dataset card's `data_files`, in the order of its globs."""
     if isinstance(listed, dict):
         listed = [{"split": split, "path": globs} for split, globs in listed.items()]
     splits: dict[str, list[str]] = defaultdict(list)

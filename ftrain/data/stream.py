@@ -14,6 +14,8 @@ _SAMPLE, _SAMPLES = 1 << 16, 1 << 10
 
 
 class Stream:
+    """One sequence of tokens, made of arrays and token files laid end to end."""
+
     def __init__(self, parts: Sequence[np.ndarray | TokenFile], notes: Sequence[str] = ()) -> None:
         self.notes = notes
         self._parts = [part for part in parts if len(part)]
@@ -23,7 +25,7 @@ class Stream:
         return self._starts[-1]
 
     def split(self, share: float) -> tuple["Stream", "Stream"]:
-        """The rest, and the last `share`."""
+        """Returns the stream without its last `share` of tokens, and that share."""
         cut = len(self) - round(len(self) * share)
         return Stream(self._between(0, cut)), Stream(self._between(cut, len(self)))
 
@@ -32,11 +34,12 @@ class Stream:
 
     @property
     def largest(self) -> int:
+        """The largest token id that `survey` found."""
         return self.survey[1]
 
     @cached_property
     def survey(self) -> tuple[str, int]:
-        """A fingerprint and the largest id: of all tokens, or past 67 million of evenly spread samples."""
+        """The stream's fingerprint and largest id. Past 67 million tokens, both come from evenly spaced samples."""
         digest, largest = xxhash.xxh3_64(str(len(self)).encode()), 0
         for start in range(0, len(self), max(_SAMPLE, len(self) // _SAMPLES)):
             sample = self.read(start, start + _SAMPLE)

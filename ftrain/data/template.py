@@ -1,4 +1,4 @@
-"""Chats, and a tokenizer's Jinja template that makes text of them, as transformers does."""
+"""Chats, and their rendering as text by a tokenizer's Jinja template, as transformers does it."""
 
 import json
 import re
@@ -19,13 +19,15 @@ _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Message(NamedTuple):
+    """One turn of a chat. `learned` says whether the model is trained on it."""
+
     role: str
     content: str
     learned: bool = False
     input: str | None = None
-    """Alpaca's: what the instruction is about."""
+    """Alpaca's `input` field: the text that the instruction is about."""
     more: Mapping[str, Any] = _NOTHING
-    """Its other keys, such as `tool_calls`."""
+    """The message's other keys, such as `tool_calls`."""
 
     @property
     def text(self) -> str:
@@ -37,16 +39,21 @@ class Message(NamedTuple):
 
 
 class Chat(NamedTuple):
+    """A conversation, with any arguments for its chat template."""
+
     messages: Sequence[Message]
     arguments: Mapping[str, Any] = _NOTHING
-    """For the template, such as `tools`."""
+    """The extra variables that the template is given, such as `tools`."""
 
 
 class TemplateRefusal(UserError):
+    """Raised when a chat template fails on a chat, or cannot show all of it."""
+
     pass
 
 
 def render(chat: Chat, tokenizer: Tokenizer, asks_for_reply: bool = False) -> str:
+    """Returns a chat as text under the tokenizer's template. `asks_for_reply` adds the generation prompt."""
     turns = [{"role": each.role, "content": each.text, **each.more} for each in chat.messages]
     template, given = _compiled(tokenizer.template), {"tools": None, "documents": None, **tokenizer.named_tokens}
     try:
@@ -56,7 +63,7 @@ def render(chat: Chat, tokenizer: Tokenizer, asks_for_reply: bool = False) -> st
 
 
 def with_defaults(template: str | None, arguments: Mapping[str, Any]) -> str | None:
-    """The arguments become part of the template, so that generation and an export have them too."""
+    """Returns the template with `arguments` written into it as defaults, so that generation and exports have them."""
     for name, value in arguments.items():
         if not name.isidentifier() or not re.search(rf"\b{name}\b", template or ""):
             raise UserError(f"data.template_arguments has {name}, which the chat template does not read. Remove it.")
@@ -74,22 +81,24 @@ def _compiled(template: str) -> Any:
         raise TemplateError(message)
 
     class Sandbox(ImmutableSandboxedEnvironment):
+        """Jinja's immutable sandbox, with shortcuts that speed up rendering."""
+
         def getattr(self, obj: Any, attribute: str) -> Any:
-            """Nearly all lookups are of a message's keys or a loop's place, which need none of the slow checks."""
+            """Skips the slow safety checks for message keys and loop counters, which are nearly all lookups."""
             if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
                 return getattr(obj, attribute)
             is_key = type(obj) is dict and attribute in obj and attribute not in _OF_DICTS
             return obj[attribute] if is_key else super().getattr(obj, attribute)
 
         def make_globals(self, d: Any) -> Any:
-            """Jinja's own ChainMap is slow to copy, which each rendering does."""
+            """Returns the globals as a plain dict, since each rendering copies them and a ChainMap copies slowly."""
             return dict(self.globals)
 
     sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    # With the real date, the same data would be other tokens tomorrow.
+    # The date is fixed, or the same data would give different tokens tomorrow.
     sandbox.globals |= {"raise_exception": refuse, "strftime_now": date(2025, 1, 1).strftime}
-    # transformers' own tag only marks text.
+    # transformers' {% generation %} tag only marks text, so a condition that is always true replaces it.
     plain = re.sub(
         r"(\{%[-+]?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), template
     )

@@ -1,4 +1,4 @@
-"""Documents, tokenized once and in bounded memory into one cached run of tokens."""
+"""Documents, tokenized once and in bounded memory into one cached sequence of tokens."""
 
 import io
 import json
@@ -25,19 +25,24 @@ from ftrain.data.tokenizers.base import LAST_GAP
 _BLOCK = 1 << 16
 
 Tokenized = tuple[np.ndarray, list[str]]
-"""The tokens, and notes on them."""
+"""A source's tokens, and the notes about it to show the user."""
 
 
 class _Block(NamedTuple):
+    """A document, or a piece of a long one, as text or as token ids."""
+
     content: str | np.ndarray
     lead: str = ""
-    """The character before it, if it continues a document."""
+    """The character before this block if it continues a document, and otherwise empty."""
     parted: bool = False
-    """Whether the end token goes before it."""
+    """Whether the end token goes before this block, to separate it from the previous document."""
 
 
 def tokenize_documents(readers: Sequence[Reader], tokenizer: Tokenizer, opening: Sequence[int]) -> Tokenized:
-    """In order, with `opening` before each text, and the end token between. Ready-made tokens get nothing added."""
+    """Tokenizes the readers' documents in order, with `opening` before each text and the end token between texts.
+
+    Records that already hold token ids get nothing added.
+    """
     findings = Findings(readers[0].columns, tokenizer, are_examples=False)
 
     def blocks(reading: Reading) -> Iterator[_Block]:
@@ -55,7 +60,7 @@ def tokenize_documents(readers: Sequence[Reader], tokenizer: Tokenizer, opening:
 
 
 def tokenize_builtin(tokenizer: Tokenizer) -> Tokenized:
-    """The running Python's language reference, then the modules at the top of its standard library."""
+    """Tokenizes the built-in corpus: Python's language reference, then its standard library's top-level modules."""
     from pydoc_data.topics import topics
 
     modules = sorted(path for path in Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py") if path.stem.isidentifier())
@@ -92,7 +97,7 @@ def _cached(
 
 
 def _widen(tokens: Path) -> np.dtype:
-    """Ready-made ids may exceed the tokenizer's."""
+    """Rewrites a file of 16-bit ids as 32-bit, since pre-tokenized records may have ids beyond the tokenizer's."""
     with tokens.open("rb") as narrow:
         tokens.unlink()
         with tokens.open("wb") as wide:
@@ -133,8 +138,11 @@ def _blocks(text: IO[str], file: DataFile | None) -> Iterator[_Block]:
 
 
 def _encode(tokenizer: Tokenizer, opening: Sequence[int], blocks: list[_Block]) -> np.ndarray:
-    """As if a document's blocks were one text. Some tokenizers mark a text's start, so each later block is
-    given the character before it, whose own tokens are then dropped."""
+    """Tokenizes blocks into one array, as if the blocks of each document were a single text.
+
+    Some tokenizers mark the start of a text, so each later block is encoded with the character before it, whose own
+    tokens are then dropped.
+    """
     texts = iter(tokenizer.encode_all([b.lead + b.content for b in blocks if isinstance(b.content, str)]))
     letters = list({block.lead for block in blocks} - {""})
     leads = dict(zip(letters, tokenizer.encode_all(letters), strict=True))

@@ -1,4 +1,7 @@
-"""A user's file of tokens, read on demand. It is not mapped, since a file may change and there may be thousands."""
+"""A user's file of token ids, read on demand.
+
+It is not memory-mapped, since a file may change during a run and there may be thousands of them.
+"""
 
 import os
 from dataclasses import dataclass, replace
@@ -14,7 +17,7 @@ _OPEN_FILES = 256
 
 
 class _Descriptor:
-    """It closes with its last user, so that a read is safe while another thread opens more."""
+    """A file descriptor that closes with its last reference, so a read is safe while other threads open more files."""
 
     def __init__(self, path: Path) -> None:
         self.number = -1
@@ -36,18 +39,20 @@ def _stamp(stat: os.stat_result) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class TokenFile:
-    """A stretch of it, which can be sliced as an array is."""
+    """A range of the tokens in a file. It is sliced like an array, and read only when converted to one."""
 
     name: str
     path: Path
     stamp: tuple[int, ...]
+    """The file's inode, size and modification time, which reveal a later change."""
     dtype: np.dtype
     start: int
-    """In bytes."""
+    """The offset of the first token, in bytes."""
     length: int
 
     @staticmethod
     def at(name: str, path: Path, dtype: str, start: int = 0) -> "TokenFile":
+        """Returns the tokens from byte `start` to the end of the file."""
         stat, kind = path.stat(), np.dtype(dtype)
         return TokenFile(name, path, _stamp(stat), kind, start, (stat.st_size - start) // kind.itemsize)
 

@@ -1,4 +1,4 @@
-"""A record's values, as any format has them."""
+"""Converts and checks the values of a record, whatever file format they came from."""
 
 import json
 from typing import Any
@@ -9,11 +9,11 @@ from ftrain.data.formats.record import Record
 
 
 class Unusable(Exception):
-    """The record is well formed, and has nothing to learn from. It says what the record has, such as "no label"."""
+    """Raised for a well-formed record with nothing to learn from. Its message says what it has, such as "no label"."""
 
 
 def from_cell(value: Any) -> Any:
-    """A table can hold a list only as JSON."""
+    """Parses a string as JSON, which is how a table's cell holds a list. Any other value is returned unchanged."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -21,6 +21,7 @@ def from_cell(value: Any) -> Any:
 
 
 def as_text(record: Record, role: str, value: Any) -> str:
+    """Returns a string or number as text. Raises, naming the record and `role`, if the value is not valid text."""
     if not isinstance(value, str | int | float):
         raise record.fault(f"its {role} is a {type(value).__name__}, not text. Mend it, or set data.columns.")
     text = str(value)
@@ -32,6 +33,7 @@ def as_text(record: Record, role: str, value: Any) -> str:
 
 
 def is_empty(value: Any) -> bool:
+    """Returns whether a value is None, NaN, blank text, or an empty list or array."""
     if isinstance(value, str):
         return not value or value.isspace()
     return len(value) == 0 if isinstance(value, list | np.ndarray) else value is None or value != value

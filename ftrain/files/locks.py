@@ -1,7 +1,7 @@
-"""One holder at a time, on any file system or object store. A killed holder's claim ends by itself.
+"""An exclusive lock that works on any file system or object store, and frees itself if its holder is killed.
 
-The claim is a lease: a file that its holder keeps rewriting, and that is free once it stops changing. Where the
-kernel has flock, that tells at once whether a holder on this machine is alive.
+The lock is a lease: a file that its holder keeps rewriting, and that is free once it stops changing. Where the file
+system has flock, that tells at once whether a holder on this machine is alive.
 """
 
 import errno
@@ -23,23 +23,26 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class BusyError(Exception):
-    """A live holder has it."""
+    """Raised when another live process holds the lock."""
 
 
 class Lease:
+    """A claim on a lock: a file that names its holder, who rewrites it as a heartbeat."""
+
     def __init__(self, path: UPath) -> None:
         self.path, self._owner = path, f"{socket.gethostname()} {secrets.token_hex(8)}"
         self.is_lost = False
-        """Whether the last look found another holder, or none."""
+        """Whether the last check found that the lease has another holder, or none."""
         self._writing = threading.Lock()
 
     def is_held(self) -> bool:
-        """It looks now."""
+        """Reads the lease's file, updates `is_lost`, and returns whether this holder still has the lease."""
         with self._writing:
             self.is_lost = not (self._read() or "").startswith(self._owner)
         return not self.is_lost
 
     def take(self, has_flock: bool, patience: float | None) -> None:
+        """Claims the lease once it is free. Raises `BusyError` if its holder is alive, unless `patience` is None."""
         while (seen := self._read()) is not None and not (has_flock and seen.split()[:1] == self._owner.split()[:1]):
             if not self._is_beating(seen):
                 break
@@ -48,10 +51,11 @@ class Lease:
         self.path.write_text(self._owner)
 
     def keep(self, released: threading.Event) -> None:
+        """Renews the lease every `BEAT_SECONDS` until `released` is set."""
         for number in count():
             if released.wait(BEAT_SECONDS):
                 return
-            # An outage must not end the beat, and each store's client has errors of its own.
+            # An outage must not end the heartbeat, and each store's client has errors of its own.
             with suppress(Exception):
                 if self.is_held():
                     with self._writing:
@@ -74,7 +78,11 @@ class Lease:
 
 @contextmanager
 def held(lease_file: UPath, lock_file: UPath | None, patience: float | None) -> Iterator[Lease]:
-    """`lock_file` is for flock, if the place is local. It waits `patience` seconds for a live holder; None for ever."""
+    """Holds the lock until the block ends, and yields its lease.
+
+    `lock_file` is the file to flock, or None if the location is not local. It waits `patience` seconds for a live
+    holder before it raises `BusyError`, or for ever if `patience` is None.
+    """
     with ExitStack() as stack:
         has_flock = lock_file is not None and _flock(stack.enter_context(open(str(lock_file), "a")), patience)
         (lease := Lease(lease_file)).take(has_flock, patience)
@@ -91,7 +99,7 @@ def held(lease_file: UPath, lock_file: UPath | None, patience: float | None) -> 
 
 
 def _flock(file: IO[str], patience: float | None) -> bool:
-    """False where the file system has no flock."""
+    """Takes an exclusive flock on `file`. Returns False if the file system does not support flock."""
     deadline = time.monotonic() + (patience or 0)
     while True:
         try:

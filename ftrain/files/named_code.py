@@ -14,11 +14,12 @@ _NAME = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
 
 def names_code(name: object) -> bool:
+    """Returns whether `name` is a string of the form "module:name" or "file.py:name"."""
     return isinstance(name, str) and bool(_NAME.fullmatch(name))
 
 
 def anchored_code(name: str, folder: Path) -> str:
-    """With the file's full path, if the module is one in `folder`."""
+    """Returns `name` with the absolute path of its file if the module is a file in `folder`, and else unchanged."""
     module, _, attribute = name.rpartition(":")
     file = folder / (module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
     is_loose = "." not in module and file.is_file()
@@ -28,13 +29,17 @@ def anchored_code(name: str, folder: Path) -> str:
 
 
 def short_name(name: str) -> str:
-    """The same wherever the file is."""
+    """Returns "module:name" without the file's folder, so that it stays the same wherever the file is."""
     module, _, attribute = name.rpartition(":")
     return f"{Path(module).stem if module.endswith('.py') else module}:{attribute}"
 
 
 def load_object(name: str) -> Any:
-    """A file's folder goes on the path, so that it finds its neighbours; a package may be in the current one."""
+    """Imports and returns the object that `name` refers to.
+
+    A file's folder is added to `sys.path`, so that it can import its neighbours. For a module the current folder is
+    added, since its package may be there.
+    """
     module, _, attribute = name.rpartition(":")
     file = Path(module) if module.endswith(".py") else None
     if file and not file.is_file():
@@ -53,7 +58,11 @@ def load_object(name: str) -> Any:
 
 
 def call_with(name: str, section: str, settings: Mapping[str, Any], offered: Mapping[str, Any], kind: type) -> Any:
-    """What `name` gives for `settings`, and for those of `offered` that it has parameters for."""
+    """Returns an instance of `kind` from the object that `name` refers to, calling that unless it already is one.
+
+    The call gets all of `settings`, and those of `offered` that it has parameters for. Errors name the spec's
+    `section`.
+    """
     found: Callable[..., Any] = load_object(name)
     if isinstance(found, kind) or not callable(found):
         made, taken = found, {}

@@ -1,4 +1,4 @@
-"""The names in a run's folder."""
+"""The names of the files in a run's folder."""
 
 from typing import Any
 
@@ -7,5 +7,5 @@ SUPERSEDED = "superseded-"
 
 
 def home_of(run: Any) -> Any:
-    """Checkpoints that were put aside still use the files of the run that they came from."""
+    """Returns the parent of a "superseded-" folder, whose checkpoints still use that run's files, and else `run`."""
     return run.parent if run.name.startswith(SUPERSEDED) else run

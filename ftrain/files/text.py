@@ -8,6 +8,7 @@ from ftrain.core.errors import UserError
 
 
 def not_utf8(path: object, error: UnicodeDecodeError) -> UserError:
+    """Returns the error for a file that is not valid UTF-8."""
     return UserError(f"{path} is not UTF-8 text (it holds the byte {error.object[error.start]:#x}). Save it as UTF-8.")
 
 

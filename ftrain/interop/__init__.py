@@ -1,1 +1,1 @@
-"""Weights in other tools' formats, in and out: Hugging Face, PEFT, Meta and llm.c."""
+"""Imports and exports weights in other tools' formats: Hugging Face, PEFT, Meta and llm.c."""

@@ -1,4 +1,4 @@
-"""States and weights in and out of a program: `ft.save`, `ft.load`, `ft.pretrained` and `ft.export`."""
+"""The library's functions for saving and loading: `ft.save`, `ft.load`, `ft.pretrained` and `ft.export`."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
@@ -35,18 +35,18 @@ from ftrain.runtime.step import Step
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """What `ft.pretrained` returns."""
+    """A trained model's architecture, tokenizer and weights, as `ft.pretrained` returns them."""
 
     weights: Pretrained
 
     @cached_property
     def model(self) -> Model:
-        """The architecture, which knows its end tokens."""
+        """The model's architecture, with the end tokens at which generation stops."""
         return replace(self.weights.config.build(), stop=stated_ends(self.weights.hints))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """Has `encode(text)`, `decode(ids)` and `chat(messages)`."""
+        """The model's tokenizer, which has `encode(text)` and `decode(ids)`."""
         if self.weights.tokenizer is None:
             raise UserError(f"The weights at {self.weights.source} bring no tokenizer. Load one with your own tools.")
         return load_tokenizer(self.weights.tokenizer, self.weights.template)

@@ -77,7 +77,7 @@ def write_weights(weights: Pretrained, target: Path, format: str, dtype: str | N
 
 
 def _fits(tensors: Tensors | None, dtype: torch.dtype) -> bool:
-    """Whether it holds every value exactly."""
+    """Returns whether `dtype` represents every value of the tensors exactly."""
     return all(torch.equal(x := each.whole(), x.to(dtype).float()) for each in (tensors or {}).values())
 
 

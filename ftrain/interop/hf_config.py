@@ -45,6 +45,6 @@ def carried_keys(config: Json) -> dict[str, Any]:
 
 
 def to_hf(c: Transformer, hints: Json) -> dict[str, Any]:
-    """Writes a config.json. `hints` tell of the model's source, and of the longest row that it was trained on."""
+    """Returns the keys of a config.json. `hints` describe the model's source and its longest training sequence."""
     form = form_of(c)
     return {theirs: getattr(c, ours) for ours, theirs in form.keys.items()} | form.write(c, hints)

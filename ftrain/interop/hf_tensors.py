@@ -1,4 +1,4 @@
-"""Which of our tensors make up each of Hugging Face's. Import, export, Meta and llm.c all go by this."""
+"""Maps our tensors to Hugging Face's and back. Import and export use this, for Meta's and llm.c's formats too."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from ftrain.models import Transformer
 
 @dataclass(frozen=True)
 class Foreign:
-    """`params`, each with its heads flattened, stacked by rows; then transposed, if GPT-2's."""
+    """One Hugging Face tensor: our `params` with their heads flattened, stacked by rows, and transposed for GPT-2."""
 
     params: Mapping[str, Param]
     transposed: bool
@@ -31,17 +31,21 @@ class Foreign:
 
     @property
     def flat(self) -> tuple[int, ...]:
+        """The shape of one of `params` with its heads flattened."""
         param = next(iter(self.params.values()))
         if param.axes[-1] == "head_dim":
             return (param.shape[0], prod(param.shape[1:])) if param.axes[0] == "embed" else (param.numel,)
         return (prod(param.shape[:-1]), param.shape[-1]) if len(param.shape) > 1 else param.shape
 
     def join(self, source: Mapping[str, Stored], dtype: torch.dtype) -> Tensor:
+        """Builds the Hugging Face tensor from our tensors in `source`."""
         parts = [source[path].whole(dtype).view(self.flat) for path in self.params]
         joined = parts.pop() if len(parts) == 1 else torch.cat(parts)
         return joined.T.contiguous() if self.transposed else joined
 
     def split(self, name: str, fetch: Callable[[], Tensor]) -> dict[str, Stored]:
+        """Returns our tensors by path, each read on demand from the Hugging Face tensor that `fetch` returns."""
+
         def part(index: int, param: Param) -> Tensor:
             tensor = fetch()
             if tensor.shape != self.shape or not tensor.dtype.is_floating_point or tensor.itemsize < 2:
@@ -73,15 +77,19 @@ def foreign_tensors(c: Transformer) -> dict[str, Foreign]:
 
 
 def by_full_name(c: Transformer) -> dict[str, Foreign]:
+    """Returns the model's tensors by Hugging Face's names, with their prefix, such as "model."."""
     heads, prefix = (HEAD, "score.", "classifier."), form_of(c).prefix(c)
     return {name if name.startswith(heads) else prefix + name: each for name, each in foreign_tensors(c).items()}
 
 
 def from_foreign(c: Transformer, found: Mapping[str, Callable[[], Tensor]], source: str) -> dict[str, Stored]:
-    """Our tensors, from ways to fetch theirs. One missing or one too many means another architecture."""
+    """Returns our tensors, given a function that fetches each of Hugging Face's.
+
+    Raises if a tensor is missing or unexpected, since that means another architecture.
+    """
     wanted = foreign_tensors(c)
     if c.is_encoder and not c.classes:
-        # It was trained for another task, and has at most the first layer of our head.
+        # This encoder was trained for another task, so it has at most the pooler, the first layer of our head.
         wanted = {n: each for n, each in wanted.items() if "classifier" not in n and ("pooler" not in n or n in found)}
         found = {name: fetch for name, fetch in found.items() if "classifier" not in name}
     for name in sorted(wanted.keys() ^ found.keys()):

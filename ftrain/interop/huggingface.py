@@ -1,4 +1,4 @@
-"""Hugging Face model folders and hub repositories, in and out."""
+"""Reads Hugging Face models from folders and hub repositories, and writes them to folders."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -36,6 +36,7 @@ _FILE_BYTES = 5 * 10**9
 
 
 def read_huggingface(source: str) -> Pretrained:
+    """Opens a model's folder or hub repository, or a lone config.json, which gives no weights."""
     alone = Path(source).is_file()
     file = Path(source) if alone else model_file(source, "config.json")
     if file is None:
@@ -114,7 +115,7 @@ def write_huggingface(
     dtype: torch.dtype,
     hints: Mapping[str, Any],
 ) -> None:
-    """Holds one tensor at a time."""
+    """Writes a model's config and safetensors files into `folder`, holding one tensor in memory at a time."""
     settings = written = to_hf(config, hints)
     carried = hints.get("carried") or {}
     # ftrain's own dropout was a setting of the run, and the source's belongs to the model.

@@ -1,4 +1,4 @@
-"""What `model.weights` can name, told apart by what is there."""
+"""Opens whatever `model.weights` names, detecting its format from the files that are there."""
 
 from dataclasses import replace
 from functools import cache
@@ -28,9 +28,10 @@ from ftrain.models.own import OwnModel
 
 
 def open_weights(source: str, base: str | None = None, code: str | None = None) -> Pretrained:
-    """`base` is where the weights under an adapter, or a run's frozen ones, are if they have moved.
+    """Opens the weights at `source`: a run, a checkpoint, a Hugging Face model, a PEFT adapter, or Meta's or llm.c's.
 
-    `code` is where the model of a run is, if that is a user's own.
+    `base` is the new location of an adapter's base model or a run's frozen weights, if they have moved. `code` names
+    the code of a run's model, if that is a user's own.
     """
     location, path = locate(source), Path(source)
     if checkpoint := newest_checkpoint(location):
@@ -44,7 +45,7 @@ def open_weights(source: str, base: str | None = None, code: str | None = None) 
     if path.is_file() or not (file := model_file(source, peft.CONFIG)):
         return replace(read_huggingface(source), source=source)
     if not base and model_file(source, "config.json") and has_weights(source):
-        # That name means the two together, so the base alone has none.
+        # `source` names the model and its adapter together, so the base alone gets no source name.
         return with_adapter(read_huggingface(source), source)
     if not (name := base or read_json(file).get("base_model_name_or_path")) or name == source:
         raise UserError(f"{file} names no base model. Give that as model.weights, and the adapter as lora.weights.")
@@ -52,6 +53,7 @@ def open_weights(source: str, base: str | None = None, code: str | None = None) 
 
 
 def with_adapter(base: Pretrained, source: str) -> Pretrained:
+    """Returns `base` with the PEFT adapter at `source` attached. Any adapter that it already has is merged in first."""
     base = base.merged()
     if not isinstance(base.config, Transformer):
         raise UserError(f"{source} is a PEFT adapter, which fits no model of your own.")
@@ -61,6 +63,7 @@ def with_adapter(base: Pretrained, source: str) -> Pretrained:
 
 
 def read_checkpoint(folder: UPath, base: str | None = None, code: str | None = None) -> Pretrained:
+    """Opens the weights in a run's checkpoint. `base` and `code` are as in `open_weights`."""
     manifest = read_manifest(folder)
     run = manifest.run
     if "model" not in run:
@@ -84,7 +87,7 @@ def read_checkpoint(folder: UPath, base: str | None = None, code: str | None = N
     def only(paths: list[str]) -> Tensors:
         return {path: frozen()[path] for path in paths}
 
-    # What is frozen and not the base's belongs with the adapter, so that the two still make the model.
+    # Frozen weights that are not from the base go with the adapter, so that the two still make up the whole model.
     adapter = Adapter(None, lora, lambda: {**only(record.kept), **own})
     return replace(whole, tensors=lambda: only(record.taken), source=base or record.source, adapter=adapter)
 
@@ -99,7 +102,10 @@ def _params(folder: UPath, manifest: Manifest) -> dict[str, Stored]:
 
 
 def frozen_tensors(folder: UPath, manifest: Manifest, moved: str | None = None) -> Tensors:
-    """The parameters that a checkpoint leaves out, checked against its record of them."""
+    """Returns the frozen parameters that a checkpoint leaves out, verified against its record of them.
+
+    `moved` is the new location of their source, if it has moved.
+    """
     if not (record := manifest.run.get("base")):
         return {}
     base, config = Base(**record), config_from(manifest.run["model"])

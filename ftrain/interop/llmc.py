@@ -1,4 +1,4 @@
-"""llm.c's GPT-2 model file, in and out: a header of 256 int32, then each kind of tensor for all layers."""
+"""Reads and writes llm.c's GPT-2 model file: a header of 256 int32, then each kind of tensor for all layers."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -34,7 +34,7 @@ _UNDERSTOOD = {
     *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier", "norm_eps"),
     *("rope_theta", "use_scaled_rope", "rope_scaling_factor", "max_seq_len", "max_batch_size"),
 }
-# params.json does not say that Llama 3.2's 1B and 3B, told here by (width, layers), stretch further.
+# The (width, layers) of Llama 3.2 1B and 3B, whose RoPE scaling factor is 32, which params.json does not say.
 _STRETCHED_BY_32 = {(2048, 16), (3072, 28)}
 
 
@@ -77,7 +77,7 @@ def _tensors(c: Llama, ranks: list[dict[str, Callable[[], Tensor]]], source: str
             tensor = torch.cat([rank[theirs]() for rank in ranks], dim)
             break
         if tensor.shape == shapes[name] and name.endswith(("q_proj.weight", "k_proj.weight")):
-            # Meta rotates neighbours; we rotate each feature with the one half a head further on.
+            # Meta's RoPE pairs adjacent features; ours pairs each with the one half a head further on.
             return rearrange(tensor, "(head i pair) embed -> (head pair i) embed", pair=2, i=c.head_size // 2)
         return tensor
 

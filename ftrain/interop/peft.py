@@ -1,4 +1,4 @@
-"""PEFT's LoRA adapters, in and out."""
+"""Imports and exports PEFT's LoRA adapters."""
 
 import json
 import re
@@ -50,19 +50,19 @@ _KEYS = Keys(
 
 
 def our_targets(config: Transformer, names: Iterable[str]) -> tuple[str, ...]:
-    """Hugging Face's names of modules, such as q_proj or c_attn, become ours; others stay as they are."""
+    """Translates Hugging Face's module names, such as q_proj, into our LoRA targets. Other names are unchanged."""
     modules, targets = _modules(config), []
     own = {path.rpartition(".")[2] for each in modules.values() for path in each.params}
     for name in names:
         named = [each for module, each in modules.items() if f".{module}".endswith(f".{name}") and name not in own]
         found = [_target(each) for each in named] or [ALL if name == "all-linear" else name]
-        # One for all layers, unless the name picks a layer.
+        # One target covers all layers, unless the name picks a layer.
         targets += found if re.search(r"\d\.", name) else [re.sub(r"^blocks\.\d+\.", "", each) for each in found]
     return tuple(dict.fromkeys(targets))
 
 
 def _config_under(source: str, found: Mapping[str, Callable[[], Tensor]], base: Transformer, ties: bool) -> Transformer:
-    """An adapter may resize the vocabulary, untie the head, or bring one for classes."""
+    """Returns `base` as an adapter changes it, which may resize the vocabulary, untie the head or add a classifier."""
     embedding = _embedding(base)
     if f"{embedding}.weight" in found:
         base = replace(base, vocab=len(found[f"{embedding}.weight"]()))
@@ -77,7 +77,7 @@ def _config_under(source: str, found: Mapping[str, Callable[[], Tensor]], base: 
 
 
 def read_adapter(source: str, base: Transformer) -> tuple[Transformer, Adapter]:
-    """With the model that it makes of `base`."""
+    """Reads a PEFT adapter. Returns the config of `base` as the adapter changes it, and the adapter."""
     settings, found = read_json(model_file(source, CONFIG) or Path(source, CONFIG)), _tensors(source)
     _KEYS.unknown_in(settings, f"The adapter {source}")
     ties = bool(settings.get("ensure_weight_tying")) and base.tie and not base.is_classifier
@@ -121,6 +121,7 @@ def read_adapter(source: str, base: Transformer) -> tuple[Transformer, Adapter]:
 
 
 def write_adapter(folder: Path, config: Transformer, weights: Pretrained, dtype: torch.dtype) -> None:
+    """Writes the LoRA adapter of `weights` in PEFT's format. Raises if there is none, or PEFT cannot express it."""
     if (adapter := weights.adapter) is None:
         raise UserError("This run has no LoRA adapter to export. Leave out --format, for the whole model.")
     lora, own, modules = adapter.lora, adapter.tensors(), _modules(config)
@@ -132,8 +133,8 @@ def write_adapter(folder: Path, config: Transformer, weights: Pretrained, dtype:
     adapted = {
         module: members for module, each in modules.items() if (members := [p for p in each.params if p in factors])
     }
-    # A fused module whose parts have an A each gets them stacked, and a B of blocks.
-    # Zeros bring the other modules to the same rank.
+    # If the parts of a fused module each have their own A, the As are stacked and B is block-diagonal.
+    # The other modules are padded with zeros to the same rank.
     blocks = max(len({factors[path].a for path in members}) for members in adapted.values())
     for module, members in adapted.items():
         foreign, stacked = modules[module], list(dict.fromkeys(factors[path].a for path in members))
@@ -181,7 +182,7 @@ def _tensors(source: str) -> dict[str, Callable[[], Tensor]]:
 
 
 def _require_chosen(source: str, settings: Mapping[str, Any], adapted: Iterable[str]) -> None:
-    """PEFT would pass over the factors of a module that the config does not name."""
+    """Raises if the adapter has factors for a module that its config does not target, which PEFT would ignore."""
 
     def is_named(module: str, key: str) -> bool:
         names = settings.get(key) or []
@@ -209,7 +210,7 @@ def _embedding(config: Transformer) -> str:
 
 
 def _modules(config: Transformer) -> dict[str, Foreign]:
-    """The linear ones, by their full names."""
+    """Returns the model's linear modules, by their full Hugging Face names."""
     return {
         name.removesuffix(".weight"): each
         for name, each in by_full_name(config).items()
@@ -223,7 +224,7 @@ def _target(module: Foreign) -> str:
 
 
 def _shortened(targets: list[str], layers: int) -> tuple[str, ...]:
-    """A target that every layer has is named once."""
+    """Returns the targets, with any that every layer has listed once and without its layer's prefix."""
     ends = [re.sub(r"^blocks\.\d+\.", "", target) for target in targets]
     return tuple(
         dict.fromkeys(end if ends.count(end) == layers else full for full, end in zip(targets, ends, strict=True))
@@ -231,7 +232,7 @@ def _shortened(targets: list[str], layers: int) -> tuple[str, ...]:
 
 
 def _endings(chosen: list[str], modules: Mapping[str, Foreign]) -> list[str]:
-    """For each module, the shortest end of its name that only chosen ones share."""
+    """Returns the shortest suffix of each chosen module's name that matches only chosen modules."""
     others = [f".{module}" for module in modules.keys() - set(chosen)]
 
     def shortest(module: str) -> str:

@@ -1,4 +1,4 @@
-"""Weights from anywhere, in one form."""
+"""The common representation of weights from any source."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -21,31 +21,35 @@ _KINDS: dict[str, type[Config]] = {**FAMILIES, "own": OwnModel}
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter: where it came from, its settings and its tensors."""
+
     source: str | None
     lora: Lora
     tensors: Callable[[], Tensors]
-    """Its factors, and whatever else was trained with them."""
+    """A function that returns the LoRA factors, and any other tensors that were trained with them."""
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A model's config and weights, which are read on demand, with any tokenizer and adapter."""
+
     config: Config
     tensors: Callable[[], Tensors | None]
-    """By our paths; None for a config alone. It may download, which the config did not need."""
+    """A function that returns the weights by our paths, or None if there is only a config. It may download them."""
     tokenizer: str | None = None
     hints: Mapping[str, Any] = field(default_factory=dict)
-    """Keys of a Hugging Face config that change no output, and that an export should carry on."""
+    """The keys of a Hugging Face config that change no output, and that an export should preserve."""
     source: str | None = None
-    """The name under which `tensors` can be found again; None for a run's, which retention may remove."""
+    """The name under which `tensors` can be found again, or None for a checkpoint, which may be deleted."""
     adapter: Adapter | None = None
     chat: bool | None = None
-    """Whether it was last trained on conversations, where that is known."""
+    """Whether the model was last trained on conversations, or None if that is unknown."""
     template: str | None = None
     """The chat template that a run had in place of its tokenizer's."""
     notes: Sequence[str] = ()
 
     def merged(self) -> "Pretrained":
-        """With the adapter folded into the weights, a tensor at a time as they are read."""
+        """Returns these weights with the adapter merged in, one tensor at a time as they are read."""
         if (adapter := self.adapter) is None:
             return self
 
@@ -63,7 +67,7 @@ class Pretrained:
         return replace(self, tensors=tensors, source=adapter.source, adapter=None)
 
     def tensors_for(self, config: Config) -> Tensors | None:
-        """Those that suit `config`, which may have another vocabulary, an untied head, or one for other classes."""
+        """Returns the weights fitted to `config`, which may have another vocabulary, an untied head or new classes."""
         if (tensors := self.tensors()) is None:
             return None
         if config.classes != self.config.classes:
@@ -79,7 +83,10 @@ class Pretrained:
 
 
 def _resized(rows: Stored, count: int) -> Stored:
-    """A new token starts as the mean of the others, which leaves their odds nearly as they were."""
+    """Returns an embedding or head resized to `count` tokens.
+
+    A new token's row is the mean of the others, which leaves their probabilities nearly unchanged.
+    """
     bands = list(Box.whole(rows.shape).bands(1 << 22))
     total = cache(lambda: torch.stack([rows.read(band, torch.empty(band.sizes)).sum(0) for band in bands]).sum(0))
 
@@ -95,6 +102,7 @@ def family_of(config: Config) -> str:
 
 
 def describe(config: Config) -> dict[str, Any]:
+    """Returns a config as a plain dict that names its family, which `config_from` reads back."""
     return {"family": family_of(config), **asdict(config)}
 
 

@@ -1,4 +1,4 @@
-"""Tensors of other tools' files, by name. Each fetch maps its file anew, so that no pages stay resident."""
+"""Reads tensors from safetensors and torch files. Each fetch maps its file anew, so that no pages stay resident."""
 
 import pickle
 import zipfile
@@ -14,6 +14,7 @@ from ftrain.core.errors import UserError
 
 
 def open_tensors(file: Path) -> dict[str, Callable[[], Tensor]]:
+    """Returns a function that fetches each tensor in a file, by name. It runs no pickled code."""
     try:
         if file.suffix == ".safetensors":
             with safe_open(file, "pt") as opened:
@@ -48,5 +49,5 @@ def _load(file: Path) -> dict[str, Tensor]:
 
 @lru_cache(maxsize=1)
 def _load_unmappable(file: Path, version: int) -> dict[str, Tensor]:
-    """The format before torch 1.6 can only be read whole."""
+    """Loads and caches a file in the format before torch 1.6, which can only be read whole."""
     return torch.load(file, "cpu", weights_only=True)

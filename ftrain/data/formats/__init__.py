@@ -1,1 +1,1 @@
-"""What kind of file this is, and the records or tokens in it."""
+"""Detects a data file's format, and reads the records or tokens in it."""

@@ -1,4 +1,4 @@
-"""Parquet, and Arrow in its file and its stream form, a batch at a time and only the columns in use."""
+"""Reads Parquet files, Arrow files and Arrow streams, a batch at a time and only the columns in use."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -54,14 +54,14 @@ def _open(raw: IO[bytes], columns: Columns) -> tuple[Any, Iterable[Any]]:
 def _used(schema: Any, columns: Columns) -> list[str]:
     import pyarrow as pa
 
-    # Beside a text, a flat column of tokens is their count.
+    # Beside a text column, an integer column named "tokens" holds a count, not token ids.
     others = [each.name for each in schema if each.name.lower() != "tokens" or not pa.types.is_integer(each.type)]
     match = columns.match(others) or columns.match(schema.names)
     return list(match[1].values()) if match else schema.names
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
-    """Hugging Face's library stores a class as a number, and the names in the schema."""
+    """Returns the class names of each label column. Hugging Face's `datasets` stores them in the schema."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     return {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
 
@@ -79,7 +79,7 @@ def _values(column: Any, classes: list[str] | None) -> list[Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all others."""
+    """Removes null keys at every depth, since Arrow gives each object the keys of all the others in its column."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, one object at a time, each with the line on which it starts."""
+"""Reads JSON Lines and JSON arrays one object at a time, each with the line on which it starts."""
 
 import json
 import re

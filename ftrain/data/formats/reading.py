@@ -1,4 +1,4 @@
-"""Tells a file's format by its content, and reads its records. Only plain text needs no sign of its own."""
+"""Detects a file's format from its content, and reads its records. A file of no other format is plain text."""
 
 import json
 from collections.abc import Generator, Sequence
@@ -19,6 +19,8 @@ _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 
 @dataclass(frozen=True)
 class Reader:
+    """A data file with its detected format, from which records can be read."""
+
     file: DataFile
     format: Literal["text", "json", "table", "arrow", "tokens"]
     columns: Columns
@@ -32,7 +34,7 @@ class Reader:
         return (self.file.plain() if self.format == "arrow" else self.file.path).open("rb")
 
     def records(self, raw: IO[bytes]) -> Generator[Record, None, None]:
-        """`raw` is what `open` gave."""
+        """Yields the file's records from `raw`, the stream that `open` returned."""
         if self.format == "arrow":
             yield from arrow_files.read_arrow_records(self.file, raw, self.columns)
             return
@@ -50,7 +52,7 @@ class Reader:
 
 
 def readers_for(files: Sequence[DataFile], columns: Columns) -> list[Reader]:
-    """The formats are noted in the cache, since there may be thousands of files to look into."""
+    """Returns a reader for each file. The detected formats are cached, since there may be thousands of files."""
 
     def write(folder: Path) -> None:
         found = [_reader_for(file, columns) for file in files]
@@ -93,18 +95,20 @@ def _reader_for(file: DataFile, columns: Columns) -> Reader:
 
 
 def _is_plainly(table: tables.Table, start: str) -> bool:
-    """A sentence with commas may hold the name of a column."""
+    """Returns whether a file is clearly a table, and not prose whose commas happen to set off a column's name."""
     has_rows = len(start.rstrip().splitlines()) > table.header
     return has_rows and len(table.names) > 1 and table.regular > 0.9 and all(len(n.split()) < 4 for n in table.names)
 
 
 def not_text(file: DataFile) -> UserError:
+    """Returns the error for a file that was taken for text but holds NUL bytes."""
     return UserError(
         f"{file} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8; if it is a file of tokens, name it *.bin."
     )
 
 
 def unknown_columns(names: list[str], columns: Columns) -> str:
+    """Returns the message for columns that match no kind of record, which lists the names that would."""
     wanted = "; ".join(" and ".join(columns.chosen.get(role, role) for role in kind.needs) for kind in columns.kinds)
     return (
         f"its columns are {', '.join(repr(name[:40]) for name in names[:12])}, and ftrain looks for: {wanted}. "

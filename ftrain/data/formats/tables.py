@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them: any usual separator, empty rows, and a title above the header."""
+"""Reads CSV and TSV as spreadsheets save them: with any usual separator, empty rows, and a title above the header."""
 
 import csv
 import io
@@ -16,26 +16,31 @@ _NO_LABELS, _FEW_ROWS = ("id", "idx", "index", "key", "url", "date"), 20
 _READINGS: list[tuple[str, Any]] = [("\t", csv.QUOTE_NONE), *((each, csv.QUOTE_MINIMAL) for each in _SEPARATORS)]
 
 Row = tuple[int, list[str]]
-"""The line on which it starts, and its cells."""
+"""The line on which a row starts, and the row's cells."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """The detected layout of a CSV or TSV file."""
+
     separator: str
     names: list[str]
     header: int
-    """The header's line; 0 if there is none."""
+    """The line number of the header, or 0 if there is none."""
     regular: float
     """The share of the sampled rows that have as many cells as there are names."""
 
 
 def find_table(head: str, columns: Columns) -> Table | None:
-    """The reading of the file's start in which the most columns are known, and then the rows are most alike."""
+    """Detects a table's layout from `head`, the start of its file. Returns None if no layout has usable columns.
+
+    The layout with the most known columns wins, and among those, the one whose rows are most regular.
+    """
     found: list[tuple[int, Table]] = []
     for separator, quoting in _READINGS:
         rows = list(islice(_rows(csv.reader(io.StringIO(head), delimiter=separator, quoting=quoting)), _SAMPLE))
         for index, (line, names) in enumerate(rows[:_TITLES]):
-            # One known word may be a mere cell, if rows as wide come before it.
+            # A row with one known name may be data and not the header, if rows as wide come before it.
             is_widest = all(sum(map(bool, cells)) < max(2, len(names)) for _, cells in rows[:index])
             if (match := columns.match(names)) and (is_widest or len(match[1]) > 1):
                 found.append((len(match[1]), Table(separator, names, line, _regular(rows[index + 1 :], len(names)))))
@@ -45,13 +50,16 @@ def find_table(head: str, columns: Columns) -> Table | None:
 
 
 def first_row(head: str) -> list[str]:
-    """Its cells, by whichever separator gives the most."""
+    """Returns the cells of the first non-empty row, split by whichever separator gives the most."""
     readings = (next(_rows(csv.reader(io.StringIO(head), delimiter=each)), (0, []))[1] for each in _SEPARATORS)
     return max(readings, key=len)
 
 
 def _text_and_label(rows: list[Row], separator: str) -> Table | None:
-    """Two columns with no header, or with one of unknown names. The label is the one with fewer values."""
+    """Detects a table of a text and a label that has no header, or one with unknown names.
+
+    Unless the header names the text, the label is the column with fewer distinct values.
+    """
     pairs = [(line, cells) for line, cells in rows if len(cells) > 1 and all(cells[:2]) and not any(cells[2:])]
     if len(pairs) < len(rows) / 2 or not pairs:
         return None
@@ -94,7 +102,7 @@ def read_table(file: object, text: IO[str], table: Table, quoted: bool) -> Itera
 
 
 def uses_quotes(text: IO[str], table: Table) -> bool:
-    """Spreadsheets quote the cells of a TSV as of a CSV; in others' files, a quote is only text."""
+    """Returns whether a TSV file quotes its cells as CSV does. Spreadsheets do; elsewhere a quote is ordinary text."""
     csv.field_size_limit(MAX_RECORD)
     reader, width = csv.reader(text, delimiter=table.separator, strict=True), len(table.names)
     try:

@@ -12,7 +12,7 @@ from ftrain.data.tokens import TokenFile
 
 LLMC_HEADER_BYTES, LLMC_TOKENIZER = 1024, 20240328
 
-# Ids of up to half a million.
+# The bound on the upper 16 bits of a wide id, which allows ids of up to half a million.
 _MOST_HIGH = 8
 _MEGATRON = b"MMIDIDX\0\0"
 _LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
@@ -26,7 +26,7 @@ def holds_tokens(file: DataFile, head: bytes) -> bool:
 
 
 def read_tokens(file: DataFile, index: DataFile | None) -> TokenFile:
-    """`index` is the .idx beside it, if there is one."""
+    """Opens a file of token ids. `index` is the Megatron .idx file beside it, if there is one."""
     path = file.plain()
     if index:
         return _megatron(file, path, index)
@@ -45,7 +45,10 @@ def read_tokens(file: DataFile, index: DataFile | None) -> TokenFile:
 
 
 def _width(words: np.ndarray, size: int) -> str:
-    """Wider ids show as 16-bit words of which only every second or fourth is large."""
+    """Guesses the dtype of a file that has no header, from its first 16-bit words.
+
+    In a file of 32-bit or 64-bit ids, only every second or fourth word is large.
+    """
     for step, dtype in ((4, "<u8"), (2, "<u4")):
         if size % (2 * step) == 0 and len(words) >= 8 * step:
             low, high, *rest = words.reshape(-1, step).T

@@ -13,7 +13,10 @@ __all__ = ["BYTES", "ByteTokenizer", "Tokenizer", "load_tokenizer", "tokenizer_f
 
 
 def load_tokenizer(source: str, template: str | None = None) -> Tokenizer:
-    """`source` is "bytes", a tokenizer's file, a folder that holds one, or a hub name. `template` replaces its own."""
+    """Loads a tokenizer from "bytes", a tokenizer's file, a folder that holds one, or a hub name.
+
+    `template`, if given, replaces the tokenizer's own chat template.
+    """
     tokenizer = ByteTokenizer() if source == BYTES else _from_files(source)
     if template is not None:
         tokenizer.template = template
@@ -34,5 +37,6 @@ def _from_files(source: str) -> Tokenizer:
 
 
 def tokenizer_file(source: str) -> Path | None:
+    """Returns the main tokenizer file in a folder or hub repository, or None if there is none."""
     names = ["tokenizer.json", "tokenizer.model", WORDS, PIECES, *([LLMC_FILE] if Path(source).is_dir() else [])]
     return next(filter(None, (model_file(source, name) for name in names)), None)

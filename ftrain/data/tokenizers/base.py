@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""The interface that every tokenizer implements."""
 
 import json
 import re
@@ -16,31 +16,36 @@ from ftrain.files.text import read_json
 
 CONFIG, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 
-# The last place that no tokenizer's pattern joins across: after a lone newline, or before a lone space.
+# Finds the last place to cut a text without changing its tokens: after a lone newline, or before a lone space.
 LAST_GAP = re.compile(r".*(?:\S\n(?=\w)|\w(?= \w))", re.DOTALL)
 
 
 class Tokenizer(ABC):
+    """The base class of tokenizers, which convert between text and token ids."""
+
     size: int
     fingerprint: str
-    """A digest of what `encode_all` does."""
+    """A digest that changes whenever the results of `encode_all` could."""
     bos: int | None = None
     eos: int | None = None
     pad: int | None = None
     named_tokens: Mapping[str, str] = MappingProxyType({})
-    """What the template calls `bos_token` and the like."""
+    """The text of each special token, by the name that chat templates use for it, such as `bos_token`."""
     specials: frozenset[int] = frozenset()
     added: frozenset[int] = frozenset()
-    """The ids that were put on top of its own vocabulary."""
+    """The ids of the tokens that were added to the base vocabulary."""
 
     @cached_property
     def identity(self) -> str:
-        """Of its main file. A token that the folder adds matters to a run only if the data has it."""
+        """A digest of the tokenizer's main file, which must match for a run to resume.
+
+        It leaves out tokens that other files add, since those matter to a run only if the data contains them.
+        """
         return self.fingerprint
 
     @cached_property
     def template(self) -> str | None:
-        """For chats. Looked for late, since that may take the network."""
+        """The chat template, if any. It is looked up on first use, since that may need the network."""
         return None
 
     def encode(self, text: str | Sequence[str]) -> Any:
@@ -52,28 +57,28 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Each text's ids, with no special tokens added."""
+        """Returns each text's ids, with no special tokens added."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens are spelled out, and ids that the tokenizer lacks are left out."""
+        """Returns the text of `ids`. Special tokens are spelled out, and ids outside the vocabulary are skipped."""
 
     def encode_whole(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """With the tokens that the exported tokenizer puts around a text, such as [CLS] and [SEP]."""
+        """Returns each text's ids inside the special tokens that the exported tokenizer adds, such as [CLS]."""
         return self.encode_all(texts)
 
     def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[np.ndarray, int]]:
-        """As `encode_whole`, with how many of the ids belong to the second text."""
+        """Returns each pair's ids, with special tokens, and how many of them belong to the second text."""
         firsts, seconds = (self.encode_whole([pair[side] for pair in pairs]) for side in (0, 1))
         return [(np.concatenate(both), len(both[1])) for both in zip(firsts, seconds, strict=True)]
 
     @cached_property
     def opening(self) -> Sequence[int]:
-        """The BOS token, if a whole text begins with it."""
+        """The ids that open a document: the BOS token if `encode_whole` adds it, and otherwise none."""
         return [self.bos] if self.bos is not None and self.encode_whole([""])[0][:1].tolist() == [self.bos] else []
 
     def locate(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each text's ids and their [start, end] in it."""
+        """Returns each text's ids, and the [start, end] character offsets of each token."""
         raise UserError("A chat template needs a tokenizer that reads special tokens. Set data.tokenizer to one.")
 
     def export(self, folder: Path, pads: bool = False) -> None:
@@ -94,4 +99,4 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _write(self, folder: Path) -> dict[str, Any] | None:
-        """Its own files. Returns defaults for tokenizer_config.json, if it has one."""
+        """Writes the tokenizer's own files. Returns defaults for tokenizer_config.json, or None to write no config."""

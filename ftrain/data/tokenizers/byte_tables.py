@@ -1,4 +1,4 @@
-"""Tokenizers that are a table of each id's bytes: our own of single bytes, and llm.c's."""
+"""Tokenizers that map each id to fixed bytes: our own, with one token for each byte, and llm.c's."""
 
 import shutil
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _SPECIALS = {"bos_token": "<|bos|>", "eos_token": "<|eos|>", "pad_token": "<|pad
 
 
 class _Table(Tokenizer):
+    """A tokenizer that decodes by looking up each id's bytes in `pieces`."""
+
     pieces: Sequence[bytes]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -27,7 +29,7 @@ class _Table(Tokenizer):
 
 
 class ByteTokenizer(_Table):
-    """Ids 0 to 255 are UTF-8's bytes; then come BOS, EOS and PAD."""
+    """The byte-level tokenizer: ids 0 to 255 are the bytes of UTF-8, followed by BOS, EOS and PAD."""
 
     size, fingerprint, bos, eos, pad = 259, BYTES, 256, 257, 258
     pieces = (*(bytes([byte]) for byte in range(256)), *map(str.encode, _SPECIALS.values()))
@@ -55,6 +57,8 @@ def is_llmc_tokenizer(file: Path) -> bool:
 
 
 class LlmcTokenizer(_Table):
+    """A tokenizer read from llm.c's binary file, which can decode but not encode."""
+
     def __init__(self, file: Path) -> None:
         self._file, content = file, file.read_bytes()
         _, version, self.size, end = np.frombuffer(content[:16].ljust(16, b"\0"), "<i4").tolist()

@@ -21,12 +21,17 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @dataclass(frozen=True)
 class Folder:
+    """The configuration files that accompany a tokenizer's main file."""
+
     home: str
-    """A folder or a hub name."""
+    """The local folder or hub repository that holds the files."""
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """The older files count only where the config does not list the added tokens."""
+        """The contents of tokenizer_config.json.
+
+        The older special_tokens_map.json and added_tokens.json are merged in only if it does not list the added tokens.
+        """
         settings = self._json(CONFIG)
         if "added_tokens_decoder" not in settings:
             settings |= {name: each for name, each in self._json(_MAP).items() if each}
@@ -43,7 +48,7 @@ class Folder:
         return template or None
 
     def added(self) -> Iterator[tuple[int | None, str, dict[str, bool]]]:
-        """Each token's id, if one is stated, its text and its flags."""
+        """Yields each added or special token's id (None if no id is stated), its text and its flags."""
         for id, token in sorted((int(id), token) for id, token in self.settings["added_tokens_decoder"].items()):
             yield id, token["content"], {flag: token[flag] for flag in _FLAGS if flag in token}
         for token in _named(self.settings):
@@ -51,7 +56,11 @@ class Folder:
             yield None, content_of(token), flags | {"special": True}
 
     def copy(self, target: Path, *others: str) -> None:
-        """Training has not needed the `others`, so they may never have been fetched."""
+        """Copies the configuration files, and the files named in `others`, into `target`.
+
+        Training does not need `others`, so they may never have been downloaded, and are skipped if the hub is out of
+        reach.
+        """
         for name in (CONFIG, _MAP, _ADDED, *others):
             with suppress(Unavailable) if name in others else nullcontext():
                 if file := model_file(self.home, name):
@@ -62,6 +71,7 @@ class Folder:
 
 
 def content_of(token: Any) -> str:
+    """Returns the text of a token, which a config gives either as a string or as a dict."""
     return token["content"] if isinstance(token, dict) else token
 
 

@@ -17,7 +17,7 @@ from ftrain.data.tokenizers.folder import NAMES, Folder, content_of
 from ftrain.files.hub import model_file
 from ftrain.files.text import read_text
 
-# The library takes over a hundred bytes for each character of a text.
+# Longer texts are encoded in windows, since the library needs over 100 bytes of memory for each character.
 _LONG = 1 << 20
 WORDS, PIECES, _MERGES = "vocab.txt", "vocab.json", "merges.txt"
 _USUAL = {
@@ -32,7 +32,7 @@ _ROBERTA = {"bos_token": "<s>", "cls_token": "<s>", "sep_token": "</s>", "unk_to
 
 
 def _built(file: Path, folder: Folder) -> str:
-    """The text of a tokenizer.json, which BERT's and GPT-2's older files stand for."""
+    """Returns the text of a tokenizer.json, building it if `file` is an older BERT or GPT-2 vocabulary."""
     settings = folder.settings
     if file.name == WORDS:
         lowers, strips = settings.get("do_lower_case", True), settings.get("strip_accents")
@@ -50,6 +50,8 @@ def _built(file: Path, folder: Folder) -> str:
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    """A tokenizer backed by Hugging Face's `tokenizers` library."""
+
     def __init__(self, file: Path, home: str) -> None:
         self._folder = Folder(home)
         settings = self._folder.settings
@@ -77,7 +79,7 @@ class HuggingFaceTokenizer(Tokenizer):
         )
 
     def _follow_settings(self) -> bool:
-        """Whether that has changed anything."""
+        """Applies the config's added tokens and lower-casing, and returns whether that changed the tokenizer."""
         tokenizer, lowers, changed = self._tokenizer, self._folder.settings.get("do_lower_case"), False
         known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         for id, text, flags in self._folder.added():
@@ -112,7 +114,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return [next(short) if len(text) <= _LONG else long(text) for text in texts]
 
     def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[np.ndarray, int]]:
-        """No model reads as far as a text is cut here."""
+        """Encodes pairs with the tokenizer's own pair template. Each text is cut at a length that no model reads."""
         found = self._tokenizer.encode_batch([(first[:_LONG], second[:_LONG]) for first, second in pairs])
         starts = ([*each.sequence_ids, 1].index(1) for each in found)
         return [(ids, len(ids) - start) for ids, start in zip(_ids(found), starts, strict=True)]
@@ -122,7 +124,11 @@ class HuggingFaceTokenizer(Tokenizer):
         return [next(short) if len(text) <= _LONG else self._in_windows(text) for text in texts]
 
     def _in_windows(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """As one text. Some tokenizers mark a start, so a window begins a character early, and drops its tokens."""
+        """Returns the ids and offsets of a long text, encoded in windows but as if it were one piece.
+
+        Some tokenizers mark the start of a text, so each later window begins one character early and drops the tokens
+        of that character.
+        """
         ids, places, start, lead = [], [], 0, 0
         while start < len(text):
             gap = LAST_GAP.match(text, start, start + _LONG) if start + _LONG < len(text) else None
@@ -161,5 +167,5 @@ def _located(encoding: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _ids(encodings: Sequence[tokenizers.Encoding]) -> list[np.ndarray]:
-    # Three times as fast as numpy's own reading of a list.
+    # struct.pack is three times as fast as numpy's own conversion of a list.
     return [np.frombuffer(struct.pack(f"{len(each)}I", *each.ids), np.uint32) for each in encodings]

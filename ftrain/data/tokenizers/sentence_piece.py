@@ -17,6 +17,8 @@ from ftrain.data.tokenizers.folder import NAMES, Folder, content_of
 
 
 class SentencePieceTokenizer(Tokenizer):
+    """A tokenizer backed by the `sentencepiece` library, which treats added tokens as transformers does."""
+
     def __init__(self, file: Path, home: str) -> None:
         self._file, library = file, optional("sentencepiece", extra="sentencepiece", user=str(file))
         try:
@@ -26,7 +28,7 @@ class SentencePieceTokenizer(Tokenizer):
         model, self._folder = self._model, Folder(home)
         settings, own = self._folder.settings, model.get_piece_size()
         # After a special token, transformers marks the start of a text only in its legacy mode. Otherwise a
-        # noncharacter takes that mark, and is dropped with it.
+        # noncharacter is put in front to absorb SentencePiece's start marker, and both are then dropped.
         self._guard = "" if settings.get("legacy") else "\ufdd0"
         usual = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "pad_token": model.pad_id()}
         self._ids = {model.id_to_piece(id): id for id in usual.values() if id >= 0}

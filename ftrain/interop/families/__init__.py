@@ -1,4 +1,4 @@
-"""How Hugging Face writes each family. Every file here defines a `Form`, and is found without being listed."""
+"""The Hugging Face format of each model family. Each family's file defines a `Form`, and is imported automatically."""
 
 from importlib import import_module
 from pkgutil import iter_modules

@@ -1,4 +1,4 @@
-"""What a family must say of its Hugging Face form: its config's keys, and its tensors' names."""
+"""The interface by which a model family describes its Hugging Face format: its config's keys and tensors' names."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -27,43 +27,43 @@ FORMS: list["Form"] = []
 
 
 class Form(ABC):
-    """A subclass enters itself into `FORMS`."""
+    """The mapping between one model family and its Hugging Face format. A subclass registers itself in `FORMS`."""
 
     family: ClassVar[type[Transformer]]
     defaults: ClassVar[Mapping[str, Json]]
     """For each `model_type` that it reads, the settings that transformers assumes where a config is silent."""
     keys: ClassVar[Mapping[str, str]]
-    """Our settings that are keys of the config as they stand, with their names there."""
+    """Our settings that map directly to keys of config.json, each with its name there."""
     other_keys: ClassVar[Sequence[str]] = ()
     """Globs of the keys that `read` interprets by itself."""
     harmless: ClassVar[Mapping[str, tuple[object, ...]]] = HARMLESS
-    """Keys that change the outputs, with the values that leave them as ours are. Any other value is refused."""
+    """The keys that change the outputs, each with the values for which they match ours. Any other is refused."""
     blocks: ClassVar[str]
-    """What the names of the layers begin with."""
+    """The prefix of the layers' names, which the layer's number follows."""
     block: ClassVar[Mapping[str, str]]
-    """For each tensor of a layer, the paths of ours that are stacked in it."""
+    """For each Hugging Face tensor of a layer, the space-separated paths of our tensors that are stacked in it."""
 
     def __init_subclass__(cls) -> None:
         FORMS.append(cls())
 
     @abstractmethod
     def read(self, settings: dict[str, Any], config: Json, source: str) -> Transformer:
-        """Makes our config from a config.json, of which `settings` has what `keys` and `defaults` give."""
+        """Returns our config for a config.json. `settings` holds the values that `keys` and `defaults` give."""
 
     @abstractmethod
     def write(self, c: Any, hints: Json) -> dict[str, Any]:
-        """Returns the keys of a config.json beyond `keys`, or in their place. `hints` tell of the model's source."""
+        """Returns the keys of a config.json that add to or override `keys`. `hints` describe the model's source."""
 
     @abstractmethod
     def prefix(self, c: Any) -> str:
-        """Returns what the names of all tensors but the head's begin with."""
+        """Returns the prefix of the names of all tensors except the head's."""
 
     @abstractmethod
     def ends(self, c: Any) -> Mapping[str, str]:
         """Returns our path for each tensor outside the layers, the embedding first."""
 
     def is_transposed(self, name: str) -> bool:
-        """Whether this matrix is stored with its inputs first."""
+        """Returns whether the matrix `name` is stored as [inputs, outputs]."""
         return False
 
 
@@ -79,8 +79,10 @@ def task_keys(c: Transformer, name: str, language_model: str = "ForCausalLM") ->
 
 
 def decoder_head(c: Transformer) -> dict[str, str]:
+    """Returns Hugging Face's name for a decoder's head, mapped to our path for it."""
     return {"score.weight" if c.classes else HEAD: "head"}
 
 
 def refusal(source: str, name: str, value: object) -> UserError:
+    """Returns the error for a value in a config.json that ftrain does not implement."""
     return unsupported(f"The config of {source}", name, value)

@@ -18,6 +18,8 @@ def _with_biases(modules: Mapping[str, str]) -> dict[str, str]:
 
 
 class BertForm(Form):
+    """The Hugging Face format of BERT and RoBERTa."""
+
     family = Bert
     defaults: ClassVar = {
         name: {"layers": 12, "width": 768, "heads": 12, "ffn": 3072, "vocab": 30522, "context": 512}

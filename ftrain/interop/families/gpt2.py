@@ -8,6 +8,8 @@ from ftrain.models import Gpt2
 
 
 class Gpt2Form(Form):
+    """The Hugging Face format of GPT-2."""
+
     family = Gpt2
     defaults: ClassVar = {"gpt2": {"layers": 12, "width": 768, "heads": 12, "vocab": 50257}}
     keys: ClassVar = {

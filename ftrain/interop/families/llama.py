@@ -19,6 +19,8 @@ _ROPE_KEYS = {
 
 
 class LlamaForm(Form):
+    """The Hugging Face format of Llama, Mistral, Qwen2 and Qwen3."""
+
     family = Llama
     defaults: ClassVar = {
         "llama": _LLAMA,
@@ -94,7 +96,7 @@ class LlamaForm(Form):
             "rope_theta": c.rope_base,
             "rope_scaling": scaling,
             "rope_parameters": (scaling or {"rope_type": "default"}) | {"rope_theta": c.rope_base},
-            # Mistral assumes a window unless it is told of none.
+            # Mistral assumes a sliding window unless the key is explicitly null.
             **({"sliding_window": c.window or None, **windowed} if c.window or kind == "mistral" else {}),
         }
 
