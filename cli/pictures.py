@@ -7,7 +7,10 @@ _MOST_CELLS = 5
 
 
 def tiling(tiles: Sequence[dict[str, Any]]) -> Iterator[str]:
-    """A grid over the first two dimensions that are split. Each cell names the ranks that hold it."""
+    """Yields the lines of a grid over a tensor's first two sharded dimensions.
+
+    Each cell names the ranks that hold it.
+    """
     axes, first = tiles[0]["axes"], tiles[0]
     split = [dim for dim in range(len(axes)) if len({tile["offsets"][dim] for tile in tiles}) > 1]
     down, across = [*split, None, None][:2]
@@ -31,7 +34,10 @@ def tiling(tiles: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def timeline(spans: Sequence[dict[str, Any]], ranks: int, width: int = 72) -> Iterator[str]:
-    """A microbatch's forward pass is its digit, its backward pass its letter, and idle time a dot."""
+    """Yields a line of text for each pipeline rank.
+
+    A microbatch's forward pass is its digit, its backward pass its letter, and idle time a dot.
+    """
     end = max(span["end"] for span in spans) or 1
     for rank in range(ranks):
         line = ["."] * width

@@ -1,1 +1,1 @@
-"""One file for each command, with its arguments and its look. Each imports torch late, so that help comes at once."""
+"""One file for each command, with its arguments and output. Each imports torch late, so that --help is quick."""

@@ -19,6 +19,7 @@ def command(name: Annotated[str, typer.Argument(help="Such as tiny, llama_7b or 
 
 
 def copy_spec(name: str) -> Path:
+    """Copies a shipped spec, and the specs and samples that it names, into the current folder, and returns its path."""
     shipped = files("ftrain_specs")
     known = [each.name.removesuffix(".toml") for each in shipped.iterdir() if each.name.endswith(".toml")]
     if (name := name.removesuffix(".toml")) not in known:

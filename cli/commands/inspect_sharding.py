@@ -40,7 +40,7 @@ def command(
 
 
 def table(*headings: str, whole: Container[str] = ()) -> Table:
-    """The columns in `whole` are never folded."""
+    """Returns an empty table without borders. The columns named in `whole` are never wrapped."""
     columns = (Column(heading, overflow="fold", no_wrap=heading in whole) for heading in headings)
     return Table(*columns, box=None, padding=(0, 1, 0, 0), pad_edge=False)
 
@@ -96,7 +96,7 @@ def _stages(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _collectives(found: dict[str, Any]) -> Iterator[str | Table]:
-    """Of one stage, so that the table stays short however many there are."""
+    """Yields a table of the collectives at the fullest pp coordinate only, so that it stays short for any pipeline."""
     pp = found["fullest_pp"]
     totals: dict[tuple[str, str, str], list[dict[str, Any]]] = defaultdict(list)
     for each in found["collectives"]:
@@ -119,7 +119,7 @@ def _memory(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _folded(tensors: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
-    """Tensors that differ only in their layer's number share a row."""
+    """Returns a name and a tensor for each table row. Tensors that differ only in their layer's number share one."""
     alike = defaultdict(list)
     for tensor in tensors:
         pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", tensor["path"])

@@ -1,1 +1,1 @@
-"""What each command other than `run` and `export` does, apart from how it looks on a terminal."""
+"""The work behind the commands, apart from their arguments and terminal output. Training itself is in `trainer`."""

@@ -1,4 +1,4 @@
-"""An exact pass over validation data, for a run under way and for `ftrain eval`."""
+"""`ftrain eval`: one exact pass of a run's checkpoint over validation data."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from ftrain.trainer.validation import validate
 
 
 def _contents(fingerprint: str) -> list[str]:
-    """Without a mix's shares, which depend on the length of a row."""
+    """Returns the fingerprint of each source in a mix, without its share, which depends on the length of a row."""
     return [part.partition("*")[0] for part in fingerprint.split()]
 
 
@@ -36,6 +36,7 @@ def _require_held_out(job: Job, run: TrainedOn) -> None:
 
 
 def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int, trained_on: TrainedOn) -> None:
+    """Evaluates the job's weights and prints the results. It refuses a share of data.train that the run trained on."""
     stop.quit_on_request()
     _require_held_out(job, trained_on)
     step = job.make_step()
@@ -45,7 +46,7 @@ def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int, t
     found = {"step": step_number, "targets": int(means.pop("count")), **means}
     if "accuracy" not in found:
         found["perplexity"] = math.exp(min(found["loss"], 700))
-    # As metrics.jsonl names them, too.
+    # The JSON also has each metric under its name in metrics.jsonl.
     named = {f"valid_{name}": means[name] for name in means}
     if as_json and step.world.rank == 0:
         print(json.dumps({name: x if math.isfinite(x) else None for name, x in (found | named).items()}), flush=True)

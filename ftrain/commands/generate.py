@@ -24,6 +24,7 @@ def continue_text(
     code: str | None = None,
     compile: bool = False,
 ) -> Iterator[str]:
+    """Loads a run's model, and yields its continuation of `prompt` piece by piece as it is generated."""
     weights = open_weights(run, base, code).merged()
     config = weights.config
     if config.is_classifier:

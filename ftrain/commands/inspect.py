@@ -20,7 +20,11 @@ from ftrain.spec.schema import Spec
 def inspect(
     spec: Spec, devices: int | None = None, hardware: str = LOCAL, only: str | None = None, tile: str | None = None
 ) -> dict[str, Any]:
-    """Shapes and bytes are those of the fullest rank. `only` is a glob over tensors, and `tile` one's path."""
+    """Returns a spec's placements, pipeline stages, collectives and memory as data that can be written as JSON.
+
+    Shapes and bytes are those of the fullest rank. `only` is a glob that selects the tensors to list, and `tile` is the
+    path of a tensor whose shards are listed with their ranks.
+    """
     here = find_backend().device_count()
     spec = with_mesh(spec, devices or here, hardware)
     mesh = mesh_for(spec, devices) if devices else stated_mesh(spec).over(here)
@@ -100,7 +104,10 @@ def _tiles(plan: Plan, path: str) -> Iterator[dict[str, Any]]:
 
 
 def _collectives(estimate: Estimate) -> Iterator[dict[str, Any]]:
-    """Those of one rank at each pp coordinate. `bytes` is what it hands to each call."""
+    """Yields the collectives of one rank at each pp coordinate.
+
+    `bytes` is the size of that rank's input to one call.
+    """
     for pp, ledger in enumerate(estimate.ledgers):
         for collective, count in (ledger.between + ledger.inside).items():
             yield {"pp": pp, **collective._asdict(), "count": count}

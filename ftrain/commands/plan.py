@@ -26,7 +26,10 @@ _TIMED_STEPS, _TIMED_SECONDS = 3, 3.0
 def rank_layouts(
     spec: Spec, devices: int | None, hardware: str = LOCAL, measure: int = 0, say: Callable[[str], None] = print
 ) -> list[dict[str, Any]]:
-    """Best first. With `measure`, only that many, by their measured time."""
+    """Returns the layouts that fit, fastest first by prediction.
+
+    With `measure`, it runs that many of the best, and returns only those, in order of their measured time.
+    """
     if measure and hardware != LOCAL:
         raise UserError("--measure times layouts on this machine. Use it with --hardware local.")
     devices = devices or find_backend().device_count()
@@ -66,7 +69,7 @@ def _entry(spec: Spec, candidate: Candidate, devices: int) -> dict[str, Any]:
 
 
 def _time(spec: Spec) -> float | str:
-    """A step's seconds, or why it failed. It has a process of its own, which may run out of memory."""
+    """Returns the seconds that a step takes, or why it failed. It uses a new process, which may run out of memory."""
     with tempfile.TemporaryDirectory(prefix="ftrain-") as scratch:
         result = Path(scratch, "result.json")
         process = multiprocessing.get_context("spawn").Process(target=_launch, args=(spec, result))
@@ -83,6 +86,7 @@ def _launch(spec: Spec, result: Path) -> None:
 
 
 def time_steps(job: Job, stop: StopRequest, result: Path) -> None:
+    """Times a few training steps after a warm-up, and has rank 0 write their median in seconds to `result`."""
     stop.quit_on_request()
     step = job.make_step()
     state, batch = step.init(), job.train_batch(0)

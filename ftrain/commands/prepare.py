@@ -14,12 +14,15 @@ from ftrain.spec.notes import notes_on
 
 @dataclass(frozen=True)
 class Shown:
+    """A decoded training example, with its class if the model is a classifier."""
+
     parts: list[tuple[str, bool]]
-    """The text, and whether each stretch carries loss."""
+    """The example's text in pieces, each with whether its tokens count towards the loss."""
     label: str | None = None
 
 
 def summary(data: Datasets) -> Iterator[str]:
+    """Tokenizes and checks the data, and yields lines on the size of each split and on what was left out."""
     data.check()
     for key, mixture in (("train", data.train), ("valid", data.valid)):
         if mixture and not data.is_endless:
@@ -29,7 +32,7 @@ def summary(data: Datasets) -> Iterator[str]:
 
 
 def examples(data: Datasets) -> Iterator[Shown]:
-    """Those of the first epoch, in the order of training. A row of a stream counts as one."""
+    """Yields the examples of the first epoch, in the order of training. A row of a text stream counts as one."""
     spec, decode = data.origin.spec, data.origin.tokenizer.decode
     for position in range(data.train.count):
         batch = data.train.batch(range(position, position + 1), spec.seed, spec.data.shuffle)

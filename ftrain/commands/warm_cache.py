@@ -1,4 +1,4 @@
-"""`ftrain run --compile-only`."""
+"""`ftrain run --compile-only`: fills the compiler's cache ahead of a run."""
 
 import time
 
@@ -9,7 +9,7 @@ from ftrain.trainer.report.console import Report
 
 
 def warm_cache(job: Job, stop: StopRequest) -> None:
-    """Compiles all that a run would, by one step on random weights, and writes nothing."""
+    """Compiles everything that a run would, by taking one step on random weights. It writes no run folder."""
     stop.quit_on_request()
     step, started = job.make_step(), time.perf_counter()
     check_fit(job, step)

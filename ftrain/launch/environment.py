@@ -10,6 +10,7 @@ from ftrain.core.errors import UserError
 
 
 def is_rank() -> bool:
+    """Returns whether a launcher has started this process as a rank."""
     return {"RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
@@ -18,7 +19,7 @@ def restart_count() -> int:
 
 
 def adopt_slurm() -> None:
-    """Makes each of several tasks of `srun` look like a rank of torchrun. A single task starts its own."""
+    """Sets torchrun's environment variables if `srun` started several tasks. A single task starts its own ranks."""
     env = os.environ
     if is_rank() or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _is_in_slurms_shell():
         return
@@ -30,14 +31,17 @@ def adopt_slurm() -> None:
 
 
 def _is_in_slurms_shell() -> bool:
-    """`srun -n 8 --pty bash` gives one task a terminal, and what is typed there runs in no other."""
+    """Returns whether this command was typed into a shell such as that of `srun -n 8 --pty bash`.
+
+    Only one task gets the terminal, so the command does not run in the others.
+    """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
     return psutil.Process().terminal() is not None
 
 
 def torchrun_agent() -> psutil.Process | None:
-    """The one that started this rank, perhaps through a script."""
+    """Returns the torchrun process that started this rank, perhaps through a script, or None if there is none."""
     with suppress(psutil.Error):
         if "TORCHELASTIC_RUN_ID" in os.environ:
             return next((each for each in psutil.Process().parents() if not _is_worker(each)), None)
@@ -49,7 +53,7 @@ def _is_worker(process: psutil.Process) -> bool:
 
 
 def first_host(nodes: str) -> str:
-    """The first of a list such as "gpu[03-05,09],login1"."""
+    """Returns the first host of a Slurm node list: "gpu03" for "gpu[03-05,09],login1"."""
     host = re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes).split(",")[0]
     if not host:
         raise UserError("Slurm did not name the job's nodes. Set MASTER_ADDR to the first of them.")

@@ -1,4 +1,4 @@
-"""Ranks on this machine, started through torch's elastic agent. torch is imported late, as in `launch`."""
+"""Starts ranks on this machine through torch's elastic agent. torch is imported late, as `tasks.py` explains."""
 
 import logging
 import multiprocessing
@@ -23,7 +23,7 @@ from ftrain.launch.environment import restart_count
 from ftrain.launch.signals import STOP_SIGNALS, StopRequest
 
 Work = Callable[[StopRequest, str], None]
-"""What a rank does, given where the ranks meet."""
+"""The function that each rank runs, given its stop request and the URL of the rendezvous."""
 
 _ERRORS: dict[str, type[Exception]] = {"input": UserError, "failure": RunError}
 _INCURABLE = "incurable"
@@ -31,7 +31,7 @@ _LOST_A_PEER = re.compile("Connection (closed|reset)|Broken pipe")
 
 
 def start_forkserver() -> None:
-    """Ranks fork from one process, which imports torch while this one checks the job."""
+    """Starts the process that ranks fork from, so that it imports torch while this one checks the job."""
     os.environ.update(GLOO_SOCKET_IFNAME=_loopback(), NCCL_SOCKET_IFNAME=_loopback())
     multiprocessing.set_forkserver_preload(["ftrain.trainer.loop", "torch._dynamo"])
     # Starting the resource tracker unblocks the signals, and the server must inherit them blocked.
@@ -45,6 +45,7 @@ def _loopback() -> str:
 
 
 def run_own_ranks(work: Work, ranks: int, restarts: int, stop: StopRequest) -> None:
+    """Runs `work` on `ranks` new processes, with up to `restarts` restarts, and raises the first cause of a failure."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -86,11 +87,12 @@ def run_own_ranks(work: Work, ranks: int, restarts: int, stop: StopRequest) -> N
 
 
 def _pass_on_stop(stop: StopRequest, agent: threading.Thread, scratch: Path) -> set[BaseProcess]:
-    """Until the agent ends. Returns every rank that it started."""
+    """Forwards a stop request to the ranks until the agent ends, and returns every rank that the agent started."""
     started: set[BaseProcess] = set()
     known: set[str] = set()
     while agent.is_alive():
-        # Listing children collects exit codes, and of two threads that do so at once, one reads a failure.
+        # Listing children reaps them, and if the agent does so at the same time, one of the two reads a false failure.
+        # So they are listed only when new ranks have started.
         if (pids := {file.read_text() for file in scratch.glob("pid.*")}) != known:
             started, known = started | set(multiprocessing.active_children()), pids
         for rank in started if stop else ():
@@ -102,7 +104,7 @@ def _pass_on_stop(stop: StopRequest, agent: threading.Thread, scratch: Path) -> 
 
 
 def _first_failure(scratch: Path, exit_codes: Mapping[int | None, int | None]) -> Exception:
-    """Once one rank has gone, the others fail for the lack of it; only the first is worth showing."""
+    """Returns the error that caused the failure. Once one rank has gone, the others fail too, which is only noise."""
     errors = [_ERRORS[report.suffix[1:]](report.read_text()) for report in sorted(scratch.glob("error.*"))]
     killed = [
         RunError(
@@ -118,7 +120,7 @@ def _first_failure(scratch: Path, exit_codes: Mapping[int | None, int | None]) -
 
 def _run_own_rank(work: Work, scratch: str) -> None:
     if Path(scratch, _INCURABLE).exists():
-        # The agent restarts after any failure, and stops only once its ranks end well.
+        # A restart cannot help, but the agent restarts after any failure. Exiting cleanly makes it stop.
         return
     stop = StopRequest()
     threading.Thread(target=_follow_launcher, daemon=True).start()
@@ -146,7 +148,7 @@ def _run_own_rank(work: Work, scratch: str) -> None:
 
 
 def _follow_launcher() -> None:
-    """A rank that outlived its launcher would hold the run's folder against the next run."""
+    """Exits this rank when its launcher ends, or it would keep the run's folder locked against the next run."""
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     launcher.join()

@@ -6,15 +6,16 @@ import threading
 from collections.abc import Callable
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
-# `nohup` has asked for it to be ignored.
+# SIGHUP stays ignored under `nohup`.
 STOP_SIGNALS |= set() if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else {signal.SIGHUP}
 
 
 class StopRequest:
-    """Made before any other thread, since threads and child processes inherit the blocking of the signals.
+    """A flag that a stop signal sets, after which it calls `then`.
 
-    That is wanted: a signal to the whole group neither kills a rank that is still importing torch, nor
-    the C++ compiler that a rank is waiting for.
+    Make it before any other thread, since it blocks the signals, and threads and child processes inherit that. A signal
+    to the whole process group then kills neither a rank that is still importing torch, nor the C++ compiler that a rank
+    is waiting for.
     """
 
     def __init__(self) -> None:
@@ -31,7 +32,7 @@ class StopRequest:
         self.then()
 
     def quit_on_request(self) -> None:
-        """For work that has nothing to save."""
+        """Makes a stop request exit the process at once, for work that has nothing to save."""
         self.then = lambda: os._exit(128 + signal.SIGINT)
 
     def _listen(self) -> None:

@@ -29,7 +29,10 @@ _CHECK_RESUMABLE = "ftrain.trainer.resume:check_resumable"
 
 @dataclass(frozen=True)
 class Task:
-    """What each rank does. `work` is a "module:function" of the job, a StopRequest and `options`."""
+    """The work that each rank does.
+
+    `work` names a "module:function" that takes the job, a StopRequest and `options`.
+    """
 
     work: str = "ftrain.trainer.loop:train"
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -40,13 +43,16 @@ class Task:
 
 
 def run(make_spec: Callable[[], tuple[Spec, Task]]) -> None:
-    """The spec is made here since that may import torch."""
+    """Runs a task on the spec's mesh, and starts the ranks unless a launcher already has.
+
+    `make_spec` is a function because it may import torch, which must come after the StopRequest is made.
+    """
     adopt_slurm()
     stop = StopRequest()
     stop.then = lambda: None if is_rank() else os._exit(128 + signal.SIGINT)
     spec, task = make_spec()
     if task == Task() and not is_rank():
-        # A run that is stopped before it starts has stopped cleanly; a check that is has not passed.
+        # Training that is stopped before it starts exits with 0. Other tasks do not, as they have not succeeded.
         stop.then = lambda: os._exit(0)
     if is_rank():
         _run_under_launcher(spec, task, stop)
@@ -71,17 +77,20 @@ def _run_under_launcher(spec: Spec, task: Task, stop: StopRequest) -> None:
     try:
         _run_rank(spec, task, stop, "env://")
     except Exception as error:
-        # A launcher stops the other ranks when one ends. Waiting for that lets one of them speak for all.
+        # A launcher stops all ranks when one ends. Local rank 0 waits least, so only it prints a shared error.
         if not stop and stop.event.wait(0.5 if os.environ.get("LOCAL_RANK", os.environ["RANK"]) == "0" else 5):
             os._exit(1)
         if agent and is_incurable(error) and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
-            # torchrun restarts after any exit code. This comes once the error has been shown.
+            # A restart cannot help, but torchrun restarts after any failure. End it once the error has been shown.
             atexit.register(_terminate, agent)
         raise
 
 
 def _stop_after(agent: psutil.Process, stop: StopRequest) -> None:
-    """A signal that torchrun does not handle, as SIGUSR1, ends it and leaves its ranks running."""
+    """Requests a stop once torchrun has gone.
+
+    A signal it does not handle, such as SIGUSR1, ends it but not its ranks.
+    """
     with suppress(psutil.NoSuchProcess):
         while agent.is_running() and agent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.2)

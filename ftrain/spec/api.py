@@ -13,7 +13,7 @@ from ftrain.spec.resolving import resolve
 
 
 class Recipe:
-    """Looping `step` over `batches()` from `init()` gives the run that `ftrain run` does."""
+    """A spec's model, step and data. Looping `step` over `batches()` from `init()` trains as `ftrain run` does."""
 
     def __init__(self, job: Job, donate: bool) -> None:
         self._job = job
@@ -29,6 +29,7 @@ class Recipe:
         return (self._job.train_batch(number * self._job.batch) for number in range(step, self._job.last_step))
 
     def valid_batches(self) -> Iterator[Batch]:
+        """Yields one pass over the validation data, or raises if the spec has none."""
         if self._job.data.valid is None:
             raise UserError("The spec has no data.valid. Set it to a source, or to a share such as 0.01.")
         return self._job.valid_batches()

@@ -25,7 +25,10 @@ from ftrain.spec.origin import Origin
 
 @dataclass(frozen=True)
 class Architecture:
-    """`config` describes the model without its adapters. The weights are opened only when asked for."""
+    """The model that a spec trains, with its starting weights, which are opened only on first use.
+
+    `config` describes the model without its LoRA adapters, and `model` includes them.
+    """
 
     origin: Origin
     config: Config
@@ -34,7 +37,7 @@ class Architecture:
 
     @staticmethod
     def of(origin: Origin, classes: tuple[str, ...] | None) -> "Architecture":
-        """`classes` are those of the data, for a classifier."""
+        """Builds a spec's model. For a classifier, `classes` names the classes of the data."""
         config, trainable = _config(origin, classes), origin.spec.train.trainable
         lora, model = _lora(origin, config), config.build()
         model = model if trainable == ["*"] else replace(model, trainable=trainable)
@@ -42,12 +45,12 @@ class Architecture:
 
     @cached_property
     def base_weights(self) -> Tensors:
-        """The starting weights under any adapter. A fresh model has none."""
+        """The starting weights of the base model, without any adapter. It is empty for a fresh model."""
         return (self.origin.pretrained and self.origin.pretrained.tensors_for(self.config)) or {}
 
     @cached_property
     def adapter_weights(self) -> Tensors:
-        """A starting adapter's factors, and whatever it has in place of the base's tensors."""
+        """The LoRA factors of the starting adapter, and any tensors with which it replaces the base model's."""
         pretrained = self.origin.pretrained
         if not (pretrained and pretrained.adapter):
             return {}

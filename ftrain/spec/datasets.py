@@ -23,12 +23,17 @@ Opened = list[tuple[Source, Stream | Examples | None]]
 
 @dataclass(frozen=True)
 class Datasets:
+    """A spec's training and validation data, which is opened and tokenized on first use."""
+
     origin: Origin
     _contents: dict[str, Opened] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def classes(self) -> tuple[str, ...] | None:
-        """The model's own, if they are stated or the data's labels fit them; else the data's."""
+        """The names of a classifier's classes, or None for a language model.
+
+        They are the model's own if model.classes states them or the data's labels fit them, and else the data's.
+        """
         stated, own = self.origin.spec.model.classes, self.origin.config.classes
         if stated or not self._classifies:
             return own if self._classifies else None
@@ -36,6 +41,7 @@ class Datasets:
 
     @cached_property
     def train(self) -> Mixture:
+        """The training rows, without any share that data.valid holds out."""
         data, opened = self.origin.spec.data, self.opened("train")
         if not data.pack and not any(isinstance(each, Examples) for _, each in opened):
             raise UserError(
@@ -51,6 +57,7 @@ class Datasets:
 
     @cached_property
     def valid(self) -> Mixture | None:
+        """The validation rows, from their own sources or held out of data.train. It is None if there are none."""
         data = self.origin.spec.data
         if isinstance(data.valid, float):
             opened = [
@@ -62,14 +69,20 @@ class Datasets:
 
     @property
     def local_forms(self) -> set[str]:
-        """Of the training sources, if they are on this machine. It reads only their first records."""
+        """The forms of the training sources, such as "stream" or "classes".
+
+        It reads only their first records, and raises if a source is not on this machine.
+        """
         if any("://" in source.name or is_hub_dataset(source.name) for source in self._sources["train"]):
             raise UserError("data.train would have to be fetched.")
         return {source.form for source in self._sources["train"]}
 
     @cached_property
     def has_bos(self) -> bool:
-        """Whether a stream's documents get it. A run keeps what it began with, and the first release gave none."""
+        """Whether each document of a text stream starts with the BOS token.
+
+        A resumed run keeps the setting that it began with, and a stored spec without data.bos means no BOS.
+        """
         spec = self.origin.spec
         if spec.data.bos is not None or not self.origin.tokenizer.opening:
             return bool(spec.data.bos)
@@ -77,7 +90,7 @@ class Datasets:
 
     @property
     def largest(self) -> int:
-        """Of the ids that are trained on."""
+        """The largest token id in the training sources."""
         return max((each.largest for _, each in self.opened("train") if each is not None), default=0)
 
     def check(self, training: bool = True) -> list[Mixture]:
@@ -98,15 +111,17 @@ class Datasets:
 
     @property
     def is_endless(self) -> bool:
+        """Whether a training source is "random", which has no size and so no epochs."""
         return any(source.name == RANDOM for source in self._sources["train"])
 
     @property
     def is_text(self) -> bool:
+        """Whether any training source goes through the tokenizer, and is not already token ids."""
         return any(source.is_text for source in self._sources["train"])
 
     @property
     def is_chat(self) -> bool | None:
-        """None for ready-made tokens, which may be either."""
+        """Whether the training data holds conversations. It is None for token ids, which may or may not."""
         chats = any(isinstance(each, Examples) and each.conversational for _, each in self.opened("train"))
         return chats if self.is_text else None
 

@@ -30,7 +30,10 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Job:
-    """What `resolve` makes of a spec. Its `spec` has every default filled in, as the run's folder keeps it."""
+    """Everything that a run needs, as `resolve` makes it from a spec.
+
+    Its `spec` has every default filled in, and is the one that is stored in the run's folder.
+    """
 
     spec: Spec
     architecture: Architecture
@@ -40,27 +43,33 @@ class Job:
 
     @property
     def batch(self) -> int:
+        """The number of rows in a step, over all ranks."""
         return self.pace.batch
 
     @cached_property
     def steps(self) -> int:
+        """The run's length in steps, whether the spec states it in steps, tokens or epochs."""
         return self.spec.train.steps or self.pace.steps(self._budget)
 
     @property
     def _budget(self) -> float:
-        """In rows."""
+        """The run's length in rows, from train.epochs or train.tokens."""
         train = self.spec.train
         if train.epochs and self.data.is_endless:
             raise UserError('"random" data has no epochs. Set train.steps or train.tokens.')
         return (train.epochs or 0) * self.data.train.count or (train.tokens or 0) / self.data.train.tokens_a_row
 
     def resumed(self, step: int, run: Mapping[str, Any]) -> "Job":
-        """This job, going on from a checkpoint's record. A budget in steps needs no conversion."""
+        """Returns this job as it continues from the checkpoint at `step`, whose record is `run`.
+
+        The batch size may have changed since. That matters only if the run's length is in tokens or epochs.
+        """
         pace = Pace.resumed(self.batch, step, run) if step and not self.spec.train.steps else self.pace
         return self if pace == self.pace else replace(self, pace=pace)
 
     @property
     def last_step(self) -> int:
+        """The step at which training ends: the run's length, or train.stop_at if that is earlier."""
         return min(self.steps, self.spec.train.stop_at or self.steps)
 
     @cached_property
@@ -70,15 +79,18 @@ class Job:
 
     @cached_property
     def tokenizer_name(self) -> str | None:
-        """None where ids come ready made and no tokenizer was named, since the default did not make them."""
+        """The name of the tokenizer that made the data's token ids.
+
+        It is None if the data is already token ids and no tokenizer was named, since the default did not make them.
+        """
         return self.architecture.origin.named_tokenizer or (BYTES if self.data.is_text else None)
 
     @cached_property
     def hints(self) -> dict[str, Any]:
-        """For an exported config."""
+        """Extra keys for an exported config, such as the special token ids and the longest sequence."""
         origin, config = self.architecture.origin, self.architecture.config
         tokenizer = origin.tokenizer
-        # transformers finds a text's last token by the padding.
+        # A classifier needs a padding id, since transformers finds a text's last token by it.
         pad = tokenizer.eos if tokenizer.pad is None and config.is_classifier else tokenizer.pad
         ids = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos, "pad_token_id": pad}
         hints: dict[str, Any] = {
@@ -95,6 +107,7 @@ class Job:
 
     @cached_property
     def prompting(self) -> Prompting:
+        """The encoder of eval.prompts and decoder of their continuations. It raises for a classifier."""
         tokenizer, chat = self.architecture.origin.tokenizer, self.data.is_chat
         if self.architecture.config.is_classifier:
             raise UserError("eval.prompts asks for text, and a classifier writes none. Remove it.")
@@ -111,14 +124,16 @@ class Job:
         return self.optimizer, self.hooks
 
     def call_hook(self, moment: str, state: State, facts: dict[str, Any]) -> dict[str, float]:
-        """The numbers that it gives for the log."""
+        """Calls the user's hook for `moment`, if there is one, and returns the numbers that it gives for the log."""
         found = self.hooks[moment](state, facts) if moment in self.hooks else None
         return {str(name): float(x) for name, x in found.items()} if isinstance(found, Mapping) else {}
 
     def from_rank_zero(self, work: Callable[[], Result]) -> Result:
+        """Runs `work` on rank 0 only, and returns its result, or raises its error, on every rank."""
         return hosts(self.plan.mesh.size > 1).on_first(work)
 
     def make_step(self, donate: bool = True) -> Step:
+        """Joins the other ranks and builds the training step. All ranks must call it."""
         train = self.spec.train
         world = join(self.plan.mesh, self.plan.backend, train.timeout)
         compiler = self.from_rank_zero(lambda: choose_compiler(train.compile, self.plan.backend))
@@ -129,7 +144,7 @@ class Job:
         return step.init(self.spec.seed, weights=self.architecture)
 
     def train_batch(self, position: int) -> Batch:
-        """The batch that starts `position` rows into the run."""
+        """Returns the batch that starts `position` rows into the run, or always the first with train.overfit."""
         start = 0 if self.spec.train.overfit else position
         return self.data.train.batch(range(start, start + self.batch), self.spec.seed, self.spec.data.shuffle)
 
@@ -139,7 +154,7 @@ class Job:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What a resumed run must share with its checkpoint, by the keys that set it."""
+        """The settings that a resumed run must share with its checkpoint, each under its spec key."""
         spec, model, lora = self.spec, describe(self.architecture.config), self.architecture.lora
         family = model.pop("family")
         return {

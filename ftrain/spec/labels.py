@@ -28,14 +28,14 @@ def classes_of(sources: Sequence[Examples], own: tuple[str, ...] | None) -> tupl
 
 @dataclass(frozen=True)
 class Labels:
-    """One source's labels. Data that has none passes through unchanged."""
+    """The mapping from one source's labels to the model's classes. Data without labels passes through unchanged."""
 
     examples: Examples
     classes: tuple[str, ...] | None
 
     @cached_property
     def numbers(self) -> list[int] | None:
-        """The class of each of the source's labels, or -100 for one that stands for none."""
+        """The class number of each of the source's labels, or -100 for a label that means "no class"."""
         if self.examples.classes is None or self.classes is None:
             return None
         numbers = []
@@ -56,6 +56,7 @@ class Labels:
 
     @property
     def notes(self) -> list[str]:
+        """A note for the user on how many records are left out for lack of a label, if any are."""
         places, count = list((self.examples.classes or {}).items()), len(self.examples) - len(self.labelled)
         shown = "; ".join("{!r} in {}".format(*places[number]) for number in self._blank)
         return [f"{count:,} records have no label, and are left out (first {shown})."] if self._blank else []

@@ -16,7 +16,7 @@ def stated_mesh(spec: Spec) -> Mesh:
 
 
 def mesh_for(spec: Spec, devices: int) -> Mesh:
-    """Returns the spec's mesh, with fsdp taking what the other axes leave."""
+    """Returns the spec's mesh on `devices` devices. The axis that is -1, or else fsdp, takes what the others leave."""
     mesh = stated_mesh(spec)
     fitted = (mesh if mesh.size < 0 else replace(mesh, fsdp=-1)).over(devices)
     if fitted.size != devices:
@@ -27,6 +27,7 @@ def mesh_for(spec: Spec, devices: int) -> Mesh:
 
 
 def batch_rows(spec: Spec) -> int:
+    """Returns the number of rows in a step, from train.batch, train.batch_tokens or the default."""
     if spec.train.batch_tokens is None:
         return spec.train.batch or _DEFAULT_BATCH
     rows, rest = divmod(spec.train.batch_tokens, spec.data.seq_len)
@@ -39,6 +40,7 @@ def batch_rows(spec: Spec) -> int:
 
 
 def with_choice(spec: Spec, choice: Choice) -> Spec:
+    """Returns `spec` with the mesh, ZeRO-1, microbatch and remat settings of `choice`."""
     changed = {
         "mesh": MeshSpec(**vars(choice.mesh)),
         "sharding": spec.sharding.model_copy(update={"zero1": choice.zero1}),

@@ -1,4 +1,4 @@
-"""From a TOML file, those that it extends and the command line's overrides, to a checked Spec."""
+"""Loads and validates a Spec from a TOML file, the files that it extends, and command-line overrides."""
 
 import glob
 import os
@@ -31,7 +31,7 @@ _PATHS = {
     "model.base": (),
     "lora.weights": (),
 }
-"""The keys that hold paths, and the words that are none."""
+"""The spec keys that hold paths, each with the special values that are not paths."""
 _CODE = ("model", "name"), ("optimizer", "name"), ("hooks", "step"), ("hooks", "eval"), ("hooks", "checkpoint")
 
 
@@ -41,6 +41,7 @@ def load_spec(file: str | Path, overrides: Sequence[str] = ()) -> Spec:
 
 
 def spec_from(table: Table, overrides: Sequence[str]) -> Spec:
+    """Applies key=value `overrides` to a parsed spec, validates it, and makes its `out` absolute."""
     layers = [_anchored(_override(text), Path.cwd()) for text in overrides]
     table = reduce(_merge, layers, table)
     for name, section in (("model", ModelSpec), ("optimizer", OptimizerSpec)):
@@ -63,7 +64,7 @@ def spec_from(table: Table, overrides: Sequence[str]) -> Spec:
 
 
 def dump_spec(spec: Spec) -> str:
-    """As the run's folder keeps it."""
+    """Returns the text of a run's spec.toml, with secrets redacted and paths into the run's folder made relative."""
     return tomli_w.dumps(movable(redacted(spec.model_dump(exclude_none=True))))
 
 
@@ -89,14 +90,14 @@ def _override(text: str) -> Table:
         parsed = tomllib.loads(f"value = {value}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         parsed = value
-    # A file may well be named 2027 or 2027-01-01.
+    # A path stays a string even if TOML reads it as a number or a date, such as 2027 or 2027-01-01.
     if (
         key in (*_PATHS, "out")
         and not isinstance(parsed, str | list)
         and not (key == "data.valid" and type(parsed) is float)
     ):
         parsed = value
-    # What follows sharding.tensors is one glob, dots and all; after optimizer.groups, a glob and one key.
+    # A glob may contain dots: sharding.tensors is followed by one, and optimizer.groups by one and a key.
     names = key.split(".", 2)
     if names[:2] == ["optimizer", "groups"] and not isinstance(parsed, dict):
         names[2:] = names[2].rsplit(".", 1) if names[2:] else []
@@ -107,7 +108,7 @@ def _override(text: str) -> Table:
 
 
 def _anchored(table: Table, folder: Path) -> Table:
-    """Makes paths absolute. A name that is no path at `folder` may be on the hub, and stays as it is."""
+    """Makes the spec's paths absolute, relative to `folder`. A name that may be on the hub stays as it is."""
 
     def anchored(name: Any, key: str) -> Any:
         if isinstance(name, list):

@@ -9,7 +9,7 @@ from ftrain.spec.labels import Labels
 
 
 def notes_on(data: Datasets) -> Iterator[str]:
-    """Yields what a person should know before training."""
+    """Yields the notes on the starting weights and the data that the user should see before training."""
     seq_len = data.origin.spec.data.seq_len
     yield from data.origin.pretrained.notes if data.origin.pretrained else ()
     for key, mixture in (("train", data.train), ("valid", data.valid)):

@@ -25,7 +25,10 @@ _DECAY = ("weight_decay", "no_decay")
 
 
 def own_settings(spec: OptimizerSpec) -> dict[str, Any]:
-    """The keys that only some optimizers have, with this one's defaults."""
+    """Returns the settings that only some optimizers have, such as betas, with this one's defaults filled in.
+
+    It raises for a setting that does not apply.
+    """
     given = spec.model_dump(include={key for keys in _OWN_KEYS.values() for key in keys}, exclude_none=True)
     if spec.floor is not None and spec.schedule == "constant":
         raise UserError("optimizer.floor is where a decay ends, and the constant schedule has none. Remove it.")
@@ -39,7 +42,10 @@ def own_settings(spec: OptimizerSpec) -> dict[str, Any]:
 
 
 def make_optimizer(spec: OptimizerSpec, steps: int, model: Model, pace: Pace) -> optim.Transform:
-    """`steps` is the schedule's length, by the clock of `pace`."""
+    """Builds the optimizer, with its clipping and parameter groups.
+
+    `steps` is the length of the learning-rate schedule, in the units of `pace.clock`.
+    """
     descent = _descent(spec, steps, model, pace)
     if spec.groups:
         require_matches("optimizer.groups", spec.groups, tree.flatten(model.params))
@@ -61,7 +67,7 @@ def _descent(spec: OptimizerSpec, steps: int, model: Model, pace: Pace) -> optim
         return schedule(pace.clock(count))
 
     if names_code(spec.name):
-        # It must take whatever the spec has changed, or that would be parsed and ignored.
+        # The user's optimizer must accept each setting that the spec changes, so that none is silently ignored.
         changed = _changed(spec, ("lr", "schedule", "warmup", "floor", *_DECAY))
         needed = {key: decay[key] for key in _DECAY if key in changed} | ({"lr": rate} if changed - {*_DECAY} else {})
         offered: Mapping[str, Any] = {"lr": rate, "model": model, **decay}

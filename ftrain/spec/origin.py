@@ -1,4 +1,4 @@
-"""What a spec's model starts from: its weights, its tokenizer, and its settings before the data has a say."""
+"""What a spec's model starts from: its weights, its tokenizer, and its config before the data's classes are known."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,6 +40,8 @@ _FIXED_BY_WEIGHTS = (
 
 @dataclass(frozen=True)
 class Origin:
+    """The starting weights, tokenizer and model config that a spec names, each opened on first use."""
+
     spec: Spec
 
     @cached_property
@@ -48,11 +50,15 @@ class Origin:
 
     @property
     def has_its_weights(self) -> bool:
+        """False if the starting weights are gone, and the run's own newest checkpoint stands in for them."""
         return self._found[1]
 
     @cached_property
     def _found(self) -> tuple[Pretrained | None, bool]:
-        """A run under way no longer needs the weights that it started from, so its own stand in if they are gone."""
+        """The opened starting weights, and whether they are the ones that the spec names.
+
+        A run under way no longer needs the weights that it started from, so its checkpoint stands in if they are gone.
+        """
         try:
             return self._opened(), True
         except UserError:
@@ -64,7 +70,7 @@ class Origin:
             return read_checkpoint(own), False
 
     def _opened(self) -> Pretrained | None:
-        """An adapter that comes with the weights trains on under [lora], and is merged in without it."""
+        """Opens the starting weights. An adapter in them keeps training if the spec has [lora], and else is merged."""
         weights, lora = self.spec.model.weights, self.spec.lora
         if lora and lora.weights:
             return with_adapter(open_weights(weights), lora.weights) if weights else open_weights(lora.weights)
@@ -74,18 +80,19 @@ class Origin:
         return found if lora else found.merged()
 
     def changed_to(self, spec: Spec) -> "Origin":
-        """For a spec with the same [model] and [data], without opening anything again."""
+        """Returns the Origin of another spec with the same [model] and [data], reusing all that is already open."""
         changed = Origin(spec)
         vars(changed).update({name: each for name, each in vars(self).items() if name != "spec"})
         return changed
 
     @cached_property
     def stored_spec(self) -> Table | None:
-        """That of the run which this one carries on. It keeps the defaults that it began with."""
+        """The stored spec of the run that is being resumed, if any, which keeps the defaults that it began with."""
         return stored_spec(locate(self.spec.out)) if self.spec.checkpoint.resume != "never" else None
 
     @property
     def named_tokenizer(self) -> str | None:
+        """The tokenizer that the spec names, or else the one that comes with the weights, if any."""
         return self.spec.data.tokenizer or (self.pretrained.tokenizer if self.pretrained else None)
 
     @cached_property
@@ -94,7 +101,7 @@ class Origin:
 
     @cached_property
     def template(self) -> str | None:
-        """The chat template, where it is not simply the tokenizer's own."""
+        """The chat template that replaces the tokenizer's own, or None if that is used as it is."""
         data = self.spec.data
         template = self.pretrained.template if self.pretrained and not data.tokenizer else None
         if data.template:
@@ -107,6 +114,7 @@ class Origin:
 
     @cached_property
     def config(self) -> Config:
+        """The config of the named model or of the starting weights, with the spec's [model] settings applied."""
         name = self.spec.model.name
         settings = self.spec.model.model_dump(exclude_none=True, exclude={"name", "weights", "base"})
         if names_code(name) or (self.pretrained and isinstance(self.pretrained.config, OwnModel)):
@@ -145,7 +153,7 @@ class Origin:
                 f"model.vocab is less than the {own.vocab:,} of the weights at {source}. Remove model.vocab."
             )
         if "vocab" not in settings and self.named_tokenizer and own.vocab < (size := self.tokenizer.size):
-            # Any other surplus is more likely the wrong tokenizer.
+            # The vocabulary grows only for added tokens. Any other excess suggests the wrong tokenizer.
             settings["vocab"] = size if self.tokenizer.added >= set(range(own.vocab, size)) else own.vocab
             if self.stored_spec:
                 settings["vocab"] = self.stored_spec["model"].get("vocab", own.vocab)

@@ -23,7 +23,10 @@ from ftrain.spec.schema import Spec
 
 
 def hardware_for(spec: Spec, name: str, devices: int) -> Hardware:
-    """Returns the figures of the hardware with this name, or for "local", of one of `devices` ranks here."""
+    """Returns the figures of the named hardware.
+
+    For "local", they are those of one of `devices` ranks here, or an H100's if this machine lacks train.device.
+    """
     wanted, here = spec.train.device, find_backend()
     if name != LOCAL:
         return hardware_named(name)
@@ -31,12 +34,12 @@ def hardware_for(spec: Spec, name: str, devices: int) -> Hardware:
 
 
 def backend_of(hardware: Hardware) -> Backend:
-    """Returns the backend to predict with. That of other hardware must not depend on this machine."""
+    """Returns the backend to predict with. For hardware other than "local", it does not depend on this machine."""
     return backend_for(hardware.device) if hardware.name == LOCAL else imagined_backend(hardware.device)
 
 
 def sketch(spec: Spec) -> tuple[Architecture, Transform, Estimator]:
-    """Returns a spec's model and optimizer, and what estimates their costs. Data that is not here is taken for text."""
+    """Returns a spec's model, optimizer and cost estimator. Data that is not on this machine is assumed to be text."""
     origin = Origin(spec)
     try:
         forms = Datasets(origin).local_forms
@@ -64,7 +67,7 @@ def layouts_for(spec: Spec, devices: int, hardware_name: str = LOCAL, keep_state
     def make_plan(choice: Choice) -> Plan:
         return architecture.plan(choice.mesh, backend_of(hardware), choice)
 
-    # A fault of the spec's own would otherwise only rule out every layout.
+    # Raises any mistake in the spec itself, which in the search would only rule out every layout.
     make_plan(Choice(Mesh()))
     with pretend_ranks(devices):
         found = search(

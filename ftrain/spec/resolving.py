@@ -1,4 +1,4 @@
-"""From a spec to a Job, once. Everything that can be checked without ranks is checked here."""
+"""Resolves a spec into a Job. Everything that can be checked before the ranks start is checked here."""
 
 import math
 from dataclasses import asdict

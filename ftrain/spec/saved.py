@@ -1,4 +1,4 @@
-"""The spec that takes a finished run's checkpoint as its model."""
+"""Builds the spec with which `ftrain eval` evaluates a run's checkpoint."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,17 +16,23 @@ _KEPT_BY_THE_RUN = ("tokenizer", "template", "template_arguments")
 
 
 class TrainedOn(NamedTuple):
+    """What a checkpoint was trained on, so that `ftrain eval` can refuse to score training data."""
+
     fingerprint: str
     held_out: float | None
-    """The share."""
+    """The share of data.train that the run held out for validation, if any."""
     has_same_name: bool
+    """Whether the evaluation's data.train names the same sources as the run's."""
     has_same_tokenizer: bool
 
 
 def spec_for_evaluation(
     run: str, overrides: Sequence[str], base: str | None, code: str | None
 ) -> tuple[Spec, dict[str, Any]]:
-    """And what `evaluate_run` needs to know of the run. The run's layout is dropped, as this may be another machine."""
+    """Returns the spec that evaluates a run's checkpoint, and the arguments about the run for `evaluate_run`.
+
+    The run's layout is dropped, since this may be another machine.
+    """
     checkpoint = require_checkpoint(run)
     manifest = read_manifest(checkpoint)
     if "spec" not in manifest.run:

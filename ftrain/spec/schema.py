@@ -160,7 +160,7 @@ class CheckpointSpec(Section):
     keep: NonNegativeInt = 3
     resume: Literal["latest", "never"] | PositiveInt = "latest"
     _keep_was_given: bool = False
-    """On the command line, so that it is meant for the checkpoints that are already there."""
+    """Whether `keep` was given on the command line, in which case it applies to existing checkpoints too."""
 
 
 class EvalSpec(Section):

@@ -27,8 +27,10 @@ from ftrain.trainer.run_folder import RunFolder
 
 
 class Checkpoints:
+    """The writer of a run's checkpoints, which also removes the old ones."""
+
     def __init__(self, job: Job, start: Start, folder: RunFolder | None) -> None:
-        """Rank 0 has the `folder`."""
+        """Prepares to save, on every rank. `folder` is None on all but rank 0."""
         self.job, self.base, self.weights, self.folder = job, start.base, start.weights, folder
         self.saved = start.state.step
         """The newest checkpoint's step."""
@@ -39,7 +41,10 @@ class Checkpoints:
         self._saver = Saver(ranks)
 
     def save(self, state: State, rows: int, tokens: int, background: bool, is_sound: bool) -> None:
-        """One that is not sound, as after a failure, displaces none."""
+        """Saves `state`, unless its step is already saved.
+
+        A checkpoint that is not sound, because it follows a failure or a skipped step, causes no other to be removed.
+        """
         step, base, terms = state.step, self.base, Terms(self._retention.keep, is_sound)
         check = self.folder.hold.check if self.folder else lambda: None
         if step > self.saved:
@@ -60,7 +65,7 @@ class Checkpoints:
         self._saver.wait(block=not background)
 
     def wait(self, block: bool = True) -> None:
-        """Raises the error of a background save that has failed."""
+        """Waits for a background save if `block` is set, and raises the error of one that has failed."""
         self._saver.wait(block)
 
     def _record(self) -> RunRecord:
@@ -82,7 +87,10 @@ class Checkpoints:
 
     @cached_property
     def _tokenizer_copy(self) -> str | None:
-        """None also if the hub is out of reach for an optional file, which must not cost the checkpoint."""
+        """The name of the run's own copy of the tokenizer, or None if it needs no copy.
+
+        It is also None if the hub cannot be reached for an optional file, since that must not fail the checkpoint.
+        """
         tokenizer = self.job.architecture.origin.tokenizer
         with suppress(UserError):
             if self.job.tokenizer_name not in (None, BYTES):

@@ -1,4 +1,4 @@
-"""Whether a spec is the run that a checkpoint belongs to, and in what it differs."""
+"""Checks that a spec describes the same run as a checkpoint, and lists the settings that have changed."""
 
 import json
 from collections.abc import Mapping
@@ -21,12 +21,13 @@ _LENGTH = ("train.steps", "train.tokens", "train.epochs")
 
 
 def require_same_run(job: Job, run: RunRecord) -> None:
+    """Raises if the checkpoint whose record is `run` belongs to another run than `job`."""
     saved, began_with = as_moved(run, job.spec.out).get("identity", {}), run.get("weights") or {}
     mark = weights_mark(job) if began_with else None
     is_same_place = saved.get("model.weights") == redacted(job.spec.model.weights)
     if mark and mark["sample"] != began_with["sample"] and is_same_place and mark["at"] == began_with["at"]:
         raise _another_run(job, f"other weights now lie at model.weights, {job.spec.model.weights}")
-    # Weights may have moved, where their values tell them.
+    # The weights' path may change if a checksum of their values identifies them.
     if ((run.get("base") or {}).get("taken") and job.spec.model.weights) or (mark and mark == began_with):
         del saved["model.weights"]
     for key, now in _as_stored(job.identity).items():
@@ -36,7 +37,10 @@ def require_same_run(job: Job, run: RunRecord) -> None:
 
 
 def weights_mark(job: Job, may_fetch: bool = False) -> dict[str, Any] | None:
-    """What tells the starting weights from others; None if they are not at hand. A run's newest may move on."""
+    """Returns a fingerprint of the starting weights, or None if they are not at hand.
+
+    If they come from another run, it also names that run's newest checkpoint, which changes as that run goes on.
+    """
     source, origin = job.spec.model.weights, job.architecture.origin
     if not source or not origin.has_its_weights or not (may_fetch or "://" in source or Path(source).exists()):
         return None
@@ -45,13 +49,16 @@ def weights_mark(job: Job, may_fetch: bool = False) -> dict[str, Any] | None:
 
 
 def changes(job: Job, run: RunRecord, with_length: bool = False) -> list[str]:
-    """The settings that a resume may change, and that make it train otherwise than the checkpoint's run did."""
+    """Describes each training setting that differs from the checkpoint's, among those that a resume may change.
+
+    With `with_length`, the run's length is compared too.
+    """
     before, now = (
         _settings(as_moved(run, job.spec.out).get("spec", {})),
         _settings(_as_stored(job.spec.model_dump(exclude_none=True))),
     )
     keys = [key for key in before | now if tree.matches(key, _TRAINING + _LENGTH * with_length)]
-    # A path to code may move; which optimizer it is belongs to the identity.
+    # The path to an optimizer's code may change. `require_same_run` checks that it is the same optimizer.
     differing = [key for key in keys if before.get(key) != now.get(key) and key != "optimizer.name"]
     return [f"{key} from {before.get(key, 'unset')} to {now.get(key, 'unset')}" for key in differing]
 

@@ -10,16 +10,22 @@ from ftrain.checkpoint.storage import is_local, make_folder
 from ftrain.core.errors import RunError, Unavailable, UserError
 from ftrain.files import locks
 
-# Long enough for the ranks of a launcher that was just killed to follow it.
+# Long enough for the ranks of a launcher that was just killed to exit too.
 _WAIT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
 class Hold:
+    """A run's exclusive claim on its folder."""
+
     lease: locks.Lease
 
     def check(self, looks: bool = True) -> None:
-        """Comes before each write by path. Unless it `looks`, it costs nothing, and knows what the last beat found."""
+        """Raises if the folder has been moved or taken over.
+
+        Call it before each write by path. With `looks` false it reads no file, and relies on what the lease's last
+        heartbeat found.
+        """
         if self.lease.is_lost or (looks and not self.lease.is_held()):
             raise RunError(
                 f"{self.lease.path.parent} has been moved, or another run has taken it over, so this run stops and "
@@ -29,6 +35,7 @@ class Hold:
 
 @contextmanager
 def hold(folder: UPath) -> Iterator[Hold]:
+    """Creates the run's folder and locks it for the length of the block. It raises if another run holds it."""
     lease_file, lock_file = (folder / ".lease", folder / ".lock") if is_local(folder) else (folder / ".lock", None)
     with ExitStack() as stack:
         try:

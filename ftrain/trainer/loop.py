@@ -35,17 +35,18 @@ from ftrain.trainer.run_folder import RunFolder
 from ftrain.trainer.stopping import Stopping
 from ftrain.trainer.validation import Validation
 
-# The others may be waiting, in a collective of the user's, for the rank that has failed.
+# How long a failed rank waits for the others, which may be stuck waiting for it in a user's collective.
 _PATIENCE_SECONDS = 60.0
 
 Result = TypeVar("Result")
 
 
 def train(job: Job, stop: StopRequest) -> None:
+    """Trains on this rank until the run ends or is asked to stop, resuming from a checkpoint if there is one."""
     spec, out = job.spec, locate(job.spec.out)
     check_profile(spec.profile, job.plan, spec.out)
     check_trackers(spec)
-    # What has been imported lives for good, and collections during the run need not walk it.
+    # Imported objects are never freed, so garbage collections during the run need not scan them.
     gc.freeze()
     step = job.make_step()
     rank, meter = step.world.rank, Meter(job.plan, check_fit(job, step).flops, spec.log.peak_tflops)
@@ -77,6 +78,8 @@ def train(job: Job, stop: StopRequest) -> None:
 
 
 class _Loop:
+    """The training loop of one rank, with the state that it carries from step to step."""
+
     def __init__(
         self,
         job: Job,
@@ -131,7 +134,7 @@ class _Loop:
                 self._between_steps()
         self._read_meter(drain=True)
         if self.stopper.is_agreed and (self.state.step == first or self.cut_short):
-            # That step may have run half eagerly, which a straight run's does not.
+            # A first step that was stopped while compiling may have run partly eagerly, unlike an uninterrupted run's.
             self.report.say(f"Stopped while starting, with nothing new to save. The run is at step {first}.")
             return
         self._save(background=False)
@@ -139,7 +142,7 @@ class _Loop:
 
     def _train_step(self) -> None:
         job, started, self.current = self.job, time.perf_counter(), self.state.step + 1
-        # On a mesh, the ranks would have to wait for each other in every step to know of a failure.
+        # With several ranks this is not guarded, since sharing a failure would synchronize them in every step.
         self.batch = self.next_batch.result() if job.plan.mesh.size > 1 else self._guarded(self.next_batch.result)
         self.rows += job.batch
         self.next_batch, waited = self.reader.submit(job.train_batch, self.rows), time.perf_counter() - started
@@ -173,7 +176,7 @@ class _Loop:
             self.folder.hold.check(looks=False)
 
     def _guarded(self, work: Callable[[], Result]) -> Result:
-        """For work that leaves the state whole if it fails. The run is then saved before it ends."""
+        """Runs `work`, which must leave the state intact. If it fails on any rank, saves the run and then raises."""
         result, failure = self.failures.attempt(work, _PATIENCE_SECONDS)
         self._save_and_raise(failure)
         return result
@@ -219,7 +222,7 @@ class _Loop:
         return self.rows % self.job.data.train.count < self.job.batch
 
     def _save(self, background: bool) -> None:
-        # A hook is told of a checkpoint only once that is whole.
+        # The checkpoint hook must see a complete checkpoint, so with one the save is not in the background.
         is_new, hooked = self.state.step > self.checkpoints.saved, "checkpoint" in self.job.hooks
         self.checkpoints.save(self.state, self.rows, self.tokens, background and not hooked, is_sound=not self.skips)
         if is_new:

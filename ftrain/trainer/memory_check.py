@@ -1,4 +1,4 @@
-"""Before a run allocates anything: its memory from its own traced step, and if that is too much, what would fit."""
+"""Predicts a run's memory from its traced step before it allocates anything, and if it is too much, says what fits."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,10 @@ from ftrain.spec.schema import LoraSpec, Spec
 
 
 def check_fit(job: Job, step: Step) -> Estimate:
-    """It traces the training step, which would be traced anyway."""
+    """Returns the estimated costs of a step, and raises if train.check_memory is set and the run cannot fit.
+
+    It traces the training step, which would be traced anyway.
+    """
     plan, context = job.plan, step.passes.context
     shape = job.batch, job.spec.data.seq_len
     batch = tree.map(lambda x: Value(shape, shape, x.dtype), job.data.train.batch(range(0), 0, False))
@@ -35,7 +38,10 @@ def check_fit(job: Job, step: Step) -> Estimate:
 
 
 def _needed(job: Job, found: Estimate) -> float:
-    """On a CPU, the ranks share the machine, and a background save's copy of the state is in it too."""
+    """Returns the memory that a rank needs, in GiB.
+
+    On a CPU it is the mean over the ranks, which share the machine's memory, with a background save's copy added.
+    """
     if not job.plan.backend.is_host:
         return found.memory_gib
     every, mesh = job.spec.checkpoint.every, found.plan.mesh
@@ -47,7 +53,10 @@ def _needed(job: Job, found: Estimate) -> float:
 
 
 def _limit(hardware: Hardware) -> float:
-    """Only a run that surely cannot fit is refused, so less is held back than a search does."""
+    """Returns the GiB above which a run is refused.
+
+    It reserves less than the layout search does, so that only a run that surely cannot fit is refused.
+    """
     return hardware.memory_gib - min(hardware.reserved_gib, 0.5)
 
 
@@ -67,7 +76,7 @@ def _refusal(job: Job, found: Estimate, hardware: Hardware, estimator: Estimator
 
 
 def _mends(job: Job, hardware: Hardware, estimator: Estimator) -> Iterator[str]:
-    """The mildest change here, and the fewest such devices that would do."""
+    """Yields what would make the run fit: the mildest change of settings, and the fewest devices of this kind."""
     mesh, backend, spec = job.plan.mesh, job.plan.backend, job.spec
 
     def needs(changed: Spec, on: Mesh) -> float:

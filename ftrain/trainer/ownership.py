@@ -1,4 +1,4 @@
-"""Whether what lies in `out` is a run's own. A run replaces nothing else."""
+"""Keeps a run from replacing files in `out` that no run wrote."""
 
 import json
 import tomllib
@@ -18,6 +18,7 @@ _HEAD = 1 << 22
 
 
 def require_own(out: UPath) -> None:
+    """Raises if this run would replace a file in `out` that no run wrote, or prune another run's checkpoints."""
     shapes: dict[str, Callable[[bytes], bool]] = {
         SPEC: lambda content: is_resolved(tomllib.loads(content.decode("utf-8-sig"))),
         METRICS: lambda content: any(map(is_metrics, _objects(content))),

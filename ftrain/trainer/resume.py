@@ -24,16 +24,19 @@ from ftrain.trainer.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Start:
+    """The state that training starts from, and what is known of where it came from."""
+
     state: State
     base: Base | None
+    """Where the frozen weights are stored, or None if there are none."""
     weights: dict[str, Any] | None
-    """The mark of the weights that the run began with."""
+    """The fingerprint of the weights that the run began with, from `weights_mark`."""
     run: RunRecord = field(default_factory=RunRecord)
     """The checkpoint's record; empty for a fresh start."""
 
 
 def candidates(job: Job) -> list[int]:
-    """The steps to try to resume from, best first."""
+    """Returns the steps of the checkpoints to try to resume from, best first."""
     history, wanted = History(storage.locate(job.spec.out)), job.spec.checkpoint.resume
     steps = history.steps()
     if wanted == "latest" or _is_under_way(job, history):
@@ -47,7 +50,10 @@ def candidates(job: Job) -> list[int]:
 
 
 def _is_under_way(job: Job, history: History) -> bool:
-    """Whether this same command has already gone back, and was stopped on its way, as before a requeue."""
+    """Returns whether this same command has already obeyed checkpoint.resume, and was then stopped before its end.
+
+    Such a run, as after a requeue, continues from its newest checkpoint and does not go back again.
+    """
     if (history.folder.parent / RESULTS).exists():
         return False
     for step in reversed(history.committed()):
@@ -63,7 +69,7 @@ def _is_under_way(job: Job, history: History) -> bool:
 
 
 def check_resumable(job: Job) -> bool:
-    """Whether there is a checkpoint to try; one of another run is refused."""
+    """Returns whether there is a checkpoint to resume from, and raises if it belongs to another run."""
     for step in candidates(job):
         try:
             require_same_run(job, read_manifest(History(storage.locate(job.spec.out)).at(step)).run)
@@ -74,7 +80,10 @@ def check_resumable(job: Job) -> bool:
 
 
 def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Start:
-    """Rank 0 has the `folder`, and alone moves anything in it."""
+    """Loads the best checkpoint that is not damaged, or else makes the first state.
+
+    Damaged and later checkpoints are moved aside by rank 0, which alone has a `folder`.
+    """
     history, state, damaged = History(storage.locate(job.spec.out)), None, {}
     for number in job.from_rank_zero(lambda: candidates(job)):
         state = state or step.start(job.spec.seed, step.parameters.blank())
@@ -90,7 +99,7 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Sta
         job.from_rank_zero(lambda: _require_nothing_lost(history, damaged))
         del state
         found = Start(job.first_state(step), _base_of(job), job.from_rank_zero(lambda: weights_mark(job, True)))
-    # Every rank has agreed on each failure, so none is still looking at what moves.
+    # All ranks have agreed on each failure, so none is still reading a checkpoint that is moved here.
     for number, each in damaged.items() if folder else ():
         report.say(f"{each.folder} is damaged: {each.cause}. It is now {history.set_aside(number).name}.")
     if found.run:
@@ -110,7 +119,7 @@ def _loaded(job: Job, state: State, history: History, number: int) -> Start:
 
 
 def _require_nothing_lost(history: History, damaged: dict[int, Damaged]) -> None:
-    """Only a first save that was cut short leaves a run with nothing to lose by starting again."""
+    """Raises if starting again would lose work, as it would unless the only damage is an unfinished first save."""
     files = [file for step in damaged for file in storage.children(history.at(step))]
     if len(damaged) > 1 or not all(is_shard(file) or file.name == f".{NAME}.partial" for file in files):
         step, newest = next(iter(damaged.items()))
@@ -121,7 +130,10 @@ def _require_nothing_lost(history: History, damaged: dict[int, Damaged]) -> None
 
 
 def _base_of(job: Job) -> Base | None:
-    """For a run that starts now. Another run's checkpoint is no lasting source, since retention removes it."""
+    """Returns where a new run's frozen weights are stored, or None if it has none.
+
+    Those from another run's checkpoint are saved with this run, since that checkpoint may be pruned.
+    """
     architecture, pretrained = job.architecture, job.architecture.origin.pretrained
     if not (frozen := [path for path, tensor in job.plan.tensors.items() if tensor.is_frozen]):
         return None

@@ -23,7 +23,7 @@ _OPENING = b'{"step": '
 
 
 class RunFolder:
-    """Only the rank that holds the folder's lock makes one."""
+    """The writer of a run's spec, metrics, samples and results. Only the rank that holds the folder's lock has one."""
 
     def __init__(self, path: UPath, hold: Hold) -> None:
         self.path, self.hold, self.history = path, hold, History(path)
@@ -32,7 +32,10 @@ class RunFolder:
         self._file: IO[bytes] | None = None
 
     def supersede(self, after: int) -> UPath | None:
-        """Moves the checkpoints past step `after` out of the way, with a copy of the files that tell of them."""
+        """Moves the checkpoints past step `after` to a new folder, with a copy of the run's spec, logs and results.
+
+        It returns that folder, or None if there was nothing to put aside.
+        """
         later = [step for step in self.history.steps() if step > after]
         if not later and (after or not (self.path / RESULTS).exists()):
             return None
@@ -47,7 +50,7 @@ class RunFolder:
         return target
 
     def begin(self, spec: str, step: int) -> None:
-        """Continues from `step`: the lines of later steps, whose weights are gone, will be written again."""
+        """Writes the spec and opens the logs, dropping their lines past `step`, since those steps will run again."""
         self.hold.check()
         metrics = self.path / METRICS
         self._lines, self._samples = _up_to(step, metrics, is_metrics), _up_to(step, self.path / SAMPLES, is_sample)
@@ -63,6 +66,7 @@ class RunFolder:
         return filter(is_metrics, map(parsed, self._lines))
 
     def record(self, line: Line) -> None:
+        """Appends a line to the metrics, with null for each value that is not finite."""
         # JSON has no NaN.
         finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in line.items()}
         self._lines.append(json.dumps(finite).encode() + b"\n")
@@ -70,6 +74,7 @@ class RunFolder:
             self._file.write(self._lines[-1])
 
     def last_steps(self, count: int) -> list[Line]:
+        """Returns the metrics of the last `count` training steps, newest first."""
         lines = filter(is_metrics, map(parsed, reversed(self._lines)))
         return list(islice((line for line in lines if "loss" in line), count))
 
@@ -79,7 +84,11 @@ class RunFolder:
         storage.write_atomically(self.path / SAMPLES, b"".join(self._samples))
 
     def flush(self) -> None:
-        """Comes before each commit, so that no checkpoint is ahead of the metrics. A store cannot append."""
+        """Makes the metrics durable.
+
+        It runs before each checkpoint commits, so that none is ahead of the metrics. An object store cannot append, so
+        there the whole file is written again.
+        """
         self.hold.check()
         if self._file:
             storage.sync(self.path / METRICS)
@@ -87,6 +96,7 @@ class RunFolder:
             storage.write_atomically(self.path / METRICS, b"".join(self._lines))
 
     def finish(self, facts: Mapping[str, Any]) -> dict[str, Any]:
+        """Closes the metrics, and writes and returns results.json: their summary, together with `facts`."""
         self.flush()
         if self._file:
             self._file.close()
@@ -115,6 +125,7 @@ class RunFolder:
 
 
 def is_metrics(line: Line) -> bool:
+    """Returns whether a parsed line has the form of a run's training or validation metrics."""
     is_validation = len(line) > 1 and all(name == "step" or name.startswith("valid_") for name in line)
     return isinstance(line.get("step"), int) and ("step_seconds" in line or is_validation)
 
@@ -124,7 +135,7 @@ def is_sample(line: Line) -> bool:
 
 
 def parsed(line: bytes) -> Line:
-    """Empty for what is no JSON object."""
+    """Returns the JSON object on a line, or an empty one if the line holds anything else."""
     try:
         return found if isinstance(found := json.loads(line), dict) else {}
     except ValueError:
@@ -132,7 +143,10 @@ def parsed(line: bytes) -> Line:
 
 
 def _up_to(step: int, file: UPath, is_ours: Callable[[Line], bool]) -> list[bytes]:
-    """Others' lines stay. The half of one of ours, which a kill can leave, does not."""
+    """Returns the lines of a log to keep when a run continues from `step`.
+
+    Lines that something else wrote are kept. A partial line of ours, which a kill can leave, is dropped.
+    """
 
     def stays(line: bytes) -> bool:
         if is_ours(found := parsed(line)):

@@ -19,15 +19,19 @@ from ftrain.trainer.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Validation:
+    """The validation passes, text samples and epoch summaries of a run."""
+
     job: Job
     step: Step
     folder: RunFolder | None
     report: Report
     record: Callable[[Line], None]
     is_stopped: Callable[[], bool]
-    """All ranks ask it at the same points."""
+    """A function that returns whether the run is to stop. All ranks must call it at the same points."""
 
     def validate_at_start(self, state: State, is_due: bool) -> None:
+        """Validates the starting state if that is due and not yet logged. Otherwise it only compiles the evaluation."""
+
         def is_missing() -> bool:
             assert self.folder is not None
             return not any(line["step"] == state.step and "valid_loss" in line for line in self.folder.lines())
@@ -37,10 +41,11 @@ class Validation:
         if is_due and self.job.from_rank_zero(is_missing):
             self.validate(state)
         elif self.step.compiler:
-            # So that no later step has to wait for it to compile.
+            # Compiles the evaluation now, so that no later step has to wait for that.
             self.step.evaluate(state, next(self.job.valid_batches()))
 
     def validate(self, state: State) -> None:
+        """Runs the validation data and the eval hook, and logs their results unless the run is stopped meanwhile."""
         means = (
             validate(self.step, state, self.job.valid_batches(), self.is_stopped)
             if self.job.data.valid
@@ -55,6 +60,7 @@ class Validation:
             self.report.validation(state.step, means)
 
     def sample(self, state: State) -> None:
+        """Generates, prints and records a continuation of each of eval.prompts."""
         spec = self.job.spec
         for prompt in spec.eval.prompts:
             prompting = self.job.prompting
@@ -80,7 +86,7 @@ class Validation:
 def validate(
     step: Step, state: State, batches: Iterable[Batch], is_stopped: Callable[[], bool] = lambda: False
 ) -> dict[str, float] | None:
-    """The mean of each of the loss's sums, and their "count"; None if it was stopped."""
+    """Returns the mean of each scalar metric over `batches`, and the total "count"; or None if it was stopped."""
     totals: Counter[str] = Counter()
     for batch in batches:
         totals.update({name: float(total) for name, total in step.evaluate(state, batch).items() if total.ndim == 0})

@@ -1,1 +1,1 @@
-"""`ftrain verify`: a layout's steps beside one eager fp32 process's, or beside saved ones, tensor by tensor."""
+"""`ftrain verify`: compares a layout's steps, tensor by tensor, with one eager fp32 process's or with saved ones."""

@@ -1,4 +1,4 @@
-"""One tensor of one step as it is kept and compared: its statistics, a hash, a sketch, and perhaps its values."""
+"""The summaries of tensors that `ftrain verify` compares, and how they are compared, saved and loaded."""
 
 import json
 import math
@@ -20,15 +20,17 @@ from ftrain.files.text import read_text
 
 LAYERS, TENSORS = "layers.jsonl", "tensors.safetensors"
 
-# Sums with random signs, whose distance is about that of the tensors.
+# A sketch is 16 sums of a tensor's values with random signs. Two sketches are about as far apart as their tensors.
 _SKETCH, _SIGNS = 16, 16 * 4099
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A summary of one tensor in one step: its statistics, a hash, a sketch, and perhaps its values."""
+
     step: int
     kind: str
-    """ "weight", "input", "activation", "loss", "gradient" or "update"."""
+    """The tensor's role: "weight", "input", "activation", "loss", "gradient" or "update"."""
     layer: str
     tensor: str
     shape: list[int]
@@ -36,7 +38,7 @@ class Finding:
     hash: str
     sketch: list[float]
     rounding: float = 0.0
-    """A distance that is no fault, however small the tensor is."""
+    """The absolute distance that is put down to rounding and allowed, however small the tensor is."""
     values: Tensor | None = field(default=None, compare=False)
 
     @property
@@ -48,6 +50,7 @@ class Finding:
 
 
 def finding(step: int, kind: str, layer: str, tensor: str, values: Tensor, rounding: float = 0.0) -> Finding:
+    """Summarizes a tensor as a Finding, which keeps an fp32 copy of its values on the CPU."""
     x = values.detach().to("cpu", torch.float32, copy=True).contiguous()
     finite = x.nan_to_num(0, 0, 0).flatten()
     signs = (keys.fold(keys.key("sketch"), torch.arange(min(_SIGNS, x.numel() + -x.numel() % _SKETCH))) & 1) * 2.0 - 1
@@ -60,10 +63,12 @@ def finding(step: int, kind: str, layer: str, tensor: str, values: Tensor, round
 
 @dataclass
 class Comparison:
+    """A running comparison of two sequences of findings, which keeps the first difference beyond its tolerance."""
+
     tolerance: float
     update_tolerance: float
     drifts: bool = False
-    """Whether each side takes its own updates, so that all after the first is as far apart as that may be."""
+    """Whether each side applies its own updates, so that all steps after the first get `update_tolerance`."""
     compared: int = 0
     worst: dict[str, float] = field(default_factory=dict)
     """The largest relative distance of each kind."""
@@ -71,7 +76,10 @@ class Comparison:
     _negligible: set[str] = field(default_factory=set)
 
     def add(self, found: Iterable[Finding], expected: Iterable[Finding]) -> None:
-        """In the order in which the step makes them, so that the first fault is the cause of the rest."""
+        """Compares each of `found` with its counterpart in `expected`, up to the first fault.
+
+        `found` must be in the order in which the step computes them, so that the first fault is the cause of the rest.
+        """
         others = {each.key: each for each in expected}
         for each in found:
             if self.fault is None:
@@ -85,7 +93,7 @@ class Comparison:
             return f"First difference at {found}, which in the other run is absent, of another shape, or not finite."
         self.compared += 1
         if found.kind == "gradient" and expected.statistics["norm"] < expected.rounding:
-            # Adam makes a full step of a gradient that is only rounding.
+            # Adam scales a gradient that is only rounding noise up to a full update, so two runs' updates may differ.
             self._negligible.add(found.tensor)
         if found.hash == expected.hash or (
             self.drifts and self.tolerance and found.kind == "update" and found.tensor in self._negligible
@@ -107,6 +115,7 @@ class Comparison:
 
 
 def between_runs(tolerance: float) -> Comparison:
+    """Returns a Comparison for two separate runs, which drift apart, so updates get the tolerance's square root."""
     return Comparison(tolerance, max(tolerance, tolerance**0.5), drifts=True)
 
 

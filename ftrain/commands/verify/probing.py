@@ -17,13 +17,17 @@ from ftrain.runtime.parameters import whole
 from ftrain.runtime.step import Step
 from ftrain.runtime.taps import Taps
 
-# A gradient that is zero by symmetry is all rounding, so each is allowed this share of its layer's largest.
+# A gradient that is zero by symmetry is only rounding noise, so the tolerance of each gradient also covers this share
+# of the norm of its layer's largest.
 _BESIDE_LARGEST = 0.01
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Whole tensors. For each piece but the first: its input, and that input's gradient for the mean loss."""
+    """The activations, loss and gradients of one step, as full (unsharded) tensors.
+
+    `inputs` has the input of each piece but the first, and `input_gradients` the mean loss's gradient for each.
+    """
 
     inputs: Sequence[Tree[Tensor]]
     input_gradients: Sequence[Tree[Tensor]]
@@ -31,6 +35,7 @@ class Probe:
     gradients: Mapping[str, Tensor]
 
     def findings(self, plan: Plan, step: int, tolerance: float) -> Iterator[Finding]:
+        """Yields a Finding for each tensor, in the order of the forward pass and then the backward pass."""
         last = len(plan.reads) - 1
         for piece, x in enumerate(self.inputs):
             for path, values in tree.flatten(x, "output").items():
@@ -48,7 +53,11 @@ class Probe:
 
 
 def probe_layout(step: Step, state: State, batch: Tree) -> tuple[Probe | None, Tree[Tensor], Sums]:
-    """All ranks call it, and rank 0 gets the probe. The gradients and metrics also come as `step.update` takes them."""
+    """Runs the forward and backward passes in the layout under test.
+
+    All ranks must call it. It returns the Probe (None except on rank 0), and the gradients and metrics as `step.update`
+    takes them.
+    """
     taps = Taps(step.passes, lambda piece, gradient: True)
     means, grads = step.value_and_grad(state, batch, taps)
     divisor = float(means["count"].clamp(min=1) * state.metrics.get("loss_scale", 1))
@@ -60,7 +69,7 @@ def probe_layout(step: Step, state: State, batch: Tree) -> tuple[Probe | None, T
 
 
 def on_rank_zero(step: Step, values: Tree[Tensor]) -> Tree[Tensor]:
-    """Whole fp32 copies on the host. The other ranks hold one at a time, and keep none."""
+    """Gathers each tensor to a full fp32 copy on rank 0's CPU. Other ranks hold one at a time, and keep none."""
 
     def one(x: Tensor) -> Tensor | None:
         full = whole(x)
@@ -71,12 +80,13 @@ def on_rank_zero(step: Step, values: Tree[Tensor]) -> Tree[Tensor]:
 
 @torch.enable_grad()
 def probe_reference(plan: Plan, params: Tree[Tensor], batch: Tree, seed: int, step: int) -> Probe:
+    """Returns the Probe of one step under plain autograd, in one process and on the whole batch."""
     model = plan.model
     params = tree.map_with_path(lambda path, x: x.detach().requires_grad_(plan.tensors[path].trainable), params)
     rows, x, inputs = torch.arange(len(tree.leaves(batch)[0])), None, []
     losses: list[Tensor] = []
     for number, key in enumerate(model.row_keys(torch.tensor(step_seed(seed, step)), rows)):
-        # A view is a node of its own, so a tensor that is only passed on has a gradient at each edge.
+        # A view is its own autograd node, so a tensor that a piece only passes on has a gradient at each boundary.
         inputs.append(x := tree.map(lambda each: each.view_as(each), x))
         for each in tree.leaves(x):
             each.requires_grad and each.retain_grad()

@@ -1,4 +1,4 @@
-"""Runs the steps, and says what the comparison found."""
+"""Runs the steps of `ftrain verify`, and reports what the comparison found."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -27,6 +27,8 @@ _MOST_TOKENS = 8192
 
 @dataclass(frozen=True)
 class Options:
+    """The command-line options of `ftrain verify`."""
+
     steps: int = 2
     tolerance: float | None = None
     save: Path | None = None
@@ -35,6 +37,7 @@ class Options:
 
 
 def verify(job: Job, stop: StopRequest, **options: object) -> None:
+    """Runs a few steps, and raises at the first tensor that differs from the reference's or from a saved run's."""
     stop.quit_on_request()
     chosen, plan = Options(**options), job.plan  # type: ignore[arg-type]
     if chosen.save and chosen.save.exists() and not (chosen.save.is_dir() and not any(chosen.save.iterdir())):
@@ -68,12 +71,14 @@ def verify(job: Job, stop: StopRequest, **options: object) -> None:
 
 
 def compare_saved(first: Path, second: Path, tolerance: float | None) -> None:
+    """Compares two folders that `ftrain verify --save` wrote, without running a step."""
     comparison = between_runs(TOLERANCES["fp32"] if tolerance is None else tolerance)
     comparison.add(load_findings(first), load_findings(second))
     conclude(comparison, Report(0, 1, quiet=False).say)
 
 
 def conclude(comparison: Comparison, say: Callable[[str], None]) -> None:
+    """Raises the comparison's first fault, or else reports how closely the tensors agree."""
     if comparison.fault:
         raise RunError(comparison.fault)
     worst = ", ".join(f"{kind} {distance:.1g}" for kind, distance in comparison.worst.items())
@@ -84,10 +89,11 @@ def conclude(comparison: Comparison, say: Callable[[str], None]) -> None:
 def _steps(
     job: Job, step: Step, count: int, tolerance: float
 ) -> Iterator[tuple[list[Finding], Callable[[], list[Finding]]]]:
-    """On rank 0, the layout's findings and how to get the reference's.
+    """Runs `count` steps.
 
-    Each of the reference's steps starts from the layout's weights, and each of its updates from the layout's
-    gradients. A difference is then made where it is found, and Adam cannot magnify mere rounding.
+    On rank 0, it yields the layout's findings with a function that returns the reference's. Each of the reference's
+    steps starts from the layout's weights, and each of its updates from the layout's gradients. A difference then shows
+    where it arises, and Adam cannot magnify mere rounding.
     """
     plan, state = job.plan, job.first_state(step)
     is_first, params = step.world.rank == 0, on_rank_zero(step, state.params)

@@ -1,1 +1,1 @@
-"""What a run tells of itself: metrics, the terminal, trackers and profiles."""
+"""A run's reporting: metrics, terminal output, experiment trackers and profiles."""

@@ -21,11 +21,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Users' text with the characters that would steer a terminal spelled out."""
+    """Returns `text` with its control characters escaped, so that a user's text cannot control the terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def plain_console(**options: Any) -> Console:
+    """Returns a rich Console that prints text as it is, and escapes what stdout cannot encode."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)
@@ -33,7 +34,7 @@ def plain_console(**options: Any) -> Console:
 
 @contextmanager
 def _reader_may_be_gone() -> Iterator[None]:
-    """A closed pipe or terminal must not end a run."""
+    """Discards all further output if a write fails, since a closed pipe or terminal must not end a run."""
     try:
         yield
     except OSError:
@@ -41,6 +42,8 @@ def _reader_may_be_gone() -> Iterator[None]:
 
 
 class Report:
+    """A run's terminal output: its messages, step lines and progress bar. A `quiet` one prints nothing."""
+
     def __init__(self, steps: int, every: int, quiet: bool) -> None:
         self.steps, self.every = steps, every
         self._console = plain_console(quiet=quiet)
@@ -64,13 +67,15 @@ class Report:
             if not self._progress.disable:
                 self._console.print(printable(redacted(text)))
             elif not self._console.quiet:
-                # With no live display to keep in step with, this takes a tenth of the time.
+                # Without a progress bar to redraw, `print` will do, and takes a tenth of rich's time.
                 print(printable(redacted(text)), flush=True)
 
     def busy(self, text: str) -> None:
+        """Shows `text` beside the progress bar."""
         self._progress.update(self._task, description=text)
 
     def step(self, line: dict[str, Any], first: bool) -> None:
+        """Updates the progress bar from a step's metrics, and prints them for the first, last and every nth step."""
         step, seconds = line["step"], line["step_seconds"]
         text = f"step {step}/{self.steps}  loss {line['loss']:.4f}  {line['tokens_per_second']:,.0f} tokens/s"
         if not first:
@@ -83,7 +88,7 @@ class Report:
             self.say(text)
 
     def curve(self, losses: Sequence[float]) -> None:
-        """Each column is the mean of its steps."""
+        """Prints the loss curve as a text plot, in which each column is the mean of its steps."""
         if len(losses) < 2:
             return
         edges = [len(losses) * column // min(len(losses), _COLUMNS) for column in range(min(len(losses), _COLUMNS) + 1)]

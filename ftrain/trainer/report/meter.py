@@ -22,6 +22,8 @@ _INNER = ("count", "steps_at_scale")
 
 @dataclass(frozen=True)
 class _Pending:
+    """A step's metrics and timing, which have not been read yet and may still be on their way from the device."""
+
     names: list[str]
     values: Tensor
     spans: list[tuple[Moment, Moment]]
@@ -30,8 +32,10 @@ class _Pending:
 
 
 class Meter:
+    """The timer of a run's steps, which turns their metrics into log lines with throughput, MFU and memory."""
+
     def __init__(self, plan: Plan, flops: float, peak_tflops: float | None) -> None:
-        """`flops` is a step's, over all ranks."""
+        """Starts the timer. `flops` is the number of FLOPs in one step, over all ranks."""
         self.plan, self.flops, self.lag = plan, flops, lag_for(plan)
         self.peak = 1e12 * peak_tflops if peak_tflops else plan.backend.peak_flops(plan.precision)
         self._peak_is_measured = plan.backend.is_host and not peak_tflops
@@ -39,10 +43,11 @@ class Meter:
         self._spans: list[tuple[Moment, Moment]] = []
         self._gauges: Line = {}
         self.device_seconds = 0.0
-        """The last step's time on a device that the host runs ahead of, where the host's own says little."""
+        """The last step's duration on an accelerator, or 0 on a CPU. The host runs ahead, so its time says little."""
         self._pending: deque[_Pending] = deque()
 
     def add(self, metrics: Mapping[str, Tensor], facts: Line, tokens: int) -> None:
+        """Ends a step's timing, and starts to copy its scalar metrics to the host without waiting for them."""
         scalars = {name: x for name, x in metrics.items() if x.ndim == 0 and name not in _INNER}
         values = torch.stack(list(scalars.values())).to("cpu", non_blocking=True)
         now = self.plan.backend.moment()
@@ -54,18 +59,19 @@ class Meter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For what is no part of any step."""
+        """Leaves the time spent in the block out of the step's time."""
         self._spans.append((self._since, self.plan.backend.moment()))
         yield
         self.restart()
 
     def lines(self, drain: bool = False) -> Iterator[Line]:
+        """Yields a line for each unread step. On an accelerator the newest is held back, unless `drain` is set."""
         while len(self._pending) > (0 if drain else self.lag):
             step = self._pending.popleft()
             seconds, ranks = sum(end.since(start) for start, end in step.spans), self.plan.mesh.size
             self.device_seconds = seconds * self.lag
             if self._peak_is_measured:
-                # The measurement may have come at a busy moment.
+                # A CPU's peak is measured, and comes out too low if the machine was busy then.
                 self.peak = max(self.peak or 0, self.flops / seconds / ranks)
             metrics = dict(zip(step.names, step.values.tolist(), strict=True))
             yield {
@@ -82,7 +88,7 @@ class Meter:
             }
 
     def share(self, *notes: float) -> list[float]:
-        """Reads the gauges, and returns the largest of each of `notes` over all ranks, which travel with them."""
+        """Returns the maximum of each of `notes` over all ranks, and updates the memory gauges in the same exchange."""
         if self.plan.mesh.size == 1 and time.perf_counter() - self._gauged < _GAUGE_SECONDS:
             return list(notes)
         gauges, self._gauged = self.plan.backend.gauges(), time.perf_counter()
@@ -94,5 +100,5 @@ class Meter:
 
 
 def lag_for(plan: Plan) -> int:
-    """By how many steps the reading of metrics trails the device."""
+    """Returns the number of steps by which the reading of metrics trails the device."""
     return int(not plan.backend.is_host)

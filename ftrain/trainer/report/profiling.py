@@ -18,6 +18,7 @@ FOLDER = "profile"
 
 
 def check_profile(spec: ProfileSpec | None, plan: Plan, out: str) -> None:
+    """Raises if the spec's [profile] cannot work with this run's ranks, device or `out`."""
     if spec is None:
         return
     if (last := max(spec.ranks, default=0)) >= plan.mesh.size:

@@ -14,6 +14,7 @@ from ftrain.spec.notes import notes_on
 
 
 def introduction(job: Job) -> Iterator[str]:
+    """Yields the lines that open a run's output: what is trained, where and for how long, and notes on the data."""
     tensors = job.plan.tensors.values()
     total = sum(each.param.numel for each in tensors)
     trained = sum(each.param.numel for each in tensors if each.trainable)

@@ -19,13 +19,14 @@ from ftrain.spec.schema import Spec
 
 Track = Callable[[dict[str, Any]], None]
 
-# Lines go out a few together, which costs far less than each alone.
+# Lines are buffered for this long, since sending several together costs far less than sending each alone.
 _HOLD_SECONDS = 1.0
 
 TENSORBOARD, WANDB_ID = "tensorboard", "wandb_id.txt"
 
 
 def check_trackers(spec: Spec) -> None:
+    """Raises if the spec asks for a tracker whose package is not installed."""
     for name in ("tensorboard", "wandb"):
         if getattr(spec.log, name):
             optional(name, extra=name, user=f"log.{name}")
@@ -33,7 +34,7 @@ def check_trackers(spec: Spec) -> None:
 
 @contextmanager
 def tracking(spec: Spec, out: UPath, step: int) -> Iterator[list[Track]]:
-    """`step` is where the run starts."""
+    """Opens the spec's trackers for a run that starts at `step`, and yields the functions to call with each line."""
     with ExitStack() as stack:
         wanted = [(spec.log.tensorboard, _tensorboard), (spec.log.wandb, _wandb)]
         tracks = [stack.enter_context(tracker(spec, out, step)) for is_on, tracker in wanted if is_on]
@@ -80,7 +81,7 @@ def _wandb(spec: Spec, out: UPath, step: int) -> Iterator[Track]:
     if not (step and (out / WANDB_ID).exists()):
         storage.write_atomically(out / WANDB_ID, secrets.token_hex(6).encode())
     try:
-        # It records the command line too.
+        # wandb records the command line too, which may hold secrets.
         sys.argv[:] = redacted(sys.argv)
         run = wandb.init(
             project=spec.log.wandb,
@@ -94,6 +95,6 @@ def _wandb(spec: Spec, out: UPath, step: int) -> Iterator[Track]:
     except wandb.Error as error:
         raise Unavailable(f"log.wandb cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
     with run:
-        # Its own counter cannot go back, and a resumed run's steps may.
+        # wandb's own step counter cannot go back, but a resumed run's steps may.
         run.define_metric("*", step_metric="step")
         yield run.log
