@@ -14,7 +14,7 @@ _BACKENDS = {
     "cpu": "ftrain.backends.cpu:Cpu",
     "cuda": "ftrain.backends.cuda:Cuda",
 }
-"""By torch's name for a kind of device. Any other gets the plain `Backend`."""
+"""The backend class for each of torch's device types. Any other type gets the plain `Backend`."""
 
 
 def find_backend(name: str | Backend = "auto") -> Backend:
@@ -31,7 +31,7 @@ def find_backend(name: str | Backend = "auto") -> Backend:
 
 @cache
 def backend_for(device: str) -> Backend:
-    """Returns the backend of a kind of device that is here."""
+    """Returns the backend for a type of device that this machine has."""
     return resolve_name(_BACKENDS[device]).here() if device in _BACKENDS else Backend(device=device)
 
 

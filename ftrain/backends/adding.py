@@ -1,4 +1,4 @@
-"""Operators that add to a gradient where it lies, instead of making a weight-sized term first."""
+"""Operators that accumulate into a gradient in place, instead of making a weight-sized term first."""
 
 from torch import Tensor, fx
 
@@ -17,7 +17,7 @@ def _add_rows_(total: Tensor, ids: Tensor, rows: Tensor) -> None:
 
 
 def adding_work(node: fx.Node) -> Work:
-    """That of an operator whose arguments are a total and a product's two operands."""
+    """Returns the cost of a call whose arguments are a total and the two operands of a matrix product."""
     return Work(product_flops(*node.args[1:]))
 
 

@@ -30,40 +30,44 @@ _LARGE = 1 << 16
 
 
 class Moment(Protocol):
-    """When the device gets to a point, which on an accelerator is later than when the host does."""
+    """The time at which the device reaches a point in its work, which on an accelerator is later than the host."""
 
     def since(self, earlier: Any) -> float:
-        """Seconds. It waits for the device."""
+        """Returns the seconds from the moment `earlier` to this one, after waiting for the device to reach it."""
 
 
 class Recording(Protocol):
+    """Device work that has been captured so that it can be run again, such as a CUDA graph."""
+
     def replay(self) -> None:
         """Does the recorded work again, on the same memory, with no Python in between."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
+    """The settings, kernels, collectives and measurements of one type of device."""
+
     device: str
-    """torch's name for the kind of device on which tensors lie."""
+    """The device type of the run's tensors, by torch's name for it."""
     is_host: bool = False
     """Whether the device is the host itself: ranks share it and its memory, and work is done when a call returns."""
     precision: str = "bf16"
-    """What "auto" means."""
+    """The precision that "auto" stands for."""
     bucket_bytes: int = 32 << 20
-    """Neighbouring pieces share a collective until their weights reach this size."""
+    """The size up to which the weights of neighbouring pieces are put in one bucket, to share collectives."""
     resident_bytes: int = 4 << 30
-    """Gathered weights stay for the whole step if all of a rank's fit in this."""
+    """The most bytes of gathered weights that a rank keeps for a whole step. Above it, they are resharded."""
     head_logits: int = 1 << 29
-    """How many logits exist at once."""
+    """The most logits that the head holds at once."""
     fill_elements: int = 1 << 24
-    """How many starting values are drawn at once."""
+    """The number of starting values that are drawn at once."""
     muon_dtype: torch.dtype = torch.float32
     fuses: bool = False
-    """Whether to trade simplicity for launches: stacked projections, kept compute copies, compiled scalars."""
+    """Whether to save kernel launches by stacking projections, keeping compute copies and compiling scalar work."""
     redoes_activation: bool = True
-    """Whether a feed-forward layer's wide activation is made again even without remat, which costs a pass over it."""
+    """Whether a feed-forward layer's wide activation is recomputed even without remat, at the cost of a pass."""
     replay_flops: float = 0.0
-    """With fewer operations than this for each launch, the host is the limit. 0 if steps cannot be recorded."""
+    """The FLOPs per kernel launch below which the host is the bottleneck, or 0 if steps cannot be recorded."""
 
     # The process
 
@@ -76,54 +80,56 @@ class Backend:
         return torch.accelerator.device_count()
 
     def take_device(self, local_rank: int | None) -> torch.device:
-        """This process's device. Without a launcher's `local_rank`, it stays the current one."""
+        """Selects and returns this process's device. Without a launcher's `local_rank`, it keeps the current one."""
         if local_rank is not None:
             torch.accelerator.set_device_index(local_rank % self.device_count())
         return torch.device(self.device, torch.accelerator.current_device_index())
 
     def transport(self) -> str:
-        """The `backend` argument of torch's process group."""
+        """Returns the `backend` argument for torch's `init_process_group`."""
         return f"cpu:gloo,{self.device}:{dist.get_default_backend_for_device(self.device)}"
 
     def settle(self, ranks: int, reshards: bool) -> None:
         """Sets up the process for training."""
 
     def obstacle_to_compiling(self) -> str | None:
-        """Why Inductor cannot work here, with the mend."""
+        """Returns a message that says why Inductor cannot work here and how to fix that, or None if it can."""
         return None
 
-    def after_compiling(self) -> None: ...
+    def after_compiling(self) -> None:
+        """Cleans up after a step in which new graphs were compiled."""
 
     def computing(self) -> AbstractContextManager:
-        """Holds while a step runs."""
+        """Returns the context that is entered while a step runs."""
         return nullcontext()
 
     def group(self, name: str, size: int) -> Group:
+        """Returns this backend's collectives for the process group called `name`."""
         return Group(name, size)
 
     def wait(self, transfer: Any, timeout: timedelta) -> None:
-        """For a send or a receive. The group has the timeout; one given here would block the host."""
+        """Waits for a send or a receive. It relies on the group's timeout, since passing one would block the host."""
         transfer.wait()
 
     def pinned(self, x: Tensor) -> Tensor:
-        """A copy that the device can read and write while the host goes on, and perhaps refills `x`."""
+        """Returns a pinned copy of a host tensor, which the device can use while the host goes on to refill `x`."""
         return (x.clone() if x.is_pinned() else x).pin_memory() if x.is_cpu else x
 
     # Graphs
 
     def decompositions(self, compiled: bool) -> dict[Any, Callable[..., Any]]:
-        """Replacements for operators, made while tracing."""
+        """Returns the functions that replace certain operators while a graph is traced."""
         return {}
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
         return nn.linear(x, weight, bias, inputs=inputs)
 
     def row_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
-        """`linear` of one token, in decoding."""
+        """Computes `linear` in decoding, where each row has one token."""
         return nn.linear(x, weight, bias, inputs=inputs)
 
     def scaled_product(self, a: Tensor, b: Tensor, scales: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """`a @ b.T` of two contiguous fp8 matrices, times both scales. This emulation also accumulates in fp32."""
+        """Returns `a @ b.T` times both scales, for contiguous fp8 matrices. This emulation too accumulates in fp32."""
         return ((a.float() @ b.float().T) * (scales[0] * scales[1])).to(dtype)
 
     def attention(
@@ -144,18 +150,21 @@ class Backend:
         return PLAIN
 
     def product_adder(self, product: Tensor) -> Any:
-        """An operator of (total, a, b) that adds such a product to an fp32 total as it is made, if that pays."""
+        """Returns an operator of (total, a, b) that accumulates such a product into an fp32 total, or None.
+
+        None means that a separate addition is as fast.
+        """
         return add_product_ if product.dtype == torch.float32 and product.numel() >= _LARGE else None
 
     def wide_product(self, product: Tensor) -> Any:
-        """An operator of (a, b) that gives such a product in fp32, if there is one that spares a cast."""
+        """Returns an operator of (a, b) that gives such a product in fp32 with no cast, or None if there is none."""
         return None
 
     def rewrite_piece(self, graph: fx.Graph) -> None:
         """Changes a piece's forward and backward pass in place. Every node keeps its value."""
 
     def update_options(self) -> dict[str, Any]:
-        """Inductor's options for the optimizer's graphs."""
+        """Returns Inductor's options for the optimizer's graphs."""
         return {}
 
     # Replay
@@ -164,49 +173,54 @@ class Backend:
         return True
 
     def record(self, work: Callable[[], None]) -> Recording:
-        """Notes what `work` asks of the device, and runs none of it. Recordings share their scratch memory."""
+        """Captures the device work that `work` launches, without running it. Recordings share their scratch memory."""
         raise NotImplementedError
 
     def drop_recordings(self) -> None:
-        """Ends them all, which must come before their process groups end."""
+        """Frees all recordings, which must happen before their process groups are destroyed."""
 
     # Measuring
 
     def moment(self) -> Moment:
+        """Marks the present point in the device's work, for timing."""
         return _Event(self.device)
 
     def gauges(self) -> dict[str, float]:
-        """This rank's peaks of memory, for the log."""
+        """Returns this rank's peak allocated and reserved memory in GiB, for the log."""
         peaks = torch.accelerator.max_memory_allocated(), torch.accelerator.max_memory_reserved()
         return {"memory_gib": peaks[0] / 2**30, "reserved_gib": peaks[1] / 2**30}
 
     def utilization(self) -> float | None:
+        """Returns the share of the time for which the device is busy, or None if that is unknown."""
         return None
 
     def free_memory(self) -> int:
-        """The bytes that torch has not yet taken."""
+        """Returns the bytes of device memory that are free, not counting those that torch has reserved."""
         return torch.get_device_module(self.device).mem_get_info()[0]
 
     def hardware(self, ranks: int) -> Hardware:
-        """The figures of one of `ranks` ranks on this machine."""
+        """Returns the speeds and memory that one rank has, when `ranks` ranks run on this machine."""
         memory = torch.get_device_module(self.device).get_device_properties(0).total_memory / 2**30
         like = self.known_hardware() or KNOWN["a100"]
         return replace(like, name=LOCAL, device=self.device, memory_gib=memory, node=self.device_count())
 
     def known_hardware(self) -> Hardware | None:
+        """Returns the published figures of this device, or None if it is not in `KNOWN`."""
         return None
 
     def peak_flops(self, precision: Precision) -> float | None:
-        """What MFU is a share of."""
+        """Returns the device's peak FLOPs a second, against which MFU is measured, or None if it is unknown."""
         known = self.known_hardware()
         return known.peak(precision) if known else None
 
     def nsight(self) -> AbstractContextManager | None:
-        """A window that Nsight Systems captures, if it can."""
+        """Returns a context whose work Nsight Systems captures, or None if it cannot on this device."""
         return None
 
 
 class _Event:
+    """A `Moment` on an accelerator, measured by a timing event."""
+
     def __init__(self, device: str) -> None:
         self._event = torch.Event(device, enable_timing=True)
         self._event.record()

@@ -1,6 +1,7 @@
 """Operators on a key-value cache, [slots, kv_heads, room, head_dim].
 
-A piece is traced with pure stand-ins, since a trace removes all mutation. `CHANGING_TWINS` then puts these in.
+Tracing removes all mutation, so a piece is traced with twins that are declared pure. `CHANGING_TWINS` maps each to the
+in-place operator that then replaces it.
 """
 
 from collections.abc import Callable
@@ -16,13 +17,13 @@ from ftrain.backends.operators import operator
 from ftrain.backends.tables import Table
 from ftrain.primitives.masks import capped_attention
 
-# With a CUDA graph for each count, counts come in few sizes.
+# Each count needs a CUDA graph of its own, so counts are rounded up to a multiple of this.
 _GRAIN = 256
 
 
 @dataclass(frozen=True)
 class Reach(Table):
-    """Has no entries that matter. Its count is how far the longest row has come, from a tensor of positions."""
+    """A table whose count is the length of the longest row so far, found from its positions. Its entries are unused."""
 
     dtype: ClassVar = torch.int64
     reads_whole_rows: ClassVar = False
@@ -47,7 +48,10 @@ def _attend_to_cache_(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor, places: Tensor, mask: Tensor,
     reach: Tensor, cap: float,
 ) -> Tensor:  # fmt: skip
-    """Attends from one new token a row. A group's queries stand where a row's would, so no key is repeated."""
+    """Stores the key and value of each row's one new token, and attends from that token to the cache.
+
+    The query heads of a group are laid along the sequence dimension, so that no key has to be repeated.
+    """
     for new, cache in ((k, keys), (v, values)):
         cache.transpose(1, 2).index_put_((slots.flatten(), places.flatten()), new[:, 0])
     rows, seen = len(q), reach.tolist()[0]

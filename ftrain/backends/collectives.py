@@ -1,4 +1,4 @@
-"""The three collectives, alike inside graphs and on the host. Each starts, and returns how to finish."""
+"""All-gather, reduce-scatter and all-reduce, in graphs or outside them. Each returns a function that waits for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from ftrain.core.torch_internals import collectives
 Finish = Callable[[], Tensor]
 
 SWAP = "swap"
-"""A send to one other rank, and a receive of as many bytes from it."""
+"""The name of the operation that sends to one other rank, and receives as many bytes from it."""
 
 
 class Wire(NamedTuple):
-    """The operation that torch is asked for, the elements handed to each call, and all that are held meanwhile."""
+    """The cost of a collective: torch's operation, the elements sent per call and held in all, and the calls."""
 
     op: str
     sent: int
@@ -26,13 +26,16 @@ class Wire(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """A process group, by its name, with torch's own collectives. Each `*_wire` says what its namesake moves."""
+    """A process group, by name, with torch's own collectives. Each `*_wire` method returns a collective's cost."""
 
     name: str
     size: int
 
     def start_all_gather(self, x: Tensor, stacked: Tensor | None = None) -> Finish:
-        """Every rank's `x`, stacked. If `stacked` is given, `x` may be this rank's row of it, which spares a copy."""
+        """Starts an all-gather, whose result is every rank's `x`, stacked along a new first dimension.
+
+        If `stacked` is given, it takes the result, and `x` may be this rank's row of it, which spares a copy.
+        """
         gather = (
             collectives.all_gather_into_tensor
             if stacked is None
@@ -42,12 +45,15 @@ class Group:
         return lambda: collectives.wait_tensor(pending)
 
     def start_reduce_scatter(self, parts: Tensor) -> Finish:
-        """For rank i, the sum of every rank's `parts[i]`."""
+        """Starts a reduce-scatter, whose result on rank i is the sum of every rank's `parts[i]`."""
         pending = collectives.reduce_scatter_tensor(parts.contiguous(), "sum", self.size, self.name)
         return lambda: collectives.wait_tensor(pending)[0]
 
     def start_all_reduce(self, x: Tensor) -> Finish:
-        """The sum of every rank's `x`, the same to the bit on all. It may overwrite `x`."""
+        """Starts an all-reduce, whose result is the sum of all `x`, bitwise equal on all ranks.
+
+        It may overwrite `x`.
+        """
         pending = collectives.all_reduce_(x, "sum", self.name)
         return lambda: collectives.wait_tensor(pending)
 
@@ -55,7 +61,7 @@ class Group:
         return Wire("all_gather", numel, numel * self.size)
 
     def reduce_scatter_wire(self, numel: int) -> Wire:
-        """`numel` is one rank's part."""
+        """Returns the cost of a reduce-scatter that leaves each rank `numel` elements."""
         return Wire("reduce_scatter", numel * self.size, numel * (1 + self.size))
 
     def all_reduce_wire(self, numel: int) -> Wire:

@@ -15,7 +15,10 @@ LOCAL = "local"
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """Of one device. Rates are the maker's, dense; `*_gbps` are gigabytes a second, in one direction."""
+    """The memory and speeds of one device.
+
+    Rates are the maker's, for dense products. `*_gbps` are gigabytes a second, in one direction.
+    """
 
     name: str
     memory_gib: float
@@ -26,18 +29,19 @@ class Hardware:
     link_gbps: float
     network_gbps: float = 25.0
     node: int = 8
+    """The number of devices in one machine."""
     efficiency: float = 0.68
     """The share of the peak that large products reach."""
     reserved_gib: float = 3.0
-    """For the runtime, the collectives' buffers and fragmentation."""
+    """The memory set aside for the runtime, the collectives' buffers and fragmentation."""
     latency: float = 2e-5
-    """Seconds for a collective of nothing."""
+    """The seconds that a collective takes with no data."""
     call: float = 8e-6
-    """The host's seconds for one operator."""
+    """The seconds that the host takes to launch one operator."""
     device: str = "cuda"
 
     def peak(self, precision: Precision) -> float:
-        """Operations a second."""
+        """Returns the peak FLOPs a second of products in this precision."""
         narrow = self.fp8_tflops if precision.fp8_products and self.fp8_tflops else self.tflops
         return 1e12 * (self.fp32_tflops if precision.compute == torch.float32 else narrow)
 
@@ -66,7 +70,7 @@ KNOWN = {
 
 
 def hardware_named(name: str) -> Hardware:
-    """A known one, or that of a TOML file."""
+    """Returns the figures of a known device, such as "h100", or those in the TOML file at the path `name`."""
     if name.lower() in KNOWN:
         return KNOWN[name.lower()]
     if not Path(name).is_file():

@@ -21,20 +21,24 @@ _CACHED = 1 << 22
 
 
 class HeadTask(NamedTuple):
-    """One call's work. A kernel returns [rows, 2], each valid row's loss and log-normalizer; and `x`'s gradient."""
+    """The arguments of one call of a head kernel.
+
+    The kernel returns [rows, 2], with each valid row's loss and log-normalizer, and the gradient of `x`.
+    """
 
     x: Tensor
     head: Tensor
-    """This rank's part of the vocabulary, from which `targets` count."""
+    """This rank's shard of the head's weight. `targets` count from its first row."""
     targets: Tensor
     valid: Tensor
     wanted: Tensor | None
-    """Numbers of rows, among which are all the valid ones; None for every row."""
+    """The indices of the rows to compute, which include all valid ones, or None for every row."""
     rows: int
+    """The most rows in one product."""
     tile: int
-    """The most rows, and the most tokens of the vocabulary, in one product."""
+    """The most entries of the vocabulary in one product."""
     group: Group
-    """The ranks that share the vocabulary."""
+    """The ranks over which the vocabulary is split."""
     cap: float
     """The soft cap on the logits, or 0."""
     scales: Tensor | None
@@ -47,6 +51,8 @@ class HeadTask(NamedTuple):
 
 @dataclass(frozen=True)
 class HeadKernel:
+    """A backend's implementation of the head, registered by its name so that graphs can refer to it."""
+
     name: str
     run: Callable[[HeadTask], tuple[Tensor, Tensor]]
     group: type[Group] = Group
@@ -69,7 +75,10 @@ _KERNELS: dict[str, HeadKernel] = {}
 
 
 def combine_ranks(sums: Tensor, group: Group) -> Tensor:
-    """[rows, 2] has the log of a row's summed exponentials and its target's logit; gives those of all ranks' parts."""
+    """Combines each rank's `sums` over its part of the vocabulary into those over all of it.
+
+    `sums` and the result are [rows, 2]: a row's log-sum-exp, and its target's logit.
+    """
     everyone = group.start_all_gather(sums)()
     return torch.stack([everyone[..., 0].logsumexp(0), everyone[..., 1].sum(0)], 1)
 
@@ -110,7 +119,7 @@ def _shapes(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _work(node: fx.Node) -> Work:
-    """As if every token had a target."""
+    """Returns the cost of a call of the head, as if every token had a target."""
     arguments: Any = node.args
     x, head, (kernel, rows, tile, ranks) = value(arguments[0]), value(arguments[1]), arguments[6:10]
     chunks = [len(each) for each in torch.empty(len(x), 0).chunk(-(-len(x) // rows))]
@@ -134,7 +143,7 @@ head_gradients = operator(
 
 
 class _Losses(torch.autograd.Function):
-    """The backward pass makes the losses again; in one graph, the compiler drops the forward pass."""
+    """The head for autograd. Its backward pass recomputes the losses, so the compiler can drop the forward call."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, head: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -142,7 +151,7 @@ class _Losses(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.rest = rest
         losses, log_totals = head_losses(x, head, *rest).unbind(1)
-        # Squared in here, a z-loss is linear in what comes out, and so needs no pass of its own.
+        # Squaring here makes a z-loss linear in the outputs, so that it needs no extra pass over the logits.
         return losses.clone(), log_totals.square()
 
     @staticmethod

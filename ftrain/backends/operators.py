@@ -19,21 +19,21 @@ class Work(NamedTuple):
     flops: float = 0
     attention_flops: float = 0
     surplus_flops: float = 0
-    """The part of those two that repeats the forward pass."""
+    """The part of `flops` and `attention_flops` that repeats the forward pass."""
     traffic: int = 0
-    """Bytes that work other than products reads and writes."""
+    """The bytes that are read and written by work other than matrix products."""
     workspace: int = 0
-    """Bytes that it holds while it runs, beside its results."""
+    """The bytes of scratch memory that the call holds while it runs, beside its results."""
     wires: Sequence[tuple[Wire, int]] = ()
-    """Its collectives, each with the bytes of an element."""
+    """The call's collectives, each with the bytes of one element."""
 
 
 WORK: dict[Any, Callable[[fx.Node], Work]] = {}
-"""What a call costs, for each operator that is more than a pass over its tensors."""
+"""The function that gives a call's cost, for each operator that does more than pass over its tensors once."""
 PRODUCTS: set[Any] = set()
-"""The operators whose results are too dear to make again in a backward pass."""
+"""The operators whose results are too expensive to recompute in a backward pass."""
 BLOCKING_COLLECTIVES: set[Any] = set()
-"""Operators that run a whole collective. Each takes the one before it as `after`, and its group's name last."""
+"""The operators that run a collective to its end. Each takes its group's name last, and the previous as `after`."""
 
 _library = torch.library.Library("ftrain", "FRAGMENT")
 
@@ -61,13 +61,16 @@ def operator(
 
 
 def product_flops(a: Any, b: Any) -> float:
-    """Those of the product of two nodes."""
+    """Returns the FLOPs of the matrix product of two nodes."""
     left: Tensor = value(a)
     return 2.0 * prod(left.shape) * value(b).shape[-1]
 
 
 def attention_work(pairs: float, is_backward: bool) -> Work:
-    """`pairs` is the queries' elements times the keys that each sees. A backward pass makes the scores again."""
+    """Returns the cost of one pass of attention. A backward pass recomputes the scores.
+
+    `pairs` is the number of elements in the queries, times the number of keys that each query sees.
+    """
     return Work(attention_flops=10 * pairs, surplus_flops=2 * pairs) if is_backward else Work(attention_flops=4 * pairs)
 
 

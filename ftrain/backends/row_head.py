@@ -20,9 +20,10 @@ def plain_softmax(
     logits: Tensor, vocab: int, targets: Tensor, sums: Tensor, finds: bool, scales: Tensor | None,
     z_scales: Tensor | None = None, cap: float = 0.0,
 ) -> None:  # fmt: skip
-    """If it `finds`, writes each row's `sums`: its log-normalizer, and its target's logit if that is here.
+    """Computes the softmax's sums for rows of logits, the logits' gradient, or both, in place.
 
-    With `scales`, it then replaces `logits` by their gradient. Columns past `vocab` are padding, and get none.
+    With `finds`, it writes each row's log-normalizer to `sums`, and its target's logit if this rank has that. With
+    `scales`, it then replaces `logits` by their gradient. Columns past `vocab` are padding, and get a gradient of 0.
     """
     wide, is_target = logits[:, :vocab].float(), targets[:, None] == torch.arange(vocab, device=logits.device)
     wide = (wide / cap).tanh_().mul_(cap) if cap else wide
@@ -38,7 +39,7 @@ def plain_softmax(
 
 
 def by_rows(softmax: Softmax, add_product: Callable[..., None], task: HeadTask) -> tuple[Tensor, Tensor]:
-    """Does a HeadTask, `task.rows` at a time."""
+    """Runs a HeadTask with the given softmax kernel, `task.rows` rows at a time."""
 
     def taken(values: Tensor) -> Tensor:
         return values.contiguous() if task.wanted is None else values.index_select(0, task.wanted)

@@ -18,34 +18,36 @@ from ftrain.core.model import IGNORED
 
 
 class Table(ABC):
+    """A kind of table that the host computes from one tensor of a microbatch, for a kernel to read."""
+
     dtype: ClassVar[torch.dtype]
     reads_whole_rows: ClassVar[bool]
-    """Whether it is made from all positions, and not only from this cp rank's."""
+    """Whether the table is made from all of a row's positions, and not only from this cp rank's."""
 
     @abstractmethod
     def shape(self, values: tuple[int, ...]) -> tuple[int, ...]:
-        """The table's, for a microbatch's tensor of this shape."""
+        """Returns the table's shape, given the shape of the microbatch's tensor."""
 
     @abstractmethod
     def fill(self, table: np.ndarray, values: np.ndarray) -> int | None:
-        """Returns the count, rounded up to one of a few; or None if no such table can describe `values`."""
+        """Fills `table`, and returns its count rounded up to one of a few values, or None if `values` do not fit."""
 
 
 class Listed(NamedTuple):
-    """A table as a graph gets it."""
+    """A table as a graph's inputs: its entries on the device, and its count."""
 
     entries: Tensor
     used: Tensor
-    """The count, on the host."""
+    """The number of entries in use, as a tensor on the host."""
 
 
 Lister = Callable[[Table], Listed | None]
-"""Asks for a table of one tensor. It gives None if the host does not have that tensor."""
+"""A function that requests a table of one tensor. It returns None if the host does not have that tensor."""
 
 
 @dataclass(frozen=True)
 class RowsWithLoss(Table):
-    """The numbers of all tokens, those that have a target first."""
+    """A table of the indices of all tokens, in which those that have a target come first."""
 
     dtype: ClassVar = torch.int64
     reads_whole_rows: ClassVar = False
@@ -56,6 +58,6 @@ class RowsWithLoss(Table):
     def fill(self, table: np.ndarray, values: np.ndarray) -> int:
         is_ignored = values.ravel() == IGNORED
         table[:] = np.argsort(is_ignored, kind="stable")
-        # Each count is a CUDA graph of its own, so they are eighths, in whole tiles of a product.
+        # Each count needs its own CUDA graph, so counts go in eighths of the table, rounded to a product's tiles.
         unit = 128 * -(-len(table) // (8 * 128))
         return min(len(table), unit * max(1, -(-(len(table) - int(is_ignored.sum())) // unit)))

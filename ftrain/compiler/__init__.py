@@ -1,1 +1,1 @@
-"""Declarations and a mesh become a Plan; a Plan and a batch shape become graphs of local tensors."""
+"""Turns a Plan and the shape of a batch into graphs of each rank's local tensors."""

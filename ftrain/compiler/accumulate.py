@@ -12,7 +12,7 @@ from ftrain.core.nodes import ancestors, aten, call, is_view, producer, value
 
 
 def add_in_place(backend: Backend, gradient: fx.Node, total: fx.Node) -> list[fx.Node]:
-    """Nodes that add `gradient` to `total`: where it can, the operator that makes it does the adding."""
+    """Inserts and returns nodes that add `gradient` to `total`. Where it can, the operator that makes it adds it."""
     graph, origin = gradient.graph, _origin(gradient)
     if origin.target is aten.add.Tensor and not origin.kwargs and _same_shapes(gradient, *origin.args):
         terms = [term for term in origin.args if isinstance(term, fx.Node)]
@@ -33,12 +33,15 @@ def add_in_place(backend: Backend, gradient: fx.Node, total: fx.Node) -> list[fx
 
 
 def is_of_lookup(gradient: fx.Node) -> bool:
-    """Inductor would add an embedding's rows with atomics, whose order on a CPU too differs from run to run."""
+    """Returns whether `gradient` is an embedding table's, which must be accumulated by our own operator.
+
+    Inductor would add its rows with atomics, whose order differs from run to run, even on a CPU.
+    """
     return _origin(gradient).target is aten.embedding_dense_backward.default
 
 
 def unrounded(backend: Backend, gradient: fx.Node) -> fx.Node:
-    """Autograd rounds a gradient to its weight's dtype; one that can be made in fp32 skips the trip."""
+    """Returns a node that makes `gradient` directly in fp32 if it can, without autograd's rounding to 16 bits."""
     origin, like = _origin(gradient), value(gradient)
     if origin.target is aten.mm.default and (wide_product := backend.wide_product(value(origin))):
         wide = call(wide_product, *origin.args, before=gradient, like=like.view(value(origin).shape))
@@ -66,7 +69,7 @@ def share_losses(graph: fx.Graph) -> None:
 
 
 def _scale_afterwards(forward: fx.Node, backward: fx.Node) -> None:
-    """With a frozen head, a row's gradient is made with its loss at a scale of 1, and scaled once that is known."""
+    """Merges a frozen head's two passes: each row's gradient is made with its loss, and scaled afterwards."""
     x, valid, scales = (cast(fx.Node, backward.args[at]) for at in (0, 3, -3))
     ones = call(aten.mul.Tensor, valid, 1.0, before=forward, like=value(scales))
     both = call(head_gradients, *forward.args, ones, None, False, before=forward, like=value(backward))
@@ -81,7 +84,7 @@ def _scale_afterwards(forward: fx.Node, backward: fx.Node) -> None:
 
 
 def _origin(gradient: fx.Node) -> fx.Node:
-    """The earliest node that holds the same elements in the same order, looking through casts."""
+    """Returns the earliest node that holds the same elements in the same order, looking through views and casts."""
     node = origin = gradient
     while (is_view(node) and producer(node) is node) or "to_copy" in str(node.target):
         node = node.all_input_nodes[0]

@@ -27,7 +27,7 @@ def _quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 class _Fp8Linear(torch.autograd.Function):
-    """An fp8 product wants both operands contiguous along what it sums, so the backward pass transposes them."""
+    """An fp8 product for autograd. Operands must be contiguous along the summed axis, so backward transposes them."""
 
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, weight: Tensor) -> Tensor:

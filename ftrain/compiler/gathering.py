@@ -1,4 +1,4 @@
-"""Lets any torch operator work under tp: where DTensor has no rule that can be trusted, it gathers and goes on.
+"""Lets any torch operator work under tp: where DTensor has no reliable rule, its operands are all-gathered.
 
 Each choice here goes by shapes and placements that all ranks share, so that all ranks gather together.
 """
@@ -31,17 +31,20 @@ _LINEAR = _REARRANGING | {aten.sum, aten.neg}
 
 
 class CannotSplitError(Exception):
-    """The piece must be traced again with all its activations whole."""
+    """The signal that a piece must be traced again, with all its activations replicated over tp."""
 
 
 class GatheringWhereNeeded(TorchDispatchMode):
-    """Sees every operator of a piece and of its gradient, after `einsum` and the like are broken into products."""
+    """A dispatch mode that runs each operator on sharded DTensors where that is safe, and else on replicated ones.
+
+    It sees every operator of a piece and of its gradient, after `einsum` and the like are broken into products.
+    """
 
     def __init__(self, tp: TensorParallel) -> None:
         super().__init__()
         self.tp = tp
         self._unshared: dict[int, Tensor] = {}
-        """Results that no view shares memory with. Only these can be changed in place and stay split."""
+        """The results that no view aliases, by id. Only these can be changed in place and stay sharded."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -95,7 +98,7 @@ class GatheringWhereNeeded(TorchDispatchMode):
         return pytree.tree_map_only(Tensor, lambda x: self.tp.wrap(x, REPLICATED, x.shape), func(*args, **kwargs))
 
     def _viewed(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        """A split dimension stays so if it begins one of the new dimensions, and no rank's part changes."""
+        """Reshapes a DTensor. It stays sharded if the split dimension begins a new one, and no shard changes."""
         shape = [x.numel() // -prod(shape) if size == -1 else size for size in shape]
         before = after = placement_of(x)
         if isinstance(before, Shard):
@@ -116,12 +119,15 @@ class GatheringWhereNeeded(TorchDispatchMode):
 
 
 def _is_plain(placement: Placement) -> bool:
-    """Partial means and maxima, and strided shards, are not."""
+    """Returns whether a placement is a shard, replicated or a partial sum: no strided shard, partial mean or max."""
     return type(placement) is Shard or placement in (REPLICATED, PARTIAL)
 
 
 def _keeps_partial_sums(func: Any, args: Any, kwargs: Any) -> bool:
-    """Whether DTensor may be left to choose when its operands' terms are added up. Some releases add 1 to each."""
+    """Returns whether DTensor can be trusted to run this operator on partial sums that are not yet all-reduced.
+
+    For `x + 1`, some releases add 1 on every rank.
+    """
     kind = func.overloadpacket
     if kind in (aten.add, aten.sub):
         return all(isinstance(x, DTensor) for x in args[:2])

@@ -37,6 +37,7 @@ class Graph:
 
     @cached_property
     def signature(self) -> Hashable:
+        """A key that is equal for graphs that run the same operators on inputs of the same shapes and dtypes."""
         number = {node: index for index, node in enumerate(self.nodes.nodes)}
 
         def describe(node: fx.Node) -> Hashable:
@@ -51,6 +52,8 @@ class Graph:
 
 @dataclass(frozen=True)
 class Trace:
+    """A traced function, with its input and output nodes, from which runnable graphs are extracted."""
+
     module: fx.GraphModule
     inputs: list[fx.Node]
     outputs: list[fx.Node]
@@ -61,7 +64,7 @@ class Trace:
 
     @cached_property
     def order(self) -> dict[fx.Node, int]:
-        """Fixed by the first `extract`, so all rewriting comes before that."""
+        """The index of each node. The first `extract` fixes it, so all rewriting must come before that."""
         return {node: index for index, node in enumerate(self.nodes)}
 
     def extract(
@@ -71,7 +74,7 @@ class Trace:
         effects: Sequence[fx.Node] = (),
         late: Container[fx.Node] = (),
     ) -> Graph:
-        """The graph that computes `outputs` and performs `effects` from the nodes that have a source.
+        """Returns the graph that computes `outputs` and performs `effects`. Nodes with a `source` are its inputs.
 
         Nodes keep their order, except that the `late` ones wait until something needs them.
         """
@@ -143,7 +146,10 @@ def trace(
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Tracing and compiling make many objects that live on, and each collection would walk them and all of torch's."""
+    """Pauses Python's garbage collector.
+
+    Tracing and compiling make many lasting objects, which it would keep walking.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -160,7 +166,7 @@ def _flat(arguments: Any) -> list[fx.Node]:
 
 
 def _draws(node: fx.Node) -> bool:
-    """Attention kernels are tagged as random even when they drop nothing."""
+    """Returns whether a node tagged as random draws anything. Attention kernels have the tag even with no dropout."""
     return "attention" not in str(node.target) or any(type(a) is float and a > 0 for a in node.args[3:6])
 
 
@@ -187,13 +193,14 @@ def is_collective(node: fx.Node) -> bool:
 
 
 def arrives_by(node: fx.Node) -> fx.Node | None:
-    """The collective whose finished result `node` is."""
+    """Returns the collective whose finished result is `node`, or None if there is none."""
     if node.target is collectives.wait_tensor.default:
         return node.all_input_nodes[0]
     return node if node.target in BLOCKING_COLLECTIVES else None
 
 
 def group_of(collective: fx.Node) -> str:
+    """Returns the name of a collective's process group."""
     return str(collective.args[-1])
 
 

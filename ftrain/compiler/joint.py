@@ -28,7 +28,7 @@ from ftrain.plan.plan import Plan
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor at a piece's edge. `shape` is the whole over tp, and `local` this rank's part."""
+    """The description of a tensor that enters or leaves a piece. `shape` spans all tp ranks; `local` is this rank's."""
 
     shape: tuple[int, ...]
     local: tuple[int, ...]
@@ -39,7 +39,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Call:
-    """A piece, with all that its trace depends on. `slots` says which of `weights` each of its parameters is."""
+    """A piece, with all that its trace depends on. `slots` is its tree of parameters, as indices into `weights`."""
 
     plan: Plan
     context: TraceContext
@@ -50,7 +50,7 @@ class Call:
     batch: Tree[Value]
     train: bool
     last: bool
-    """Whether it makes the loss."""
+    """Whether the piece computes the loss."""
     ruled: Sequence[bool]
     """For each of the weights, whether it has an update rule."""
     lowering: type[Lowering]
@@ -58,7 +58,7 @@ class Call:
 
 @dataclass
 class Joint:
-    """The trace of a call, in which each of `fusions` is one product."""
+    """The trace of a call's forward and backward pass together, in which each of `fusions` is one product."""
 
     call: Call
     fusions: Sequence[Sequence[Projection]] = ()
@@ -67,14 +67,15 @@ class Joint:
     stacks: list[Stack] = field(init=False)
     sources: dict[fx.Node, Source] = field(init=False)
     described: Tree[Value] = field(init=False)
-    """What the piece passes on."""
+    """The description of the tensors that the piece passes on."""
     terms: dict[str, tuple[int, ...]] = field(init=False)
-    """The shapes of its terms, by names that `Model.term_name` fills in."""
+    """The shapes of the piece's terms, by names that `Model.term_name` fills in."""
     outputs: list[fx.Node] = field(init=False)
-    """The leaves of what it passes on, and then its terms."""
+    """The nodes of the tensors that the piece passes on, and then of its terms."""
     dx: list[fx.Node] = field(init=False)
+    """The gradients of the piece's differentiable inputs."""
     dw: dict[int, fx.Node] = field(init=False)
-    """By the number of the stack."""
+    """The gradient of each trainable stack of weights, by the stack's index."""
     id_ranges: list[tuple[int, IdRange]] = field(init=False)
     placeholders: dict[Source, Value] = field(init=False)
     projections: list[Projection] = field(init=False)
@@ -115,7 +116,7 @@ class Joint:
         local_stacks, local_x, batch, (key,), (scale,), _ = groups
         call, name = self.call, self.call.piece.name
         tp = TensorParallel(call.context.tp)
-        # A stack of several is plain, since its members may be split along different dimensions.
+        # A stack of several weights is no DTensor, since its members may be split along different dimensions.
         likes = [*tree.leaves(call.x), *(call.weights[stack.members[0]] for stack in self.stacks)]
         is_plain = [False] * len(local_x) + [len(stack.members) > 1 for stack in self.stacks]
         leaves = [
@@ -200,13 +201,16 @@ class Joint:
 
 
 def trace_call(call: Call, kinds: Sequence[Hashable]) -> Joint:
-    """Traces a call in the best way that works for it. Weights of equal `kinds` may be stacked."""
+    """Traces a call with activations sharded and projections stacked, or without either where it fails.
+
+    Weights of equal `kinds` may be stacked.
+    """
     try:
         joint = Joint(call)
     except Exception:
         if call.context.tp is None:
             raise
-        # Whatever fails on whole tensors too is the piece's own fault, and is told as one process would tell it.
+        # What fails on replicated tensors too is the piece's own fault, and is reported as in one process.
         joint = Joint(call, gathers_all=True)
     if fusions := find_fusions(joint.projections, kinds):
         # A stack's results are slices, which a piece may be unable to view or to change in place.

@@ -34,12 +34,12 @@ class TraceContext:
     cp_index: int = 0
     compiled: bool = False
     has_tables: bool = True
-    """Whether the host can describe the batch to the kernels."""
+    """Whether kernels may ask the host for tables of the batch (see `backends/tables.py`)."""
 
 
 @dataclass(frozen=True)
 class IdRange:
-    """What the values of a batch's tensor must be, since a piece looks them up."""
+    """The ids that a batch's tensor may hold, since a piece looks them up: those below `limit`, and perhaps -100."""
 
     limit: int
     may_be_ignored: bool
@@ -53,6 +53,8 @@ class TableOf(NamedTuple):
 
 
 class _GatherRows(torch.autograd.Function):
+    """An all-gather over cp, whose gradient is a reduce-scatter in fp32."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -65,9 +67,10 @@ class _GatherRows(torch.autograd.Function):
 
 
 class Lowering(Interpreter):
-    """Offers the rules the mesh and the backend, and notes what a piece asks of its batch: ids in range, and tables.
+    """The interpreter that runs each primitive's "lower" rule, and gives those rules the mesh and the backend.
 
-    With `gathers_all`, every tensor outside a primitive is plain and whole, so that any code works as in one process.
+    It also records what a piece needs of its batch: ids in range, and tables. With `gathers_all`, every tensor outside
+    a primitive is plain and replicated, so that any code works as in one process.
     """
 
     roles: ClassVar[Sequence[str]] = ("lower",)
@@ -83,7 +86,7 @@ class Lowering(Interpreter):
         self.batch, self.stacker, self.gathers_all, self.is_compiled = batch, stacker, gathers_all, context.compiled
         self.id_ranges: list[tuple[int, IdRange]] = []
         self.placeholders: dict[Source, Tensor] = {}
-        """Empty tensors that rules have asked for, which become inputs of the graphs."""
+        """The empty tensors that rules have asked for, which become inputs of the graphs."""
         self._leaves = {id(x): (index, version(x)) for index, x in enumerate(tree.leaves(batch))}
 
     def primitive(self, primitive: Primitive, arguments: Mapping[str, Any]) -> Any:
@@ -106,7 +109,7 @@ class Lowering(Interpreter):
         return because(cause)
 
     def whole(self, values: Any) -> Any:
-        """Replaces each DTensor with a plain copy of all of it."""
+        """Returns `values` with each DTensor replaced by a plain copy of the full tensor."""
         with self.because("a piece that tp cannot split"):
             return pytree.tree_map_only(DTensor, lambda x: self.tp.local(x, REPLICATED).clone(), values)
 
@@ -121,11 +124,11 @@ class Lowering(Interpreter):
         return self.plan.spans(length, self.context.cp_index)
 
     def whole_row(self, x: Tensor) -> Tensor:
-        """Gathers [batch, seq, ...] from every cp rank."""
+        """All-gathers [batch, seq, ...] over cp, and returns it with all positions in order."""
         return whole_row(self.plan, self.context.cp, x)
 
     def own_positions(self, x: Tensor, dim: int) -> Tensor:
-        """Keeps this cp rank's part of whole rows."""
+        """Returns this cp rank's positions of `x`, which has all positions along `dim`."""
         return torch.cat([x.narrow(dim, span.start, len(span)) for span in self.spans(x.shape[dim])], dim)
 
     def require_ids(self, ids: Tensor, limit: int, may_be_ignored: bool) -> None:
@@ -134,7 +137,7 @@ class Lowering(Interpreter):
             self.id_ranges.append((leaf, IdRange(limit, may_be_ignored)))
 
     def lister(self, x: Tensor | None) -> Lister:
-        """Returns how a kernel asks for tables of `x`, which the host can make only of the batch's own integers."""
+        """Returns the function by which a kernel asks for tables of `x`. Only the batch's own integers have any."""
 
         def listed(table: Table) -> Listed | None:
             if x is None or (leaf := self._leaf(x)) is None or x.is_floating_point() or not self.context.has_tables:
@@ -146,12 +149,13 @@ class Lowering(Interpreter):
         return listed
 
     def placeholder(self, source: Source, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Tensor:
+        """Returns a tensor that stands for a further input of the graphs, which the runtime finds at `source`."""
         if source not in self.placeholders:
             self.placeholders[source] = torch.empty(tuple(shape), dtype=dtype, device=device)
         return self.placeholders[source]
 
     def _leaf(self, x: Tensor) -> int | None:
-        """Finds its place in the batch, if it is one of the batch's tensors and still holds what the host has."""
+        """Returns the index of `x` among the batch's tensors, or None if it is not one or was changed in place."""
         index, original = self._leaves.get(id(x), (None, None))
         return index if version(x) == original else None
 
@@ -161,7 +165,7 @@ class Lowering(Interpreter):
 
 
 def whole_row(plan: Plan, cp: Group | None, x: Tensor) -> Tensor:
-    """Gathers [batch, seq, ...] from every cp rank, in the order of positions."""
+    """All-gathers [batch, seq, ...] over cp, and returns it with all positions in order."""
     if cp is None:
         return x
     length = x.shape[1] * plan.mesh.cp

@@ -40,11 +40,11 @@ class PieceGraphs:
     terms: Mapping[str, tuple[int, ...]]
     stacks: Sequence[Stack]
     constants: Graph
-    """Makes "constants", once."""
+    """The graph that computes the values that depend on no input. It runs once."""
     prepare: Graph | None
-    """Makes "prepared", once each time that the weights are gathered."""
+    """The graph that computes "prepared" from the weights alone. It runs each time that they are gathered."""
     common: Graph | None
-    """Makes "common" from a microbatch, once for all equal pieces."""
+    """The graph that computes "common" from a microbatch alone. It runs once for all equal pieces."""
     forward: Graph | None
     backward: Graph | None
     fresh: Sequence[int]
@@ -54,7 +54,7 @@ class PieceGraphs:
 
     @cached_property
     def passed_on(self) -> int:
-        """How many tensors it hands to the next piece."""
+        """The number of tensors that the piece hands to the next one."""
         return len(tree.leaves(self.outputs))
 
 
@@ -103,7 +103,7 @@ def trace_pieces(
 
 
 def stacking_kind(plan: Plan, tensor: TensorPlan) -> Hashable:
-    """Returns what the members of a stack share, or None for a weight that would need a copy just to join one."""
+    """Returns a key that is equal for weights that may share a stack, or None if stacking would cost an extra copy."""
     if not plan.backend.fuses or not tensor.is_copied or len(tensor.readers) > 1:
         return None
     return tensor.trainable, tensor.storage == tensor.compute, tensor.storage == tensor.optimizer

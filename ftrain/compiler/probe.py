@@ -47,21 +47,25 @@ def first_to_mix(plan: Plan, batch: Tree[Value], by_positions: bool, watch: Inte
     try:
         return _first_to_differ(plan, batch, by_positions, _SHORT, watch)
     except (RuntimeError, IndexError, ValueError, AssertionError):
-        # What was taken for the sequence cannot be shortened.
+        # The dimension taken for the sequence cannot be shortened, so this tries its full length.
         return _first_to_differ(plan, batch, by_positions, None, watch)
 
 
 class _Replaying(Interpreter):
-    """The primitives that cross positions answer for that themselves, so a part gets their results for the whole."""
+    """An interpreter that records the position-crossing primitives on full rows, and replays them for each part.
+
+    Those primitives have their own rules for cp, so only the code around them is under test.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.differs = False
-        """Whether a part has handed one of them other values than the whole did."""
+        """Whether a part gave such a primitive other operands than the full rows did."""
         self._calls: list[tuple[list[Tensor], Tensor]] = []
         self._part: tuple[Tensor, Iterator[tuple[list[Tensor], Tensor]]] | None = None
 
     def at(self, positions: Tensor) -> Self:
+        """Starts a replay for the part of the rows at these `positions`."""
         self._part = positions, iter(self._calls)
         return self
 
@@ -74,14 +78,14 @@ class _Replaying(Interpreter):
             self._calls.append((operands, result := primitive(**arguments)))
             return result
         positions, (wholes, result) = self._part[0], next(self._part[1])
-        # Those that give integers, such as `positions`, go by their operands' shapes alone.
+        # One that gives integers, such as `positions`, needs only its activation's shape, so it is not compared.
         if result.is_floating_point():
             self.differs |= not all(_close(x, whole[:, positions]) for x, whole in zip(operands, wholes, strict=True))
         return result.index_select(min(1, result.ndim - 1), positions)
 
 
 class _Noise:
-    """Random values at the cost of a copy, which a block of a large model makes worthwhile."""
+    """A source of random tensors that copies them from a small pool, since drawing a large model's weights is slow."""
 
     def __init__(self, device: str) -> None:
         self.pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0)).to(device)
@@ -133,7 +137,7 @@ def _first_to_differ(
 
 
 def _agree(results: Sequence[Tree], join: Callable[[list[Tensor], torch.Size], Tensor | None]) -> bool:
-    """Whether the first of these trees, the whole's, is the others joined."""
+    """Returns whether the first of `results`, from the unsplit batch, equals the parts' results joined by `join`."""
     for expected, *found in zip(*map(tree.leaves, results), strict=True):
         if (joined := join(found, expected.shape)) is not None and not _close(joined, expected):
             return False
@@ -141,7 +145,7 @@ def _agree(results: Sequence[Tree], join: Callable[[list[Tensor], torch.Size], T
 
 
 def _joined(parts: list[Tensor], shape: torch.Size, dim: int) -> Tensor | None:
-    """Gives None for what is not laid out like the batch; the loss then shows whether it was used rightly."""
+    """Concatenates the parts, or returns None for a tensor not laid out like the batch, which only the loss tests."""
     others = {(*each[:dim], *each[dim + 1 :]) for each in (shape, *(part.shape for part in parts))}
     fits = len(shape) > dim and len(others) == 1 and sum(part.shape[dim] for part in parts) == shape[dim]
     return torch.cat(parts, dim) if fits else None

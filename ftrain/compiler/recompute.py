@@ -12,12 +12,14 @@ from ftrain.core.nodes import ancestors, is_elementwise, is_view, producer, valu
 def kept(
     forward: Sequence[fx.Node], activations: Container[fx.Node], remat: str, cp_group: str, redoes_wide: bool
 ) -> set[fx.Node]:
-    """`forward` is in order, and `activations` are its inputs that are no weights.
+    """Returns the nodes of the forward pass whose values are saved for the backward pass under `remat`.
 
-    "selective" keeps what products, collectives and reductions return, but for attention's scores. "none" keeps
-    those too, and what products take, so that only elementwise work is redone. With `redoes_wide`, it leaves out
-    the wide activation of a feed-forward layer, whose gradient reads the same values anyway. What comes from weights
-    alone (a cast), from positions alone (a mask) or from other cp ranks (the keys of the whole row) is never kept.
+    `forward` is in order, and `activations` are its inputs other than weights.
+
+    "selective" keeps what products, collectives and reductions return, except attention's scores. "none" keeps those
+    too, and what products take, so that only elementwise work is redone. With `redoes_wide`, it leaves out the wide
+    activation of a feed-forward layer, whose gradient reads the same values anyway. What comes from weights alone (a
+    cast), from positions alone (a mask) or from other cp ranks (the keys of the whole row) is never kept.
     """
     if remat == "full":
         return set()
@@ -53,7 +55,7 @@ def kept(
 
 
 def _is_scores(product: fx.Node, activations: Container[fx.Node]) -> bool:
-    """Larger than each of its operands, all of which come from activations."""
+    """Returns whether a product looks like attention's scores: larger than each operand, all from activations."""
     return all(
         _numel(operand) < _numel(product) and any(each in activations for each in ancestors([operand]))
         for operand in product.all_input_nodes

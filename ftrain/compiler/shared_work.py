@@ -15,7 +15,10 @@ from ftrain.optim.orthogonal import orthogonalize, orthogonalizing_flops
 
 
 def run_sharing(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
-    """Such work waits until nothing else can run, so that the ranks then do all of it side by side."""
+    """Runs `graph`, delaying each of Muon's `orthogonalize` calls until nothing else can run.
+
+    The waiting calls are then shared out, so that the ranks work on different matrices at the same time.
+    """
     interpreter, waiting = fx.Interpreter(graph.module), list(graph.nodes.nodes)
     values = interpreter.env
     values.update(zip(waiting, arguments, strict=False))

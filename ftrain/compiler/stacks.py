@@ -18,11 +18,11 @@ from ftrain.core.torch_internals import version
 
 @dataclass(frozen=True)
 class Stack:
-    """Some of a piece's weights, by their places in its `reads`. A stack of one is the weight itself."""
+    """Some of a piece's weights, laid end to end, as indices into its `reads`. A stack of one is the weight itself."""
 
     members: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]
-    """This rank's, during compute."""
+    """The shape of each member's shard on this rank, during compute."""
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -33,7 +33,7 @@ class Stack:
         return self.shapes[0] if len(self.members) == 1 else (sum(self.sizes),)
 
     def parts(self, stacked: Tensor) -> list[Tensor]:
-        """Each member, as a view of `stacked`."""
+        """Returns each member as a view of `stacked`."""
         if len(self.members) == 1:
             return [stacked]
         return [part.view(shape) for part, shape in zip(stacked.split(self.sizes), self.shapes, strict=True)]
@@ -43,13 +43,13 @@ class Projection(NamedTuple):
     """A call of `linear` with one of the piece's own weights."""
 
     operand: Hashable
-    """Equal for calls that contract the same values in the same way."""
+    """A key that is equal for calls that contract the same input in the same way."""
     weight: int
     bias: int | None
 
 
 def find_fusions(calls: Sequence[Projection], kinds: Sequence[Hashable]) -> list[list[Projection]]:
-    """The calls that can be one product. Weights lie together only if their `kinds` are equal, and not None."""
+    """Returns the groups of calls that can be one product. Their weights' `kinds` must be equal, and not None."""
     uses = Counter(index for call in calls for index in (call.weight, call.bias))
     groups = defaultdict(list)
     for call in calls:
@@ -60,7 +60,7 @@ def find_fusions(calls: Sequence[Projection], kinds: Sequence[Hashable]) -> list
 
 
 def stacks_for(fusions: Sequence[Sequence[Projection]], shapes: Sequence[tuple[int, ...]]) -> list[Stack]:
-    """Puts every weight into one stack."""
+    """Returns a stack for each fusion's weights, one for its biases, and a stack of one for every other weight."""
     joined = [tuple(call.weight for call in fusion) for fusion in fusions]
     joined += [biases for each in fusions if (biases := tuple(call.bias for call in each if call.bias is not None))]
     alone = set(range(len(shapes))).difference(*joined)
@@ -77,7 +77,7 @@ class Fused(NamedTuple):
 
 
 class Stacker:
-    """While a piece is traced, notes its projections, and computes those that are already `fused` by their stack."""
+    """The recorder of a piece's projections during a trace, which computes each `fused` stack as one product."""
 
     def __init__(self, tp: TensorParallel, weights: Sequence[Tensor], fused: Sequence[Fused]) -> None:
         self.tp = tp

@@ -15,7 +15,7 @@ from ftrain.core.placements import PARTIAL, REPLICATED, as_dtensor, placement_of
 
 
 class _Convert(torch.autograd.Function):
-    """DTensor's own conversions differ between releases in where they put a gradient, so it is stated."""
+    """A change of placement with an explicit gradient, since DTensor's releases place a gradient differently."""
 
     @staticmethod
     def forward(
@@ -31,7 +31,7 @@ class _Convert(torch.autograd.Function):
 
 
 class TensorParallel:
-    """With no mesh there is one tp rank, every tensor is plain, and nothing moves."""
+    """This rank's view of the tp axis. With no mesh there is one tp rank, every tensor is plain, and nothing moves."""
 
     def __init__(self, mesh: DeviceMesh | None) -> None:
         self.mesh = mesh
@@ -49,18 +49,21 @@ class TensorParallel:
         return box.chunk(placement.dim, self.size, self.index) if isinstance(placement, Shard) else box
 
     def wrap(self, local: Tensor, placement: Placement, shape: Sequence[int]) -> Tensor:
+        """Makes a DTensor of `shape` from this rank's shard. `placed` does that with an explicit gradient."""
         return as_dtensor(local.contiguous(), self.mesh, [placement], shape) if self.mesh else local
 
     def unwrap(self, x: Tensor, placement: Placement) -> Tensor:
+        """Redistributes `x` and returns this rank's shard. `local` does that with an explicit gradient."""
         if self.mesh is None:
             return x
         placed = x if isinstance(x, DTensor) else as_dtensor(x, self.mesh, [REPLICATED], x.shape)
         return placed.redistribute(placements=[placement]).to_local()
 
     def local(self, x: Tensor, placement: Placement, gradient: Placement | None = None, defer: bool = False) -> Tensor:
-        """Moves `x` to `placement`, and returns this rank's part, which is plain.
+        """Redistributes `x` to `placement`, and returns this rank's shard as a plain tensor.
 
-        Its gradient lies at `gradient`, and returns to where `x` was, unless `defer` leaves it for the step's sum.
+        The shard's gradient has the placement `gradient`, by default the same. It is redistributed back to that of `x`,
+        unless `defer` leaves that to the step's reduction of gradients.
         """
         if self.mesh is None:
             return x
@@ -82,7 +85,7 @@ class TensorParallel:
         )
 
     def shared(self, x: Tensor) -> Tensor:
-        """Returns all of `x`, for ranks that each do part of the work. All its users share one gather and one sum."""
+        """Returns `x` replicated, with a partial sum as its gradient. All its users share one gather and one sum."""
         if id(x) not in self._shared:
             self._shared[id(x)] = x, self.local(x, REPLICATED, PARTIAL)
         return self._shared[id(x)][1]

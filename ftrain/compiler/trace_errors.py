@@ -20,6 +20,10 @@ _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "plat
 
 @contextmanager
 def explaining_errors(name: str) -> Iterator[None]:
+    """Turns an error in the block into a UserError that names `name` and the user's line.
+
+    It also raises if the block draws from Python's or numpy's random generator, since a trace would freeze the draw.
+    """
     before = _generators()
     try:
         yield
@@ -50,7 +54,7 @@ def _generators() -> tuple[object, ...]:
 
 
 def _place(error: Exception) -> str:
-    """The innermost line that is the user's own, or else a shipped model's."""
+    """Returns a phrase that names the error's innermost line in the user's own code, or else in a shipped model."""
     frames = traceback.extract_tb(error.__traceback__)[::-1]
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     shipped = [frame for frame in frames if frame.filename.startswith(str(_PACKAGE / "models"))]

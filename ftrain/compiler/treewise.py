@@ -28,13 +28,15 @@ from ftrain.core.tree import Tree
 from ftrain.plan.mesh import Layout, Mesh, split_dim
 
 Unit = tuple[int, ...]
-"""The pieces that read a group of tensors. The empty unit is for what every rank holds whole."""
+"""A group of tensors, named by the pieces that read them. The empty unit is for what every rank holds in full."""
 
 _TREE_SUM = "ftrain.add_up.default"
 
 
 @dataclass(frozen=True)
 class Slot:
+    """The shape, dtype, layout and pp coordinates of one tensor that the optimizer reads or writes."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     layout: Layout = ()
@@ -44,8 +46,11 @@ class Slot:
 
 @dataclass(frozen=True)
 class Phase:
-    """`shared` gives the "scalars" named by `scalars`. Each of `units` then returns this rank's part of
-    the "sums" named by `sums`, or in the last phase writes its results into "tensors"."""
+    """The work of a TreeProgram between two rounds of tree-wide sums.
+
+    `shared` computes the "scalars" named by `scalars`. Each of `units` then returns this rank's partial sums of the
+    "sums" named by `sums`, or in the last phase writes its results into "tensors".
+    """
 
     shared: Graph
     scalars: Sequence[int]
@@ -55,6 +60,8 @@ class Phase:
 
 @dataclass(frozen=True)
 class TreeProgram:
+    """A function of parameter trees, compiled into phases of graphs over this rank's shards."""
+
     outputs: dict[str, Tree]
     phases: Sequence[Phase]
     shared_outputs: Mapping[str, int]
@@ -62,17 +69,19 @@ class TreeProgram:
 
     @cached_property
     def rounded_units(self) -> list[Unit]:
-        """Those that read a key for stochastic rounding."""
+        """The units whose graphs read a key for stochastic rounding."""
         return [name for graph in self.phases[-1].units for group, name in graph.reads if group == "rounding"]
 
 
 @dataclass(frozen=True)
 class RankPlace:
+    """A rank's coordinates on the mesh, with its backend and its device meshes."""
+
     mesh: Mesh
     place: Mapping[str, int]
     backend: Backend
     device_mesh: Callable[[tuple[int, ...]], DeviceMesh | None]
-    """The mesh of the ranks at these pp coordinates."""
+    """A function that returns the DeviceMesh of the ranks at the given pp coordinates."""
 
     @property
     def device(self) -> str:
@@ -83,6 +92,7 @@ class RankPlace:
 
 
 def placements(layout: Layout, mesh: DeviceMesh) -> list[Placement]:
+    """Returns the DTensor placements that stand for `layout` on `mesh`."""
     dims = (split_dim(layout, axis) for axis in mesh.mesh_dim_names or ())
     return [Replicate() if dim is None else Shard(dim) for dim in dims]
 
@@ -90,7 +100,10 @@ def placements(layout: Layout, mesh: DeviceMesh) -> list[Placement]:
 def compile_treewise(
     fn: Callable[[Tree], Tree], inputs: Tree[Slot], slot_for: Callable[[str, Tensor], Slot], where: RankPlace
 ) -> TreeProgram:
-    """`fn` reads "tensors" by path, and each result replaces the tensor at its own path."""
+    """Traces `fn` on a tree like `inputs`, and cuts it into this rank's TreeProgram.
+
+    The program reads "tensors" by path, and each result replaces the tensor at its own path, placed by `slot_for`.
+    """
     outputs: dict[str, Tree] = {}
 
     def flat(*tensors: Tensor) -> list[Tensor]:
@@ -120,6 +133,8 @@ def compile_treewise(
 
 
 class _Cutter:
+    """The builder of a TreeProgram's phases, which gives each node of a trace its unit and its phase."""
+
     def __init__(
         self, traced: Trace, paths: Mapping[fx.Node, str], slots: Mapping[str, Slot], where: RankPlace
     ) -> None:
@@ -141,6 +156,7 @@ class _Cutter:
             self.unit[node] = units.pop() if units else ()
 
     def summing(self, sums: Sequence[fx.Node]) -> Phase:
+        """Returns the phase that computes this rank's partial sums of these tree-wide sums."""
         terms: dict[Unit, list[tuple[int, fx.Node]]] = defaultdict(list)
         for number, node in enumerate(sums):
             for term in node.args[0]:  # type: ignore[union-attr]
@@ -165,6 +181,7 @@ class _Cutter:
         return self._phase(scalars, graphs, [self.traced.order[node] for node in sums])
 
     def writing(self, results: Mapping[str, fx.Node]) -> Phase:
+        """Returns the last phase, which writes the results in place."""
         by_unit = defaultdict(list)
         for path in results:
             by_unit[self.slots[path].unit].append(path)
@@ -251,7 +268,7 @@ class _Cutter:
         return replace(lowered, reads=tuple(reads[index] for _, index in lowered.reads))
 
     def _share(self, term: Tensor, unit: Unit) -> Tensor:
-        """This rank's part of `term`, such that all ranks' parts add up to it once."""
+        """Returns this rank's partial sum of `term`, scaled so that an all-reduce over all ranks counts it once."""
         if not isinstance(term, DTensor):
             mesh = self.where.mesh
             return term / (mesh.size // mesh.pp * (len(self.owners[unit]) if unit else mesh.pp))

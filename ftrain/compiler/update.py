@@ -21,22 +21,24 @@ _FIRST_SCALE, _STEPS_TO_GROW = 16.0, 200
 
 
 def first_counters(plan: Plan) -> dict[str, float]:
-    """The metrics that carry on from step to step, as they start."""
+    """Returns the starting values of the metrics that carry over from step to step, such as the loss scale."""
     scaling = {"loss_scale": _FIRST_SCALE, "steps_at_scale": 0.0} if plan.precision.scales_loss else {}
     return {"skipped": 0.0, "skipped_in_a_row": 0.0, **scaling}
 
 
 def first_metrics(plan: Plan) -> dict[str, float]:
+    """Returns the metrics of a state that has taken no step."""
     return {"loss": float("nan"), "grad_norm": float("nan"), **first_counters(plan)}
 
 
 def compile_init(plan: Plan, optimizer: Transform, where: RankPlace) -> TreeProgram:
+    """Compiles the optimizer's `init` for this rank."""
     inputs = {"params": _trainable(plan)}
     return compile_treewise(partial(_init, optimizer), inputs, partial(_slot_for, plan), where)
 
 
 def optimizer_slots(plan: Plan, optimizer: Transform) -> Tree[Slot]:
-    """Where the optimizer's state would lie. It needs no mesh."""
+    """Returns the shape and layout of each tensor of the optimizer's state. It needs no process group."""
     with FakeTensorMode(allow_non_fake_inputs=True):
         params = tree.map(lambda slot: torch.empty(slot.shape, dtype=slot.dtype), _trainable(plan))
         return tree.map_with_path(partial(_slot_for, plan), _init(optimizer, {"params": params}))["opt"]
@@ -61,7 +63,11 @@ def compile_update(
     where: RankPlace,
     writes_copies: bool,
 ) -> TreeProgram:
-    """`terms` has the shapes of the sums that the loss returns. The copies are those that the plan keeps."""
+    """Compiles the update for this rank: it averages the gradients, runs the optimizer, and computes the metrics.
+
+    `terms` has the shapes of the sums that the loss returns. With `writes_copies`, it also writes the compute copies
+    that the plan keeps.
+    """
     kept = {path for path, tensor in plan.tensors.items() if writes_copies and plan.keeps_copy(tensor)}
 
     def update(given: Tree) -> Tree:
@@ -122,7 +128,7 @@ def _tracked(plan: Plan, path: str, value: Tensor, totals: Mapping[str, Tensor])
 
 
 def _require_room(state: Mapping[str, Tensor], following: Mapping[str, Tensor]) -> None:
-    """The new state is written over the old, as a checkpoint's is."""
+    """Raises if a tensor of the new state cannot be written over the old one, as steps and checkpoints do."""
     for path, old in state.items():
         new = torch.as_tensor(following[path])
         if not torch.can_cast(new.dtype, old.dtype) or torch.broadcast_shapes(new.shape, old.shape) != old.shape:
@@ -154,7 +160,7 @@ def _like(tensor: TensorPlan, dtype: torch.dtype) -> Slot:
 
 
 def _trainable(plan: Plan) -> Tree[Slot]:
-    """The parameters as the optimizer sees them: a frozen one is None."""
+    """Returns the Slots of the parameters as the optimizer sees them, with None for those that it does not train."""
     return tree.map_with_path(
         lambda path, _: _like(plan.tensors[path], plan.tensors[path].dtype) if plan.tensors[path].trainable else None,
         plan.model.params,

@@ -1,1 +1,1 @@
-"""What models, optimizers and the compiler all speak: trees, declarations, keys and state."""
+"""The types that models, optimizers and the compiler share: trees, declarations, random keys and the state."""

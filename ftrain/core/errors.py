@@ -9,20 +9,22 @@ _LISTED = 30
 
 
 class _Explained(Exception):
+    """An exception whose message has had passwords and signatures removed from its URLs."""
+
     def __init__(self, message: str) -> None:
         super().__init__(redacted(message))
 
 
 class UserError(_Explained, ValueError):
-    """Wrong input. The message names the cause and the mend; the command line exits with 2."""
+    """An error in the user's input. Its message names the cause and the fix, and the command line exits with 2."""
 
 
 class Unavailable(UserError):
-    """The input may be right, and out of reach for now."""
+    """An error for an input that may be correct but cannot be reached now, so that a retry may succeed."""
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> UserError:
-    """The error for a name that is not among `known`, with the nearest one that is."""
+    """Returns the error for a name that is not among `known`. It suggests the nearest one, or lists the choices."""
     choices = sorted(known)
     nearest = get_close_matches(name.lower(), choices, n=1)
     mend = (
@@ -38,9 +40,9 @@ class RunError(_Explained, RuntimeError):
 
 
 class Diverged(RunError):
-    """The gradient has stayed infinite or NaN."""
+    """The failure of a run whose gradient has stayed infinite or NaN."""
 
 
 def is_incurable(error: BaseException) -> bool:
-    """Whether a restart would only meet it again."""
+    """Returns whether a restarted run would only meet the same error again."""
     return isinstance(error, Diverged | UserError) and not isinstance(error, Unavailable)

@@ -7,7 +7,7 @@ from ftrain.core.errors import UserError
 
 
 def optional(module: str, *, extra: str, user: str) -> Any:
-    """Imports `module`, or says that `user` needs ftrain's `extra`."""
+    """Imports and returns `module`. Raises if it is missing, saying that the feature `user` needs ftrain's `extra`."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -10,12 +10,20 @@ from torch import Tensor
 
 
 def seed_of(*names: int | str) -> int:
-    """A well-mixed signed 64-bit integer that depends on `names` alone."""
+    """Returns a well-mixed signed 64-bit integer that depends on `names` alone."""
     return int.from_bytes(blake2b(repr(names).encode(), digest_size=8).digest(), "little", signed=True)
 
 
 def key(*names: int | str, device: torch.device | str = "cpu") -> Tensor:
-    """The key for a seed and any further names: `key(0, "noise", step)`."""
+    """Makes the random key for a seed and any further names, as in `key(0, "noise", step)`.
+
+    Args:
+        *names: Integers and strings. The same ones in the same order always give the same key.
+        device: Where the key is made.
+
+    Returns:
+        An int64 scalar.
+    """
     return torch.full((), seed_of(*names), dtype=torch.int64, device=device)
 
 
@@ -25,7 +33,15 @@ def _xorshift(bits: Tensor, shift: int) -> Tensor:
 
 
 def fold(key: Tensor, index: Tensor | int | str) -> Tensor:
-    """An independent key for each `index`, which broadcasts. Keys also serve as 64 random bits."""
+    """Derives an independent key for each index. A key can also be used as 64 random bits.
+
+    Args:
+        key: int64 keys of any shape, such as a piece's [batch].
+        index: An integer, a string, or a tensor of integers that broadcasts against `key`.
+
+    Returns:
+        int64 keys, in the broadcast shape of `key` and `index`.
+    """
     if isinstance(index, str):
         index = seed_of(index)
     bits = (key + index) * (0x9E3779B97F4A7C15 - (1 << 64))
@@ -35,5 +51,13 @@ def fold(key: Tensor, index: Tensor | int | str) -> Tensor:
 
 
 def signed_uniform(key: Tensor, index: Tensor) -> Tensor:
-    """Uniform fp32 values strictly inside (-1, 1), one for each index."""
+    """Draws one uniform random value for each index.
+
+    Args:
+        key: int64 keys of any shape.
+        index: Integers that broadcast against `key`. The same key and index always give the same value.
+
+    Returns:
+        fp32 values strictly between -1 and 1, in the broadcast shape of `key` and `index`.
+    """
     return ((fold(key, index) >> 40).to(torch.int32).float() + 0.5) * 2.0**-23

@@ -20,7 +20,7 @@ from ftrain.core.result import Terms, added, split_result
 from ftrain.core.tree import Tree
 
 IGNORED = -100
-"""The target that carries no loss."""
+"""The target id that marks a token as carrying no loss."""
 ADAPTERS = "lora"
 """The branch of a model's parameters that holds its LoRA factors."""
 
@@ -70,7 +70,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Model:
-    """A tree of parameters and a chain of pieces, written as if on whole tensors.
+    """A tree of parameters and a chain of pieces, written as if no tensor were sharded.
 
     Args:
         params: A tree of dicts and lists whose leaves are `Param`s.
@@ -110,7 +110,15 @@ class Model:
 
     @staticmethod
     def from_loss(params: Tree[Param], loss: Callable[[Tree, Tree], Tree]) -> "Model":
-        """Makes a chain of one piece from a plain `loss(params, batch) -> (sum, count)`."""
+        """Makes a model of one piece from a plain loss function.
+
+        Args:
+            params: A tree of dicts and lists whose leaves are `Param`s.
+            loss: `loss(params, batch)` returns a sum of losses and their count.
+
+        Returns:
+            A Model. Having one piece, it cannot be split into pipeline stages.
+        """
 
         def whole_model(p: Tree, x: None, batch: Tree, key: Tensor | None) -> Tree:
             return loss(p, batch)
@@ -118,7 +126,14 @@ class Model:
         return Model(params, [Piece(whole_model)])
 
     def init(self, seed: int = 0) -> Tree[Tensor]:
-        """Returns all starting weights, whole, in one process. Any mesh starts from these same values."""
+        """Makes all starting weights, unsharded, in one process. Any mesh starts from these same values.
+
+        Args:
+            seed: The run's seed.
+
+        Returns:
+            A tree like `params`, with a tensor of its declared shape in place of each `Param`.
+        """
 
         def whole(path: str, param: Param) -> Tensor:
             tensor = torch.empty(param.shape)
@@ -128,10 +143,10 @@ class Model:
         return tree.map_with_path(whole, self.params)
 
     def apply(self, params: Tree, batch: Tree, *, seed: int = 0, step: int = 0, stop: int | None = None) -> Tree:
-        """Runs the chain on whole tensors with plain autograd. This is the meaning that every layout keeps.
+        """Runs the chain on unsharded tensors with plain autograd. Every layout must give this same result.
 
         Args:
-            params: Whole tensors, as from `init` or `ft.whole`.
+            params: Unsharded tensors, as from `init` or `ft.whole`.
             batch: A tree of tensors whose first dimension is the rows.
             seed: The run's seed, which with `step` decides the dropout.
             step: The number of steps already taken.
@@ -143,7 +158,7 @@ class Model:
         first = tree.leaves(batch)[0]
         rows = torch.arange(len(first), device=first.device)
         x, step_key = None, torch.tensor(step_seed(seed, step), device=first.device)
-        # A state keeps its frozen weights in the dtype of the products, and the others wider.
+        # A state may store frozen weights in a narrower dtype than the trained ones.
         widest = reduce(torch.promote_types, {each.dtype for each in tree.leaves(params)} or {torch.float32})
         params = tree.map(lambda each: each.to(widest), params)
         totals: dict[str, Tensor] = {}
@@ -159,7 +174,7 @@ class Model:
     def call(
         self, piece: int, p: Tree, x: Tree, batch: Tree, key: Tensor | None, ends_in_loss: bool = True
     ) -> tuple[Tree, Terms]:
-        """Runs one piece on whole tensors, and returns what it passes on and its terms under their full names."""
+        """Runs one piece on unsharded tensors, and returns what it passes on and its terms under their full names."""
         own, device = self.pieces[piece], tree.leaves(batch)[0].device
         paths = dict(zip(map(id, tree.leaves(p)), tree.leaves(own.select(self.paths)), strict=True))
 
@@ -178,7 +193,7 @@ class Model:
 
     @cached_property
     def declared(self) -> dict[str, Param]:
-        """The parameters by path."""
+        """The `Param` of each parameter, by its path."""
         return tree.flatten(self.params)
 
     @cached_property
@@ -198,7 +213,10 @@ class Model:
         return ".".join(names[0] for names in shared) or self.pieces[piece].name
 
     def term_name(self, piece: int, name: str) -> str:
-        """Fills in a term's name. Equal pieces share a trace, in which "{2}" stands for the third path read."""
+        """Returns a term's full name, with "{piece}" and any "{2}" filled in for this piece.
+
+        Equal pieces share one trace, in which "{2}" stands for the third path that the piece reads.
+        """
 
         def filled(found: re.Match[str]) -> str:
             return self.piece_name(piece) if found[1] == "piece" else self.reads[piece][int(found[1])]

@@ -13,19 +13,23 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 aten = torch.ops.aten
 
 CAUSE, REDONE, USEFUL, PREPARED = "cause", "redone", "useful", "prepared"
-"""Keys of a node's meta: why a collective is there, that a backward graph repeats the node, the share of a product
-that no mask hides, and that a function of weights is worth keeping for as long as they are."""
+"""The keys of our notes in a node's `meta`.
+
+CAUSE says why a collective is there. REDONE marks a node that a backward graph recomputes. USEFUL is the share of a
+product that no mask hides. PREPARED marks a function of weights that is kept while they are gathered.
+"""
 
 _FUSED_IN = ("_to_copy", "clone", "cat", "slice_backward", "select_backward", "constant_pad_nd", "embedding", "expand")
 
 
 def because(cause: str) -> AbstractContextManager[None]:
+    """Returns a context that records `cause` as the reason for any collective that is traced inside it."""
     return noting(CAUSE, cause)
 
 
 @contextmanager
 def noting(key: str, note: object) -> Iterator[None]:
-    """While tracing: gives the nodes made in the block this note, unless they have one."""
+    """Sets `meta[key]` to `note` on each node that is traced inside the block, unless it is already set."""
     mode: Any = get_proxy_mode()
     before = next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
     yield
@@ -34,7 +38,7 @@ def noting(key: str, note: object) -> Iterator[None]:
 
 
 def ancestors(roots: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False) -> list[fx.Node]:
-    """`roots` and all that they are computed from, not looking past the nodes where `stop` holds."""
+    """Returns `roots` and all nodes that they are computed from, not looking past those where `stop` holds."""
     found: dict[fx.Node, None] = {}
     stack = list(roots)[::-1]
     while stack:
@@ -47,11 +51,12 @@ def ancestors(roots: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda
 
 
 def value(node: fx.Node) -> Any:
+    """Returns the fake tensor (or tuple of them) that has the shape and dtype of a node's result."""
     return node.meta.get("val")
 
 
 def producer(node: fx.Node) -> fx.Node:
-    """The operator behind `node`, which may be one of its several results."""
+    """Returns the call that makes `node`: the node itself, or the call from whose several results it picks one."""
     return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
@@ -61,15 +66,17 @@ def is_view(node: fx.Node) -> bool:
 
 
 def name_of(node: fx.Node) -> str:
+    """Returns the name of a node's operator without its overload, such as "mm"."""
     return getattr(node.target, "__name__", "").partition(".")[0]
 
 
 def is_elementwise(node: fx.Node) -> bool:
+    """Returns whether a node is pointwise, or a cast, copy or lookup that Inductor fuses into such loops."""
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name_of(node) in _FUSED_IN
 
 
 def call(target: Any, *arguments: Any, before: fx.Node, like: Any) -> fx.Node:
-    """Adds a call to a graph. `like` is a tensor with its result's shape and dtype."""
+    """Inserts a call ahead of `before`, and returns its node. `like` has the shape and dtype of its result."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, arguments)
     node.meta["val"] = like

@@ -24,11 +24,14 @@ def _outputs(result: Result) -> Result:
 
 
 class _Found(BaseException):
-    """Ends a piece before its objective. It is no Exception, so that a user's own handler lets it pass."""
+    """The signal that ends a piece before its objective. It is no Exception, so that users' handlers let it pass."""
 
 
 class _Finder(Interpreter):
-    """Stops at the mark. In a piece that makes its own loss, it notes the logits of the first cross-entropy."""
+    """An interpreter that stops a last piece where its objective begins.
+
+    In a piece that computes its own loss, it records the logits given to each cross-entropy instead.
+    """
 
     roles = ("outputs",)
 
@@ -85,6 +88,7 @@ def scored(last: PieceFunction, objective: Objective) -> PieceFunction:
 
 
 def name_of_function(fn: Callable[..., Any]) -> str:
+    """Returns the name of a function, or of the function inside a `functools.partial`."""
     return getattr(getattr(fn, "func", fn), "__name__", "piece")
 
 

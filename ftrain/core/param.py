@@ -14,21 +14,35 @@ from ftrain.core.box import Box
 from ftrain.core.errors import UserError
 
 Init = float | Tensor | Callable[[Tensor], Tensor]
-"""A constant, the values themselves, or an elementwise function of values that are uniform in (-1, 1)."""
+"""A parameter's starting values: a constant, a tensor, or an elementwise function of uniform values in (-1, 1)."""
 
 
 def normal(std: float) -> Init:
-    """Starts a Param from a normal distribution with mean 0 and this standard deviation."""
+    """Starts a Param from a normal distribution with mean 0.
+
+    Args:
+        std: The standard deviation.
+
+    Returns:
+        A value for `Param`'s first argument, `init`.
+    """
     return lambda u: torch.erfinv(u) * (std * sqrt(2))
 
 
 def uniform(bound: float) -> Init:
-    """Starts a Param from values that are uniform between `-bound` and `bound`."""
+    """Starts a Param from a uniform distribution around 0.
+
+    Args:
+        bound: The values lie between `-bound` and `bound`.
+
+    Returns:
+        A value for `Param`'s first argument, `init`.
+    """
     return lambda u: u * bound
 
 
 class Sides(NamedTuple):
-    """A tensor's dimensions by their part in it: a stack of matrices, each from the inputs to the outputs."""
+    """A tensor's dimensions, grouped so that it reads as a stack of matrices that each map inputs to outputs."""
 
     stacked: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -36,6 +50,7 @@ class Sides(NamedTuple):
 
     @property
     def order(self) -> tuple[int, ...]:
+        """The permutation that puts the stacked dimensions first, then the outputs, then the inputs."""
         return *self.stacked, *self.outputs, *self.inputs
 
 
@@ -91,7 +106,7 @@ class Param:
     def updated_by(self, rule: Callable[[Tensor, Any], Tensor]) -> "Param":
         """Makes this a parameter that has no gradient, and changes by a rule of its own, such as a running mean.
 
-        It stays in fp32 and whole on every rank of its stage, and the optimizer does not see it.
+        It stays in fp32, replicated on every rank of its stage, and the optimizer does not see it.
 
         Args:
             rule: `rule(value, statistics)` returns the next value. It runs once a step, on the sums over the whole
@@ -108,7 +123,11 @@ class Param:
 
     @property
     def sides(self) -> Sides:
-        """Its sides as declared; or else outputs first, where "expert" is a stack and "embed" a side by itself."""
+        """The dimensions that are this tensor's inputs and outputs, as `maps` declared them or else by convention.
+
+        By convention the outputs come first. With more than two axes, one named "expert" stacks separate matrices, and
+        "embed", which must be first or last, is a side by itself.
+        """
         if self.declared_sides:
             return self.declared_sides
         stacked = tuple(dim for dim, axis in enumerate(self.axes) if axis == "expert" and len(self.axes) > 2)
@@ -126,6 +145,7 @@ class Param:
         return {self.axes[dim]: self.shape[dim] for dim in dims}
 
     def starting_at(self, values: Tensor) -> "Param":
+        """Returns a copy of this Param that starts from the tensor `values`."""
         return self._with(init=values)
 
     def _with(self, **changes: Any) -> "Param":

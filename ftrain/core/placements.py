@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 REPLICATED, PARTIAL = Replicate(), Partial()
-"""Every rank holds the whole tensor; every rank holds one term of a sum that is the tensor."""
+"""The placements in which each rank holds the full tensor, and in which each holds a partial sum of it."""
 
 
 def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
@@ -16,18 +16,18 @@ def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement],
     strides = [1] * len(shape)
     for dim in reversed(range(len(shape) - 1)):
         strides[dim] = strides[dim + 1] * shape[dim + 1]
-    # DTensor takes the shape () for none, and would go by the empty tensor that another stage has.
+    # DTensor reads the shape () as "not given", and would take the shape of another stage's empty shard.
     local = local if len(shape) or local.numel() else local.new_empty(())
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides))
 
 
 def placement_of(x: Tensor) -> Placement:
-    """Returns how `x` lies on a mesh of one axis."""
+    """Returns the placement of `x` on a mesh of one axis. A plain tensor counts as replicated."""
     return x.placements[0] if isinstance(x, DTensor) else REPLICATED
 
 
 def settled(placement: Placement) -> Placement:
-    """Returns where the gradient of such a tensor lies: that of a sum goes whole to each of its terms."""
+    """Returns the placement of the gradient of such a tensor: the same one, or replicated for a partial sum."""
     return REPLICATED if placement.is_partial() else placement
 
 

@@ -9,6 +9,8 @@ from ftrain.core.errors import unknown
 
 @dataclass(frozen=True)
 class Precision:
+    """A number format: the dtypes of products and of stored weights, and whether loss scaling or fp8 is on."""
+
     name: str
     compute: torch.dtype
     storage: torch.dtype = torch.float32
@@ -29,7 +31,7 @@ PRECISIONS = {
 
 
 def precision_named(name: str, auto: str) -> Precision:
-    """`auto` is the name that "auto" stands for on the run's device."""
+    """Returns the precision called `name`. `auto` is the name that "auto" stands for on the run's device."""
     if name not in ("auto", *PRECISIONS):
         raise unknown("precision", name, ["auto", *PRECISIONS])
     return PRECISIONS[auto if name == "auto" else name]

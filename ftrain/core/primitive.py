@@ -1,4 +1,4 @@
-"""Primitives: functions with a plain meaning on whole tensors, and rules by which interpreters run them."""
+"""Primitives: functions defined on unsharded tensors, with rules by which interpreters run them in other ways."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 class Primitive(Generic[Arguments, Returned]):
-    """Decorates a function of whole tensors, so that an `Interpreter` can stand in for it.
+    """A decorator for a function of unsharded tensors, which lets an `Interpreter` run a rule in its place.
 
     The function is the definition: every layout must give its result. A rule is called with the interpreter and
     then with all arguments by name, defaults included, however the model wrote the call.
@@ -24,7 +24,7 @@ class Primitive(Generic[Arguments, Returned]):
         self.definition, self.name = definition, definition.__name__.lstrip("_")
         self.rules: dict[str, Callable[..., Any]] = {}
         self.crosses_positions = False
-        """Whether a token's result depends on others in its row, or on its place there."""
+        """Whether a token's result depends on other tokens in its row, or on its position there."""
         self._signature = inspect.signature(definition)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
@@ -45,14 +45,14 @@ class Primitive(Generic[Arguments, Returned]):
 
 
 def crossing_positions(definition: Callable[Arguments, Returned]) -> Primitive[Arguments, Returned]:
-    """Decorates a primitive that looks along a row. Its rules answer for rows that cp splits, and for decoding."""
+    """Decorates a primitive that mixes or counts a row's positions. Its rules must handle cp and decoding."""
     made = Primitive(definition)
     made.crosses_positions = True
     return made
 
 
 class Interpreter(TorchFunctionMode):
-    """While it is entered, each primitive follows the first of its rules that has one of these `roles`."""
+    """A context inside which each primitive runs its rule for the first of `roles` that it has one for."""
 
     roles: ClassVar[Sequence[str]] = ()
 

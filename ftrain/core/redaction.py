@@ -6,7 +6,7 @@ from typing import Any
 HIDDEN = "***"
 
 _URL = re.compile(r"""(?P<scheme>[a-z][a-z0-9+.-]*)://[^\s"'<>]*[^\s"'<>.,;)]""", re.IGNORECASE)
-# A key's secret may well hold a slash.
+# The secret of an access key may contain a slash.
 _PASSWORD = re.compile(r"(?<=://)([^/?@:\[]*:)(?!\d*(?:[/?]|$))[^@]*(?:@[^/?@]*)*@")
 _WEB_USER = re.compile(r"(?<=://)[^/?]*@")
 _PARAMETER = re.compile(r"([?&])([^=&]*)=[^&]*")
@@ -14,7 +14,10 @@ _HARMLESS = {"dl", "download", "export", "format", "raw", "ref", "revision", "ve
 
 
 def redacted(value: Any) -> Any:
-    """A text, or a tree of them. On the web a user's name alone may be a token; elsewhere it may name a container."""
+    """Returns a string, or a tree of them, with the secrets in its URLs hidden.
+
+    User names are hidden too in http(s) URLs, where one may be a token. In other URLs it may name a container.
+    """
     if isinstance(value, dict):
         return {key: redacted(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

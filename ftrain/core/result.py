@@ -58,16 +58,16 @@ class Terms:
 
     values: dict[str, Tensor]
     losses: tuple[str, ...]
-    """The names of those that are differentiated."""
+    """The names of the terms that are added to the loss, and so are differentiated."""
 
 
 def added(first: Mapping, second: Mapping) -> dict:
-    """Merges two dicts of trees, adding up the values that have one key."""
+    """Merges two dicts of trees, adding up the values whose key is in both."""
     return {**first, **{key: tree.map(torch.add, first[key], x) if key in first else x for key, x in second.items()}}
 
 
 def is_loss(returned: Tree) -> bool:
-    """Whether a last piece has made its loss, `(sum, count)` or `(sum, count, sums)`, and not left outputs."""
+    """Returns whether a last piece gave a loss, `(sum, count)` or `(sum, count, sums)`, rather than outputs."""
     return isinstance(returned, tuple | list) and len(returned) in (2, 3) and not _has_dimensions(returned[1])
 
 
@@ -78,9 +78,9 @@ def _has_dimensions(x: object) -> bool:
 def split_result(
     piece: str, returned: Tree, is_last: bool, device: torch.device | str, label: Callable[[Tensor], str | None]
 ) -> tuple[Tree, Terms]:
-    """Parts what a piece returned into the value that it passes on and its terms.
+    """Splits what a piece returned into the value that it passes on and its terms.
 
-    `label` names a parameter that has an update rule, and gives None for any other tensor.
+    `label` returns the name of a parameter that has an update rule, and None for any other tensor.
     """
     result, own = Result.of(returned), {}
     if is_last:
@@ -120,5 +120,5 @@ def statistics_for(path: str, totals: Mapping[str, Tensor]) -> Tree[Tensor] | No
 
 
 def is_averaged(name: str) -> bool:
-    """Whether a total is reported divided by the count."""
+    """Returns whether the total called `name` is divided by the batch's count before it is reported."""
     return name != "count" and not name.startswith(STATISTICS)

@@ -1,4 +1,4 @@
-"""Everything that a run is, between two steps."""
+"""The state of a run between two steps."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
@@ -14,7 +14,15 @@ _DONATED = ("params", "opt")
 
 @dataclass(frozen=True, eq=False)
 class State(Node):
-    """A pytree. `step` counts the steps taken, and `metrics` describes the last of them."""
+    """The state of a run between two steps. It is a pytree, made by `init` and by each call of `step`.
+
+    Args:
+        params: The weights, as a tree like the model's `params`. On a mesh they are DTensors; `ft.whole` gathers them.
+        opt: The optimizer's state, as a tree of tensors. It is empty without an optimizer.
+        step: The number of steps taken.
+        metrics: The last step's figures by name, such as the scalars "loss" and "grad_norm".
+        seed: The run's seed, which with `step` decides dropout and stochastic rounding.
+    """
 
     params: Tree[Tensor]
     opt: Tree[Tensor]
@@ -24,11 +32,11 @@ class State(Node):
 
     @property
     def is_opened(self) -> bool:
-        """Whether anyone has read `params`."""
+        """Whether `params` has been read, after which the weights may have been changed in place."""
         return "_opened" in vars(self)
 
     def donate(self) -> None:
-        """Gives up the tensors that the next state has taken over."""
+        """Drops `params` and `opt`, whose memory the next state has taken over. Reading them then raises."""
         for field in _DONATED:
             vars(self).pop(field, None)
 

@@ -22,16 +22,20 @@ collectives: Any = torch.ops._c10d_functional
 
 
 def mutates(operator: Any) -> bool:
+    """Returns whether an operator changes one of its arguments in place."""
     return hasattr(operator, "_schema") and operator._schema.is_mutable
 
 
 def version(x: Tensor) -> int:
-    """It grows whenever `x` is changed in place."""
+    """Returns the version counter of `x`, which grows whenever `x` is changed in place."""
     return x._version
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In one launch for each pair of dtypes; in a list that mixes them, torch takes the tensors one by one."""
+    """Copies each source into its target, with one kernel launch for each pair of dtypes.
+
+    The tensors are grouped first, since torch copies a list of mixed dtypes one tensor at a time.
+    """
     kinds: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
         these = kinds.setdefault((target.dtype, source.dtype), ([], []))
@@ -55,7 +59,10 @@ def zero_each(tensors: list[Tensor]) -> None:
 def flash_forward(
     q: Tensor, k: Tensor, v: Tensor, q_edges: Tensor, k_edges: Tensor, most_q: int, most_k: int, window: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
-    """The call that torch's `varlen_attn` makes. Its gradient is public only through autograd, hence this pair."""
+    """Runs FlashAttention's variable-length kernel as torch's `varlen_attn` does. Returns the output and log-sum-exp.
+
+    torch offers the gradient only through autograd, which is why this function and `flash_backward` exist.
+    """
     return torch.ops.aten._flash_attention_forward(
         q, k, v, q_edges, k_edges, most_q, most_k, 0.0, window == (-1, 0), False,
         window_size_left=window[0], window_size_right=window[1],
@@ -63,7 +70,7 @@ def flash_forward(
 
 
 def flash_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Takes dy, q, k, v, `flash_forward`'s two results, and the rest of its arguments."""
+    """Returns the gradients of q, k and v, given dy, q, k, v, `flash_forward`'s results and its other arguments."""
     *given, window = arguments
     # The state of a generator, which only dropout reads.
     unused = torch.empty(2, dtype=torch.uint64, device=given[0].device)
@@ -73,6 +80,7 @@ def flash_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def softmax_backward(gradient: Tensor, softmax: Tensor) -> Tensor:
+    """Returns the gradient of a softmax's input, which it writes over `gradient`."""
     return torch._softmax_backward_data(gradient, softmax, -1, softmax.dtype, grad_input=gradient)
 
 
@@ -97,18 +105,19 @@ def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> No
 
 
 def cpu_timeout(group: torch.distributed.ProcessGroup) -> timedelta:
-    """gloo applies `set_timeout` to its collectives alone; a wait for a send or a receive must be given it."""
+    """Returns a group's gloo timeout. gloo applies it only to collectives, so sends and receives must be given it."""
     return group._get_backend(torch.device("cpu")).options._timeout
 
 
 def start_fake_process_group(size: int) -> None:
+    """Makes this process rank 0 of a group of `size` ranks whose collectives move nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
 
 
 def forget_meshes() -> None:
-    """DTensor's caches take a new mesh for an equal one whose process groups are gone."""
+    """Clears DTensor's caches, which would mistake a new mesh for an equal one whose process groups are gone."""
     from torch.distributed.tensor import _redistribute, debug
 
     debug._clear_sharding_prop_cache()
@@ -121,6 +130,7 @@ def is_profiling() -> bool:
 
 
 def backend_named(name: str) -> Callable[..., Any]:
+    """Returns the torch.compile backend called `name`."""
     return torch._dynamo.lookup_backend(name)
 
 

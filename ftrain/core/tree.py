@@ -1,4 +1,4 @@
-"""Pytrees whose leaves are named by dotted paths, such as "blocks.0.mlp.up". None is no leaf."""
+"""Pytrees whose leaves are named by dotted paths, such as "blocks.0.mlp.up". None does not count as a leaf."""
 
 # torch's own pytrees are private, and their paths cost more than a small model's whole update.
 
@@ -13,7 +13,7 @@ Tree: TypeAlias = Leaf | Any
 
 
 class Node:
-    """Mappings, lists and tuples are branches, and so is a dataclass that derives from this."""
+    """The base of dataclasses that count as branches of a tree, as mappings, lists and tuples do."""
 
 
 @cache
@@ -31,7 +31,15 @@ def _children(tree: Tree) -> Mapping[Any, Tree] | None:
 
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
-    """The leaves by path: `{"a": [x, y]}` gives `{"a.0": x, "a.1": y}`."""
+    """Lists a tree's leaves by their dotted paths: `{"a": [x, y]}` gives `{"a.0": x, "a.1": y}`.
+
+    Args:
+        tree: Nested dicts, lists and tuples.
+        prefix: A path to put in front of every leaf's own.
+
+    Returns:
+        A dict from path to leaf, in the tree's order and without any None.
+    """
     found: dict[str, Any] = {}
     _collect(tree, prefix, found)
     return found
@@ -51,7 +59,14 @@ def _collect(tree: Tree, path: str, found: dict[str, Any]) -> None:
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Tree]:
-    """Dicts in dicts, whose leaves have these paths."""
+    """Builds a tree from dotted paths: `{"a.b": x}` gives `{"a": {"b": x}}`.
+
+    Args:
+        flat: Leaves by path, as `flatten` returns them.
+
+    Returns:
+        Nested dicts. What was a list becomes a dict with the keys "0", "1" and so on.
+    """
     root: dict[str, Tree] = {}
     for path, leaf in flat.items():
         *branches, name = path.split(".")
@@ -60,16 +75,47 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Tree]:
 
 
 def leaves(tree: Tree) -> list[Any]:
+    """Lists a tree's leaves.
+
+    Args:
+        tree: Nested dicts, lists and tuples.
+
+    Returns:
+        The leaves in the order of `flatten`, without any None.
+    """
     return list(flatten(tree).values())
 
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
-    """`fn(leaf, *matching leaves of rest)` at each leaf of `tree`."""
+    """Applies a function to each leaf of a tree.
+
+    Args:
+        fn: Is called as `fn(leaf, *others)`, where `others` are the values at the same path in `rest`.
+        tree: Nested dicts, lists and tuples. A None in it stays None.
+        *rest: Further trees, which have at least the paths of `tree`.
+
+    Returns:
+        A tree like `tree` that holds the results.
+
+    Example:
+        >>> ft.tree.map(lambda x, y: x + y, {"a": 1, "b": [2, None]}, {"a": 10, "b": [20, 30]})
+        {'a': 11, 'b': [22, None]}
+    """
     return map_with_path(lambda _, *values: fn(*values), tree, *rest)
 
 
 def map_with_path(fn: Callable[..., Any], tree: Tree, *rest: Tree, prefix: str = "") -> Tree:
-    """As `map`, with the leaf's path as the first argument."""
+    """Applies a function to each leaf of a tree and its path.
+
+    Args:
+        fn: Is called as `fn(path, leaf, *others)`, where `others` are the values at the same path in `rest`.
+        tree: Nested dicts, lists and tuples. A None in it stays None.
+        *rest: Further trees, which have at least the paths of `tree`.
+        prefix: A path to put in front of every leaf's own.
+
+    Returns:
+        A tree like `tree` that holds the results.
+    """
     if (children := _children(tree)) is None:
         return None if tree is None else fn(prefix, tree, *rest)
     others: list[Any] = [_children(other) for other in rest]
@@ -87,7 +133,7 @@ def _rebuilt(tree: Tree, children: dict[Any, Tree]) -> Tree:
 
 
 def replaced(tree: Tree, path: str, value: Any) -> Tree:
-    """A tree with `value` at `path`, which shares all other branches with `tree`."""
+    """Returns a copy of `tree` that has `value` at `path`, and shares all other branches with it."""
     if (children := _children(tree)) is None:
         return value
     return _rebuilt(
@@ -100,17 +146,42 @@ def replaced(tree: Tree, path: str, value: Any) -> Tree:
 
 
 def refill(tree: Tree, values: Iterable[Any]) -> Tree:
-    """A tree of the same structure that holds `values`, in the order of `leaves`."""
+    """Puts new values in place of a tree's leaves. It undoes `leaves`.
+
+    Args:
+        tree: Gives the structure.
+        values: One for each leaf, in the order of `leaves`.
+
+    Returns:
+        A tree like `tree` that holds `values`.
+    """
     remaining = iter(values)
     return map(lambda _: next(remaining), tree)
 
 
 def subtree(tree: Tree, path: str) -> Tree:
-    """What lies at `path`; "" is the whole tree."""
+    """Looks up a dotted path in a tree.
+
+    Args:
+        tree: Nested dicts, lists and tuples.
+        path: A path such as "blocks.3", or "" for the tree itself.
+
+    Returns:
+        The branch or leaf at `path`.
+    """
     for key in filter(None, path.split(".")):
         tree = tree[key] if isinstance(tree, Mapping) else tree[int(key)]
     return tree
 
 
 def matches(path: str, globs: Iterable[str]) -> bool:
+    """Tests a path against shell-style patterns.
+
+    Args:
+        path: A dotted path, such as "blocks.0.mlp.up".
+        globs: Case-sensitive patterns, such as `["*.mlp.*"]`. A `*` matches dots too.
+
+    Returns:
+        Whether any of them matches all of `path`.
+    """
     return any(fnmatchcase(path, glob) for glob in globs)

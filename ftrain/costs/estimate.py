@@ -27,14 +27,17 @@ from ftrain.plan.plan import Plan
 
 @dataclass(frozen=True)
 class Estimate:
+    """The predicted memory, collectives and FLOPs of one step of a Plan."""
+
     plan: Plan
     microbatches: int
     costs: Sequence[PieceCost]
     ledgers: Sequence[Ledger]
-    """One for each pp coordinate."""
+    """The ledger of a rank at each pp coordinate."""
 
     @property
     def fullest(self) -> Ledger:
+        """The ledger with the highest peak of memory."""
         return max(self.ledgers, key=lambda ledger: ledger.peak)
 
     @property
@@ -43,7 +46,7 @@ class Estimate:
 
     @property
     def flops(self) -> float:
-        """The whole step's, over all ranks, without what is recomputed or masked."""
+        """The FLOPs of one step over all ranks, without those that are recomputed or masked."""
         graphs = (graph for cost in self.costs for graph in (cost.forward, cost.backward))
         own = sum(graph.flops + graph.attention_flops - graph.surplus_flops for graph in graphs)
         return own * self.microbatches * self.plan.mesh.size / self.plan.mesh.pp
@@ -53,10 +56,13 @@ class Estimate:
 
 
 class Estimator:
-    """For many layouts of one model. Those with the same tp, cp, microbatch and remat share one trace."""
+    """A maker of Estimates for many layouts of one model.
+
+    Those with equal tp, cp, microbatch and remat share a trace.
+    """
 
     def __init__(self, batch: Tree[Value], fused: bool, context: TraceContext | None = None) -> None:
-        """`context` is a running rank's, for plans with its tp and cp; without one, it needs `pretend_ranks`."""
+        """Takes a running rank's `context`, for plans with its tp and cp. Without one, use it in `pretend_ranks`."""
         self.batch, self.fused, self.context = batch, fused, context
         self._traced: dict[Hashable, tuple[Sequence[PieceGraphs], list[PieceCost]]] = {}
         self._mesh = cache(_device_mesh)
@@ -64,7 +70,7 @@ class Estimator:
     def __call__(
         self, plan: Plan, optimizer: Transform, trace_update: bool = False, pieces: Sequence[PieceGraphs] = ()
     ) -> Estimate:
-        """`pieces` are the plan's own, if they are already traced."""
+        """Returns the Estimate of `plan`. `pieces` are the plan's own graphs, if they are already traced."""
         plan = plan if self.context else plan.traced_on_host()
         microbatches, rows = plan.split(tree.leaves(self.batch)[0].shape[0])
         trained = tuple((tensor.trainable, stacking_kind(plan, tensor)) for tensor in plan.tensors.values())
@@ -87,7 +93,7 @@ class Estimator:
 
 @contextmanager
 def pretend_ranks(count: int) -> Iterator[None]:
-    """This process as the first of `count`, of which the others do not exist."""
+    """Makes this process rank 0 of a fake process group of `count` ranks, for the length of the block."""
     if count == 1:
         yield
         return

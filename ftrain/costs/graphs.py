@@ -24,31 +24,39 @@ _REDUCTIONS = ("sum", "mean", "amax", "_softmax", "_softmax_backward_data", "cop
 
 
 class Collective(NamedTuple):
+    """A kind of collective in a step: its operation, mesh axis, size and reason."""
+
     op: str
     axis: str
     bytes: int
-    """Of the tensor that this rank hands in."""
+    """The size of the tensor that this rank passes in."""
     cause: str
 
 
 @dataclass
 class GraphCost:
+    """The FLOPs, memory traffic, kernel launches, memory and collectives of one run of a graph."""
+
     flops: float = 0
     attention_flops: float = 0
     surplus_flops: float = 0
-    """The part of those two that repeats the forward pass."""
+    """The part of `flops` and `attention_flops` that repeats the forward pass or is masked."""
     traffic: int = 0
-    """Bytes that work other than products reads and writes."""
+    """The bytes that are read and written by work other than matrix products."""
     calls: int = 0
     peak: int = 0
-    """Beyond its inputs."""
+    """The most bytes that the graph holds at once, not counting its inputs."""
     outputs: list[int] = field(default_factory=list)
     """The new bytes that each output holds."""
     collectives: Counter[Collective] = field(default_factory=Counter)
 
 
 def graph_cost(graph: Graph, axes: Mapping[str, str], fused: bool) -> GraphCost:
-    """`axes` names process groups; any other is tp's. With `fused`, elementwise chains never reach memory."""
+    """Returns the cost of one run of `graph`.
+
+    `axes` gives the mesh axis for the name of a process group; any other group is tp's. With `fused`, the values inside
+    a chain of elementwise operators never reach memory.
+    """
     nodes, cost = list(graph.nodes.nodes), GraphCost()
     owner: dict[fx.Node, fx.Node] = {}
     for node in nodes[:-1]:
@@ -87,13 +95,13 @@ def graph_cost(graph: Graph, axes: Mapping[str, str], fused: bool) -> GraphCost:
 def _add_work(
     cost: GraphCost, node: fx.Node, axes: Mapping[str, str], virtual: set[fx.Node], owner: Mapping[fx.Node, fx.Node]
 ) -> int:
-    """Returns the bytes that `node` needs while it runs, its several results among them."""
+    """Adds a node's work to `cost`. Returns the bytes that it needs while it runs, a tuple of results included."""
     cost.calls += node not in virtual
     if (work := _work(node)) is None:
         read = [each for each in node.all_input_nodes[name_of(node) == "embedding" :] if owner[each] not in virtual]
         traffic = sum(min(_bytes(each), _bytes(owner[each]) or _bytes(each)) for each in read)
         work = Work(traffic=traffic + _bytes(node) * (node not in virtual))
-    # An operator that is more than a collective is the head, whose ranks are tp's.
+    # Only the head communicates without being a collective itself, and it does so over tp.
     axis = axes.get(group_of(node), "tp") if is_collective(node) else "tp"
     cause = (
         node.meta.get(CAUSE, "the gradient of a torch operator") if is_collective(node) else "cross_entropy's softmax"
@@ -108,7 +116,7 @@ def _add_work(
 
 
 def _work(node: fx.Node) -> Work | None:
-    """None for an operator that only passes over its tensors."""
+    """Returns a node's cost, or None for an operator that only reads and writes its tensors once."""
     name = name_of(node)
     if node.target in WORK:
         return WORK[node.target](node)

@@ -1,4 +1,4 @@
-"""A fold over one rank's program, which keeps the books of its memory and collectives."""
+"""A simulation of one rank's program, which counts its memory and its collectives."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -32,11 +32,14 @@ from ftrain.plan.routes import Exchange
 
 @dataclass
 class Ledger:
+    """One rank's peak memory and collectives in a step."""
+
     memory: dict[str, int] = field(default_factory=dict)
-    """Bytes by kind, at the moment when their sum is largest."""
+    """The bytes of each kind of memory, at the moment when their sum is largest."""
     inside: Counter[Collective] = field(default_factory=Counter)
-    """Those in pieces, which compute waits for."""
+    """The counts of the collectives inside pieces, which compute waits for."""
     between: Counter[Collective] = field(default_factory=Counter)
+    """The counts of the collectives outside pieces, which may overlap with compute."""
 
     @property
     def peak(self) -> int:
@@ -45,10 +48,12 @@ class Ledger:
 
 @dataclass(frozen=True)
 class PieceCost:
+    """The costs of one piece's graphs on one microbatch."""
+
     forward: GraphCost
     backward: GraphCost
     prepared: int
-    """The bytes of what is made of its weights, and kept beside them."""
+    """The bytes that are computed from the piece's weights and kept beside them, such as fp8 copies."""
 
 
 def piece_costs(pieces: Sequence[PieceGraphs], cp_group: str, fused: bool) -> list[PieceCost]:
@@ -60,11 +65,16 @@ def piece_costs(pieces: Sequence[PieceGraphs], cp_group: str, fused: bool) -> li
 
 
 def simulated(plan: Plan, microbatches: int) -> int:
-    """Enough for a pipeline to fill and drain. One in the middle then stands for all that are left out."""
+    """Returns how many microbatches to simulate: enough for a pipeline to fill and drain.
+
+    One in the middle then stands for all that are left out.
+    """
     return min(microbatches, max(8, 4 * plan.mesh.pp))
 
 
 class Bookkeeper:
+    """The simulator that walks a rank's program, and fills in its Ledger."""
+
     def __init__(
         self,
         plan: Plan,
@@ -198,7 +208,7 @@ class Bookkeeper:
             self._settle()
 
     def _settle(self) -> None:
-        """The last reduction ends when the next begins."""
+        """Ends the reduction of gradients that is under way, which is taken to last until the next one begins."""
         self._note()
         self._drop("reduce")
         self._now["gradients"] += self._settled

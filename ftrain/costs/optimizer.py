@@ -17,11 +17,13 @@ from ftrain.plan.plan import Plan
 
 @dataclass(frozen=True)
 class UpdateCost:
+    """The size of the optimizer's state and the cost of its update, on one rank."""
+
     state: Mapping[Unit, int]
-    """A rank's bytes, for the tensors of each unit."""
+    """The bytes of optimizer state that a rank holds for each unit."""
     work: Mapping[Unit, list[GraphCost]] = field(default_factory=dict)
     sums: list[int] = field(default_factory=list)
-    """How many tree-wide sums each phase takes."""
+    """The number of tree-wide sums that each phase takes."""
 
 
 def update_cost(
@@ -31,7 +33,7 @@ def update_cost(
     device_mesh: Callable[[], DeviceMesh | None] = lambda: None,
     fused: bool = True,
 ) -> UpdateCost:
-    """Without the loss's `terms`, the state alone, which needs no mesh of one stage's ranks."""
+    """Returns the optimizer's costs. Without the loss's `terms` it gives only the state, and needs no `device_mesh`."""
     units: dict[Unit, list[object]] = {}
     for path, tensor in plan.tensors.items():
         kind = re.sub(r"\d+", "", path), tensor.shape, tensor.optimizer, tensor.trainable

@@ -22,6 +22,8 @@ _MOST_STAGES = 16
 
 @dataclass(frozen=True)
 class Choice:
+    """The layout settings that the search varies."""
+
     mesh: Mesh
     zero1: bool = False
     microbatch: int | None = None
@@ -30,6 +32,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A layout that fits in memory, with its estimate and its predicted seconds a step."""
+
     choice: Choice
     estimate: Estimate
     seconds: float
@@ -44,7 +48,10 @@ def search(
     microbatch: int | None = None,
     remats: Sequence[str] = REMATS,
 ) -> list[Candidate]:
-    """Best first, one for each mesh: its largest microbatch that fits, recomputing only if none does."""
+    """Returns the layouts that fit, fastest first.
+
+    Each mesh gets its largest microbatch that fits, and more remat only if none does.
+    """
     rows, length = tree.leaves(estimator.batch)[0].shape[:2]
 
     def best(mesh: Mesh, zero1: bool) -> Candidate | None:
@@ -101,7 +108,7 @@ def _layouts(devices: int, hardware: Hardware) -> Iterator[tuple[Mesh, bool]]:
 
 
 def _state_gib(plan: Plan, optimizer: Transform) -> float:
-    """A stage's weights, gradients and moments on average: a bound that needs no trace of the model."""
+    """Returns the mean GiB of weights, gradients and moments on a rank: a lower bound that needs no trace."""
     trained = [path for path, tensor in plan.tensors.items() if tensor.trainable]
     gradients = plan.numel(trained, "optimizer") * plan.precision.storage.itemsize
     moments = sum(update_cost(plan, optimizer).state.values())

@@ -13,7 +13,7 @@ from ftrain.plan.mesh import AXES
 from ftrain.plan.plan import Plan
 from ftrain.plan.schedule import Work, timeline
 
-# Shares of the rate of large products, of memory, and of a link.
+# The shares that are reached: by attention, of large products' rate; and of the peak rates of memory and of a link.
 _ATTENTION, _MEMORY, _LINK = 0.6, 0.8, 0.8
 # An accelerator hides transfers behind this share of its compute; a CPU's cores do both.
 _HIDING = 0.8
@@ -21,6 +21,8 @@ _HIDING = 0.8
 
 @dataclass(frozen=True)
 class Span:
+    """The predicted start and end, in seconds, of one stage's pass on one microbatch."""
+
     work: Work
     start: float
     end: float
@@ -28,11 +30,13 @@ class Span:
 
 @dataclass(frozen=True)
 class Timing:
+    """The predicted time of one step, and the pipeline's timeline in it."""
+
     seconds: float
     bubble: float
     """The share of the passes' time for which the average rank is idle."""
     spans: Sequence[Span]
-    """Of the simulated microbatches."""
+    """The start and end of each pass of the simulated microbatches."""
 
 
 def step_timing(
@@ -78,7 +82,7 @@ def _graph_seconds(plan: Plan, cost: GraphCost, hardware: Hardware) -> float:
 
 
 def _rest_seconds(plan: Plan, ledger: Ledger, hidden: float, hardware: Hardware) -> float:
-    """The transfers that compute does not hide, and the update, which reads and writes the state."""
+    """Returns the seconds of the transfers that compute does not hide, and of the update's pass over the state."""
     transfers = _seconds(plan, ledger.between, hardware)
     state = 3 * ledger.memory["optimizer"] + 2 * ledger.memory["weights"]
     packing = 3 * sum(
@@ -91,7 +95,7 @@ def _seconds(plan: Plan, collectives: Mapping[Collective, int] | Counter, hardwa
     total = 0.0
     for (op, axis, size, _), count in collectives.items():
         ranks = plan.mesh.size if axis == "all" else plan.mesh[axis]
-        # Neighbours along an axis lie `stride` ranks apart, and those in one node share its ways out.
+        # Neighbours along an axis lie `stride` ranks apart, and those in one node pool their network links.
         stride = 1 if axis == "all" else prod(plan.mesh[each] for each in AXES[AXES.index(axis) + 1 :])
         together = 1 if axis == "pp" else max(1, hardware.node // stride)
         rate = (

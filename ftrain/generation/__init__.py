@@ -10,17 +10,17 @@ from ftrain.generation.sampling import Sampling
 from ftrain.runtime.step import Step
 
 ROWS = 32
-"""How many texts a data rank writes at once, by default."""
+"""The default number of texts that a data rank generates at once."""
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What follows one prompt."""
+    """The tokens that were generated for one prompt."""
 
     ids: list[int] = field(default_factory=list)
     """The new tokens, with the end token if one was drawn."""
     log_probs: list[float] = field(default_factory=list)
-    """Each one's log-probability under the model itself, whatever the temperature, `top_k` and `top_p`."""
+    """Each token's log-probability under the model itself, whatever the temperature, `top_k` and `top_p`."""
 
 
 def sample(
@@ -36,7 +36,7 @@ def sample(
     stop: Collection[int] | None = None,
     batch: int = ROWS,
 ) -> list[Completion]:
-    """Continues many prompts at once, with a key-value cache and with the weights where they lie.
+    """Continues many prompts at once, with a key-value cache and on the step's own layout of the weights.
 
     On a mesh, all ranks give the same prompts and get the same completions.
 
@@ -82,9 +82,21 @@ def generate(
     seed: int = 0,
     stop: Collection[int] = (),
 ) -> Iterator[int]:
-    """Yields the ids that follow one prompt as they are made, up to and without any of `stop`.
+    """Continues one prompt, and gives each token as soon as it is made. By default it is greedy.
 
-    The arguments are those of `sample`, but by default it is greedy.
+    Args:
+        step: From `ft.compile`, with or without an optimizer.
+        state: Its weights are used, and not changed.
+        prompt: The token ids.
+        max_tokens: The most new tokens. A model with learned positions also stops where those end.
+        temperature: What the logits are divided by. 0 always takes the likeliest token.
+        top_k: Draws from only so many of the likeliest tokens.
+        top_p: Draws from the fewest tokens that hold this much probability.
+        seed: Decides the draws, on any mesh.
+        stop: The ids that end the text. By default there are none, whatever the model's own.
+
+    Returns:
+        An iterator over the new ids, without the one that stopped the text.
     """
     tokens = stream(step, state, [prompt], Sampling(max_tokens, temperature, top_k, top_p, seed, stop), rows=1)
     return (token.id for token in tokens if token.id not in stop)

@@ -1,6 +1,6 @@
 """Continuous batching: each text has a slot, and a finished text's slot goes to the next prompt.
 
-Every rank keeps the books of all slots, so all take the same turns. Each computes only its own data rank's.
+Every rank tracks all slots, so all make the same decisions. Each computes only the slots of its own data rank.
 """
 
 import math
@@ -20,14 +20,16 @@ from ftrain.generation.sampling import MAX_TOKENS, Sampling
 from ftrain.runtime.step import Step
 
 _PACKED = 1024
-"""Prompts are read in rows of up to this many tokens, unless one is longer."""
+"""The most prompt tokens that are packed into one row for prefill. A longer prompt gets a row to itself."""
 
 _programs: WeakKeyDictionary[Step, Programs] = WeakKeyDictionary()
 
 
 class Token(NamedTuple):
+    """One generated token, with its log-probability and whether it ends its text."""
+
     prompt: int
-    """The number of the prompt that it continues."""
+    """The index of the prompt that the token continues."""
     id: int
     log_prob: float
     is_last: bool
@@ -35,6 +37,8 @@ class Token(NamedTuple):
 
 @dataclass
 class _Text:
+    """A prompt's index, its ids so far, and how many of those were generated."""
+
     number: int
     ids: list[int]
     made: int = 0
@@ -67,6 +71,8 @@ def stream(
 
 
 class _Batcher:
+    """The scheduler of one call, which gives prompts their slots and alternates between prefill and decoding."""
+
     def __init__(
         self, programs: Programs, stored: Mapping[str, Tensor], texts: list[_Text], sampling: Sampling, rows: int
     ) -> None:
@@ -82,14 +88,14 @@ class _Batcher:
     def tokens(self) -> Iterator[Token]:
         while self.waiting or any(self.slots):
             free = [slot for slot, text in enumerate(self.slots) if text is None]
-            # Reading stops all other texts, so it waits until there is room for several.
+            # Prefill stalls all other texts, so it waits until there is room for several.
             is_refilling = bool(self.waiting) and len(free) >= min(len(self.waiting), max(1, len(self.slots) // 4))
             with torch.inference_mode(False), torch.no_grad(), self.world.backend.computing():
                 found = self._read(free) if is_refilling and self.programs.is_cached else self._advance(free)
             yield from found
 
     def _read(self, free: list[int]) -> list[Token]:
-        """Starts as many prompts as one packed row on each data rank holds."""
+        """Prefills as many waiting prompts as fit one packed row on each data rank. Returns their first tokens."""
         lengths, taken = [0] * self.world.mesh.data_ranks, []
         for slot in sorted(free, key=lambda slot: slot % self.rows):
             used = lengths[slot // self.rows]
@@ -101,6 +107,7 @@ class _Batcher:
         return self._choose(self.decoder.read(own, rounded_up(max(lengths), 16)), taken)
 
     def _advance(self, free: list[int]) -> list[Token]:
+        """Returns one more token for each text. With no cache, it fills the free slots and rereads every text."""
         if self.programs.is_cached:
             own = [text.ids if text else [0] for text in self._own]
             logits = self.decoder.advance([ids[-1] for ids in own], [len(ids) - 1 for ids in own])
@@ -117,7 +124,7 @@ class _Batcher:
         return self.slots[self.first : self.first + self.rows]
 
     def _choose(self, logits: Tensor | None, slots: Sequence[int]) -> list[Token]:
-        """One rank of each data rank draws, and a sum tells all the others."""
+        """Samples the next token of each of `slots`. One rank of each data rank draws; an all-reduce tells the rest."""
         world, sampling = self.world, self.sampling
         chosen = torch.zeros(len(self.slots), 2, dtype=torch.float64, device=world.device)
         if logits is not None and world.place["tp"] == world.place["cp"] == 0:

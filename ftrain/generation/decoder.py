@@ -1,4 +1,4 @@
-"""Gives the next token's logits for this rank's share of the texts, with the weights where they lie."""
+"""Computes the next token's logits for this rank's share of the texts, on the step's own layout of the weights."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -35,7 +35,7 @@ _MOST_SHAPES = 64
 
 
 class Survey(Interpreter):
-    """Finds, from a piece's calls, how long a text may be and whether a cache can serve it."""
+    """An interpreter that finds a model's limits on positions, and whether its primitives can use a cache."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Survey(Interpreter):
 
 
 class Programs:
-    """What a Step needs to generate, which lasts from call to call. cp's ranks all do the same work."""
+    """The plan and traced graphs with which a Step generates, kept between calls. All cp ranks do the same work."""
 
     def __init__(self, step: Step) -> None:
         self.world, self.graphs, self.eager = step.world, step.graphs, GraphCache(None)
@@ -64,11 +64,15 @@ class Programs:
         every = step.plan.ending_in(lambda outputs, batch: _dense(logits_in(outputs)))
         mixes = first_to_mix(every, {"tokens": ids, "targets": ids}, by_positions=True, watch=(survey := Survey()))
         self.is_cached = survey.has_rules and not mixes
-        """False for a model that looks along its rows by other means than attention. It rereads them for each token."""
+        """Whether a key-value cache can be used.
+
+        A model that mixes positions by other means than attention rereads each text for every token.
+        """
         self.limit = min(survey.limits, default=None)
-        """The model's positions."""
+        """The number of positions that the model has, or None if it has no limit."""
 
     def executable(self, batch: Mapping[str, Tensor]) -> Executable:
+        """Returns the Executable for a batch of these shapes, and traces it if it is not cached."""
         if (kind := tuple((name, x.shape) for name, x in batch.items())) not in self._executables:
             described = tree.map(lambda x: Value(tuple(x.shape), tuple(x.shape), x.dtype), batch)
             lowering = Decoding if self.is_cached else Lowering
@@ -97,7 +101,7 @@ class Decoder:
         self._replay = Replayer(self.world, *programs.replay_settings)
 
     def read(self, texts: Mapping[int, Sequence[int]], length: int) -> Tensor | None:
-        """Reads prompts into their slots, packed into one row of `length`."""
+        """Prefills the caches with each slot's prompt in `texts`, packed into one row of `length`."""
         tokens, places, slots = (np.full((1, length), filler, np.int64) for filler in (0, 0, self.rows))
         picks, start = np.zeros(self.rows, np.int64), 0
         for slot, ids in texts.items():
@@ -108,12 +112,12 @@ class Decoder:
         )
 
     def advance(self, tokens: Sequence[int], places: Sequence[int]) -> Tensor | None:
-        """Takes one more token for each slot."""
+        """Decodes one step, given each slot's newest token and that token's position."""
         columns = {"tokens": tokens, "positions": places, "slots": range(self.rows)}
         return self._run({name: np.array(each, np.int64)[:, None] for name, each in columns.items()})
 
     def reread(self, texts: Sequence[Sequence[int]], length: int) -> Tensor | None:
-        """Reads each slot's whole text, with no cache."""
+        """Runs the model on each slot's full text, padded to `length`, with no cache."""
         tokens = np.array([[*ids, *[0] * (length - len(ids))] for ids in texts], np.int64)
         picks = np.array([row * length + max(0, len(ids) - 1) for row, ids in enumerate(texts)], np.int64)
         return self._run({"tokens": tokens, "picks": picks})

@@ -9,7 +9,7 @@ from ftrain.primitives.masks import AttentionOptions as AttentionOptions
 
 
 class Decoding(Lowering):
-    """Reads packed prompts into the caches if the batch has `documents`, and else takes one token for each row.
+    """The interpreter for generation. If the batch has `documents` it prefills, and else it decodes a token a row.
 
     The batch also has each token's `positions` and `slots`, the numbers of the caches' rows; and `room`, whose
     length is the most tokens that a slot holds.
@@ -27,7 +27,7 @@ class Decoding(Lowering):
         return self.batch.get("documents")
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
-        """It is never in fp8, whose scales would make a prompt's tokens depend on its neighbours."""
+        """Computes `linear` on local tensors, never in fp8, whose scales would make a text depend on the others."""
         kernel = self.backend.row_linear if self.documents is None else self.backend.linear
         return kernel(x, weight, bias, inputs)
 
@@ -36,6 +36,7 @@ class Decoding(Lowering):
         return v + caches.fill_cache(k, v, *self._caches(k, v), self.batch["slots"], self.positions)
 
     def attend_to_cache(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        """Stores the key and value of each row's new token, and attends from that token to its slot's cache."""
         room, reach = self.batch["room"], self.lister(self.positions)(caches.Reach(bool(self.backend.replay_flops)))
         assert reach is not None
         behind = self.positions[:, None, None] - torch.arange(room.shape[1], device=q.device)
@@ -53,5 +54,6 @@ class Decoding(Lowering):
 
     @staticmethod
     def finish(graph: fx.Graph) -> None:
+        """Replaces the pure cache operators of the trace by those that are declared to write in place."""
         for node in graph.nodes:
             node.target = caches.CHANGING_TWINS.get(node.target, node.target)

@@ -9,18 +9,21 @@ from ftrain.core.errors import UserError
 from ftrain.data.chat import encode_question, end_of_reply
 from ftrain.data.tokenizers import Tokenizer
 
-# Enough tokens before a new one for any tokenizer to spell it as it would in the whole text.
+# With this many tokens of context, any tokenizer decodes a new token as it would in the full text.
 _LEAD = 8
 
 
 @dataclass(frozen=True)
 class Prompting:
+    """The conversion of prompts to ids, and of generated ids to text, for one tokenizer and model."""
+
     tokenizer: Tokenizer
     chat: bool
     vocab: int
     hints: Mapping[str, Any]
 
     def encode(self, text: str) -> list[int]:
+        """Returns a prompt's ids, as a user's turn if `chat`. An empty prompt becomes BOS, or else EOS."""
         tokenizer, text = self.tokenizer, text.encode(errors="replace").decode()
         ids = encode_question(text, tokenizer) if self.chat else tokenizer.encode_whole([text])[0].tolist()
         ids = ids or [id for id in (tokenizer.bos, tokenizer.eos) if id is not None and id < self.vocab][:1]
@@ -32,11 +35,12 @@ class Prompting:
 
     @cached_property
     def stop(self) -> set[int]:
+        """The ids that end a text: EOS, those that the model's configs name, and in a chat the end of a reply."""
         ends = {self.tokenizer.eos, *stated_ends(self.hints)}
         return {id for id in ends | ({end_of_reply(self.tokenizer)} if self.chat else set()) if id is not None}
 
     def spell(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
-        """The text as it comes. A character whose bytes span tokens is held back until it is whole."""
+        """Yields the text of `ids` as they come. A character whose bytes span tokens waits until it is complete."""
         decode, lead, pending = self.tokenizer.decode, [] if self.chat else prompt[-_LEAD:], []
         for id in ids:
             pending.append(id)
@@ -49,6 +53,6 @@ class Prompting:
 
 
 def stated_ends(hints: Mapping[str, Any]) -> list[int]:
-    """A config, and a generation config, each name one end token, several, or none."""
+    """Returns the end tokens that a Hugging Face config and its generation config name: one, several or none each."""
     named = (each.get("eos_token_id") for each in (hints, hints.get("generation") or {}))
     return [*{id: None for ids in named for id in (ids if isinstance(ids, list) else [ids]) if id is not None}]

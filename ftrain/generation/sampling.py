@@ -1,4 +1,4 @@
-"""From logits to the next tokens. A draw depends only on the seed, the prompt's number and the token's."""
+"""Sampling of the next tokens. A draw depends only on the seed, the prompt's index and the token's index."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -16,19 +16,34 @@ from ftrain.models.transformer import Transformer as Transformer
 
 
 def presets() -> dict[str, Transformer]:
-    """Returns the config of each published size, by its name."""
+    """Returns a dict from the name of each published size, such as "llama2-7b", to its config."""
     return {name: family(**settings) for family in FAMILIES.values() for name, settings in family.presets.items()}
 
 
 def named(name: str) -> Transformer:
-    """Returns the config of a preset, or else a family's defaults."""
+    """Looks up a config by its name, and raises if the name is unknown.
+
+    Args:
+        name: A preset, such as "llama2-7b", or a family, such as "llama".
+
+    Returns:
+        The preset's config, or else the family's defaults.
+    """
     if name not in (known := {name: family() for name, family in FAMILIES.items()} | presets()):
         raise unknown("model", name, known)
     return known[name]
 
 
 def configure(config: Transformer, **settings: Any) -> Transformer:
-    """Returns `config` with these settings changed. One that its family lacks is refused."""
+    """Changes a config's settings, and raises for one that its family lacks.
+
+    Args:
+        config: A `Llama`, a `Gpt2`, a `Bert` or another `Transformer`.
+        **settings: New values for its fields. Lists become tuples.
+
+    Returns:
+        A new config of the same family.
+    """
     known = [field.name for field in fields(config)]
     for name in settings.keys() - known:
         raise unknown(f"{type(config).__name__} setting", name, known)
@@ -54,15 +69,37 @@ def preset(name: str, **settings: Any) -> Model:
 
 
 def llama(**settings: Any) -> Model:
-    """Builds a Llama, as `preset("llama", **settings)` does."""
+    """Builds a Llama, as `preset("llama", **settings)` does. By default it has 4 layers of width 256.
+
+    Args:
+        **settings: Any fields of `Llama`.
+
+    Returns:
+        A model for batches of `tokens` and `targets`, both [batch, seq], and optionally `documents`.
+    """
     return preset("llama", **settings)
 
 
 def bert(**settings: Any) -> Model:
-    """Builds BERT base as a classifier. The targets hold each text's class at its first token, and -100 elsewhere."""
+    """Builds BERT base as a classifier, as `preset("bert-base", **settings)` does.
+
+    Args:
+        **settings: Any fields of `Bert`, such as `classes`.
+
+    Returns:
+        A model for batches of `tokens` and `targets`, both [batch, seq], and optionally `documents` and `types`. The
+            targets hold each text's class at its first token, and -100 elsewhere.
+    """
     return preset("bert-base", **settings)
 
 
 def gpt2(**settings: Any) -> Model:
-    """Builds GPT-2 124M, as `preset("gpt2", **settings)` does."""
+    """Builds GPT-2 124M, as `preset("gpt2", **settings)` does.
+
+    Args:
+        **settings: Any fields of `Gpt2`.
+
+    Returns:
+        A model for batches of `tokens` and `targets`, both [batch, seq], and optionally `documents`.
+    """
     return preset("gpt2", **settings)

@@ -31,11 +31,13 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Lora:
+    """The settings of LoRA, which `ft.models.lora` describes."""
+
     rank: int = 8
     alpha: float = 16.0
     dropout: float = 0.0
     targets: tuple[str, ...] = ("q", "v")
-    """Ends of paths, globs, or "all". Neighbours joined as "q+k+v" share their A, as in a fused projection."""
+    """The matrices to adapt: ends of paths, globs, or "all". Siblings joined as "q+k+v" share one A, as if fused."""
 
     def __post_init__(self) -> None:
         if self.rank < 1 or not self.alpha > 0 or not 0 <= self.dropout < 1 or not self.targets:
@@ -67,6 +69,7 @@ class Lora:
         return {path: found[path] for path in matrices if path in found}
 
     def adapt(self, model: Model) -> "Adapted":
+        """Returns `model` with factors added to its targets. Only those, a classifier's head and named paths train."""
         if not isinstance(model.params, Mapping) or ADAPTERS in model.params:
             raise UserError(f"LoRA needs a model whose parameters are a dict with no {ADAPTERS!r} in it yet.")
         factors, added = self.factors(model.params), {}
@@ -91,7 +94,7 @@ class Lora:
         return Adapted(params, pieces, model.config, trainable, model.batch_axes, model.stop, lora=self, base=model)
 
     def merged(self, weight: Tensor, a: Tensor, b: Tensor, sides: Sides) -> Tensor:
-        """Returns the weight that acts as `weight` with these factors does."""
+        """Returns `weight + scale * B A`, the single weight that acts as `weight` with its factors does."""
         (stacked, outputs, inputs), rank = sides, weight.ndim
         change = torch.einsum(b, [*stacked, *outputs, rank], a, [*stacked, rank, *inputs], list(range(rank)))
         return weight + self.scale * change
@@ -136,17 +139,20 @@ def lora(
 
 
 def _operand(param: Param) -> dict[str, int]:
+    """Returns the axes that a matrix's A factor depends on, the stacked ones and the inputs, with their sizes."""
     return param.sizes((*param.sides.stacked, *param.sides.inputs))
 
 
 class _Target(NamedTuple):
+    """The A and B factors of one adapted weight, and that weight's sides."""
+
     a: Tensor
     b: Tensor
     sides: Sides
 
 
 class _Adapting(Interpreter):
-    """A linear layer takes the cheap way, through the rank. Any other use of a target gets the merged weight."""
+    """The interpreter that applies LoRA in a piece. Linear layers add B(Ax); other uses get the merged weight."""
 
     def __init__(self, settings: Lora, targets: Mapping[int, _Target], key: Tensor | None) -> None:
         super().__init__()
@@ -164,7 +170,7 @@ class _Adapting(Interpreter):
         return self._with_merged(func, args, kwargs)
 
     def _is_plain(self, weight: Tensor, inputs: int) -> bool:
-        """Whether `weight` is a target whose declared inputs are its last dimensions, as the product takes them."""
+        """Returns whether `weight` is a target whose declared inputs are the last dimensions, as in this product."""
         dims = tuple(range(weight.ndim))
         return id(weight) in self.targets and self.targets[id(weight)].sides == ((), dims[:-inputs], dims[-inputs:])
 

@@ -17,6 +17,17 @@ from ftrain.nn import dropout, linear
 
 @dataclass(frozen=True, kw_only=True)
 class Bert(Classic, family="bert"):
+    """The settings of BERT and RoBERTa as classifiers: those of `Transformer`, and these. `build()` makes the Model.
+
+    `ffn` defaults to 4 times `width`, `tie` is refused, and without `classes` there are two.
+
+    Args:
+        context: The number of learned positions, and so the longest row.
+        norm_eps: What LayerNorm adds to the variance.
+        token_types: The number of segment ids, which the batch gives as `types`, [batch, seq].
+        roberta: Whether positions are numbered from 2, as RoBERTa's are.
+    """
+
     presets: ClassVar = {
         "bert-base": dict(layers=12, width=768, heads=12, vocab=30522, dropout=0.1),
         "roberta-base": dict(

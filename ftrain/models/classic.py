@@ -15,6 +15,8 @@ from ftrain.nn import constrain, linear
 
 @dataclass(frozen=True, kw_only=True)
 class Classic(Transformer):
+    """The settings that GPT-2 and BERT share. `context` is the number of learned positions."""
+
     context: int = 1024
 
     @property
@@ -52,6 +54,7 @@ def norm(c: Classic, p: Tree, x: Tensor) -> Tensor:
 
 
 def words_and_places(c: Classic, p: Tree, batch: Tree, first_position: int = 0) -> Tensor:
+    """Returns the sum of the token embeddings and the learned position embeddings, [batch, seq, embed]."""
     words = constrain(nn.embedding(batch["tokens"], p["embed"]), "batch seq embed")
     places = nn.positions(words, limit=c.context, documents=batch.get("documents"))
     return words + nn.embedding(places + first_position, p["positions"])

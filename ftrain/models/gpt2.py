@@ -15,6 +15,15 @@ from ftrain.nn import Logits, dropout
 
 @dataclass(frozen=True, kw_only=True)
 class Gpt2(Classic, family="gpt2"):
+    """The settings of GPT-2: those of `Transformer`, and these. `build()` makes the Model.
+
+    `ffn` defaults to 4 times `width`.
+
+    Args:
+        context: The number of learned positions, and so the longest row.
+        tie: Whether the head is the embedding, as it is by default.
+    """
+
     presets: ClassVar = {
         name: dict(layers=layers, heads=heads, width=64 * heads, vocab=50257)
         for size, layers, heads in (("", 12, 12), ("-medium", 24, 16), ("-large", 36, 20), ("-xl", 48, 25))

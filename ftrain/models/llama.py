@@ -17,6 +17,20 @@ from ftrain.nn import constrain, dropout, linear, rms_norm
 
 @dataclass(frozen=True, kw_only=True)
 class Llama(Transformer, family="llama"):
+    """The settings of Llama and its relatives: those of `Transformer`, and these. `build()` makes the Model.
+
+    `ffn` defaults to 8/3 of `width`, rounded up to a multiple of 64.
+
+    Args:
+        kv_heads: The number of key-value heads, which must divide `heads`. The default is `heads`.
+        head_dim: The size of a head, which must be even. The default is `width / heads`.
+        rope_base: The base of the rotary frequencies.
+        rope_scaling: Llama 3's scaling of those, as an `ft.nn.RopeScaling`.
+        window: How many tokens each token attends to, itself included (Mistral). None is no limit.
+        qkv_bias: Whether the query, key and value projections have biases (Qwen2).
+        qk_norm: Whether each head's queries and keys are RMS-normalized (Qwen3).
+    """
+
     presets: ClassVar = {
         "llama-micro": dict(layers=5, width=192, heads=4, ffn=512, vocab=256),
         "llama2-7b": dict(layers=32, width=4096, heads=32, ffn=11008, vocab=32000),

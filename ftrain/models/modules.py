@@ -44,7 +44,7 @@ def from_module(module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> M
     def whole_module(p: Tree, x: None, batch: Tree, key: Tensor | None) -> Tree:
         weights, modes = tree.flatten(p), {inner: inner.training for inner in module.modules()}
         like = next(iter(weights.values()))
-        # As under torch's own mixed precision, only products are narrow: the batch, buffers and norms are not.
+        # As under torch's own mixed precision, only products are 16-bit: the batch, buffers and norms are not.
         tensors = {name: buffer.to(like.device) for name, buffer in module.named_buffers()}
         tensors |= {name: weight.float() if weight.ndim < 2 else weight for name, weight in weights.items()}
         narrow = (
@@ -66,12 +66,14 @@ def from_module(module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> M
 
 
 def _declared(x: Tensor) -> Param:
-    """torch's layers keep their outputs in the first dimension."""
+    """Returns a Param that starts from `x`, with its outputs in the first dimension, as torch's layers have them."""
     param = Param(x.detach(), **{f"dim{dim}": size for dim, size in enumerate(x.shape)})
     return param.maps(f"{' '.join(param.axes[1:])} -> dim0") if x.ndim > 1 else param
 
 
 class _Caller(torch.nn.Module):
+    """A module whose forward pass is the user's loss, so that `functional_call` can run that with other weights."""
+
     def __init__(self, module: torch.nn.Module, loss: Callable[[Any, Tree], Tree]) -> None:
         super().__init__()
         self.module, self.loss = module, loss
@@ -81,7 +83,7 @@ class _Caller(torch.nn.Module):
 
 
 class _KeyedDropout(Interpreter):
-    """Puts our dropout in place of torch's, whose mask would depend on the mesh."""
+    """An interpreter that runs our dropout in place of torch's, whose mask would depend on the mesh."""
 
     def __init__(self, key: Tensor | None) -> None:
         super().__init__()

@@ -11,7 +11,10 @@ from ftrain.models.transformer import Config
 
 @dataclass(frozen=True, kw_only=True)
 class OwnModel(Config):
-    """`vocab` is passed to the code only if it has a parameter of that name."""
+    """The config of a user's own model: the name of the function that builds it, and that function's arguments.
+
+    `vocab` and `classes` are passed to the function only if it has parameters of those names.
+    """
 
     name: str
     settings: dict[str, Any] = field(default_factory=dict)

@@ -14,34 +14,52 @@ from ftrain.core.tree import Tree
 
 MAX_LAYERS = 4096
 FAMILIES: dict[str, type["Transformer"]] = {}
-"""Each family by its name. A subclass of Transformer enters itself by stating `family=`."""
+"""The config class of each family, by its name. A subclass of Transformer registers itself with `family=`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(ABC):
-    """What a trainer needs to know of any model that takes tokens."""
+    """The settings that a trainer needs to know of any model that takes tokens.
+
+    Args:
+        vocab: The number of token ids.
+        tie: Whether the head is the embedding.
+        classes: A classifier's class names, in order. With these, the head is over them and not the vocabulary.
+    """
 
     is_encoder: ClassVar[bool] = False
 
     vocab: int = 259
     tie: bool = False
     classes: tuple[str, ...] | None = None
-    """With these names, the head is over them and not over the vocabulary."""
 
     @property
     def is_classifier(self) -> bool:
         return self.is_encoder or self.classes is not None
 
     @abstractmethod
-    def build(self) -> Model: ...
+    def build(self) -> Model:
+        """Returns the Model that these settings describe. It allocates no weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transformer(Config):
-    """The settings that all shipped families have."""
+    """The settings that all shipped families have. `build()` on a family's config makes the Model.
+
+    Args:
+        vocab: The number of token ids.
+        tie: Whether the head is the embedding.
+        classes: A classifier's class names, in order. With these, the head is over them and not the vocabulary.
+        layers: The number of blocks, at most 4,096.
+        width: The size of the residual stream.
+        heads: The number of attention heads.
+        ffn: The hidden size of the feed-forward layers. Each family has its own default.
+        dropout: The rate of dropout on the embeddings and on each residual branch.
+        norm_eps: What the norms add to the variance or the mean square.
+    """
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """Published sizes: the settings of each, by its name."""
+    """The settings of each of the family's published sizes, by its name."""
 
     layers: int = 4
     width: int = 256
@@ -55,7 +73,7 @@ class Transformer(Config):
             FAMILIES[family] = cls
 
     def at_layer(self, layer: int) -> Self:
-        """Returns the settings of one block. Layers of several kinds differ here, and each kind is compiled once."""
+        """Returns the settings of one block. Override it for layers of several kinds; each kind is compiled once."""
         return self
 
     def __post_init__(self) -> None:
@@ -77,7 +95,7 @@ class Transformer(Config):
 def chain(
     c: Transformer, params: dict[str, Tree[Param]], embed: Callable, block: Callable, head: Callable, ending: Tree[str]
 ) -> Model:
-    """Joins a family's functions into a model. The head reads `ending`, and the embedding all before "blocks"."""
+    """Joins a family's functions into a model. `head` reads `ending`, and `embed` all params before "blocks"."""
     tables = {name: name for name in list(params)[: list(params).index("blocks")]}
     pieces = [
         Piece(partial(embed, c), tables, cost=0),

@@ -1,4 +1,4 @@
-"""Pure layers, and the primitives. Each takes its parameters as arguments, and means what it says on whole tensors."""
+"""Pure layers and the primitives. Each takes its parameters as arguments, and is defined on unsharded tensors."""
 
 from ftrain.nn.dropout import dropout as dropout
 from ftrain.nn.norms import layer_norm as layer_norm

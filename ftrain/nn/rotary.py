@@ -10,7 +10,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3's scaling: slow frequencies are divided by `factor`, fast ones kept, those between blended."""
+    """Llama 3's scaling of rotary frequencies: slow ones are divided, fast ones kept, and those between blended.
+
+    Args:
+        factor: What the slow frequencies are divided by.
+        low: A frequency is slow if it makes at most this many turns in `context` positions.
+        high: A frequency is fast if it makes at least this many.
+        context: The context length that the model had before it was extended.
+    """
 
     factor: float = 8.0
     low: float = 1.0

@@ -13,7 +13,14 @@ from ftrain.primitives.logits import Logits, Scores, plain_scores
 
 
 def logits_in(outputs: Tree) -> Logits | Tensor:
-    """Finds the logits in a model's outputs, which are either those themselves or a dict with a key "logits"."""
+    """Finds the logits in a model's outputs, and raises if there are none.
+
+    Args:
+        outputs: `ft.nn.Logits`, a tensor, or a dict that has either as "logits".
+
+    Returns:
+        The `Logits` or the tensor, unchanged.
+    """
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
     if not isinstance(logits, Logits | Tensor):
         raise UserError(
@@ -37,7 +44,7 @@ def score(outputs: Tree, targets: Tensor) -> Scores:
 
 
 def next_token(outputs: Tree, batch: Tree, z_loss: float = 0.0) -> Tree:
-    """The objective of a language model: the cross-entropy of `batch["targets"]`.
+    """Computes a language model's objective, the cross-entropy of `batch["targets"]`.
 
     Args:
         outputs: As `score` takes them.
@@ -53,14 +60,14 @@ def next_token(outputs: Tree, batch: Tree, z_loss: float = 0.0) -> Tree:
 
 
 def classes(outputs: Tree, batch: Tree) -> Classified:
-    """The objective of a classifier: the cross-entropy of `batch["targets"]`, and the accuracy.
+    """Computes a classifier's objective: the cross-entropy of `batch["targets"]`, and the accuracy.
 
     Args:
         outputs: Logits, [..., classes].
         batch: Has `targets`, [...], with -100 for none.
 
     Returns:
-        What `ft.nn.classify` does.
+        The summed loss, the number of targets, and `{"accuracy": how many are right}`.
     """
     logits = logits_in(outputs)
     return classify(logits.dense() if isinstance(logits, Logits) else logits, batch["targets"])

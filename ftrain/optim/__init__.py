@@ -1,4 +1,4 @@
-"""Optimizers as chains of pure transforms over the whole logical tree."""
+"""Optimizers as chains of pure transforms, written as if the tree of parameters were not sharded."""
 
 from ftrain.optim.optimizers import NO_DECAY, adamw, agd, clip_by_global_norm, descend, sgd
 from ftrain.optim.orthogonal import muon

@@ -11,16 +11,23 @@ from ftrain.optim.schedules import Schedule, constant
 from ftrain.optim.transform import Transform, global_norm
 
 VECTORS = "<vectors>"
-"""Among the globs of `no_decay`, this stands for every tensor of fewer than two dimensions."""
+"""The entry of `no_decay` that stands for every tensor of fewer than two dimensions."""
 NO_DECAY = ("*norm*", "*bias", VECTORS)
-"""The default spares every vector too, since a module's norms go by any name."""
+"""The default `no_decay`: norms, biases, and all other vectors, since a module's norms may have any name."""
 
 Direction = Callable[[Tree, Tree, Tensor], tuple[Tree, Tree]]
-"""(gradients, moments, this update's number from 1) -> (direction, new moments)"""
+"""A function `(gradients, moments, t) -> (direction, new moments)`, where `t` counts the updates from 1."""
 
 
 def clip_by_global_norm(limit: float) -> Transform:
-    """Scales all gradients alike, so that their norm is at most `limit`."""
+    """Scales all gradients by one factor, so that their global norm is at most `limit`.
+
+    Args:
+        limit: The largest norm that is left unchanged.
+
+    Returns:
+        A Transform, which goes before the optimizer in a `chain`.
+    """
 
     def update(grads: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         factor = (limit / (global_norm(grads) + 1e-6)).clamp(max=1.0)
@@ -36,7 +43,24 @@ def adamw(
     weight_decay: float = 0.1,
     no_decay: Sequence[str] = NO_DECAY,
 ) -> Transform:
-    """AdamW. Tensors whose paths match a glob in `no_decay` are not decayed."""
+    """Makes AdamW, which is Adam with decoupled weight decay.
+
+    Args:
+        lr: The learning rate, or a schedule such as `cosine(...)`.
+        betas: The decay rates of the gradient's running mean and of its running mean square.
+        eps: Added to the root of the mean square.
+        weight_decay: Each step takes `lr * weight_decay` of a weight off it.
+        no_decay: Globs of the paths that are not decayed. The default covers norms, biases and all other vectors.
+
+    Returns:
+        A Transform.
+
+    Example:
+        >>> optimizer, params = ft.optim.adamw(0.1), {"w": torch.zeros(2)}
+        >>> updates, state = optimizer.update({"w": torch.tensor([3.0, -0.5])}, optimizer.init(params), params)
+        >>> updates
+        {'w': tensor([-0.1000,  0.1000])}
+    """
     beta1, beta2 = betas
 
     def direction(grads: Tree, moments: Tree, t: Tensor) -> tuple[Tree, Tree]:
@@ -52,7 +76,17 @@ def adamw(
 def sgd(
     lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0, no_decay: Sequence[str] = NO_DECAY
 ) -> Transform:
-    """Gradient descent. As in AdamW, the decay does not pass through the momentum."""
+    """Makes stochastic gradient descent, with optional momentum.
+
+    Args:
+        lr: The learning rate, or a schedule.
+        momentum: The share of the old velocity that each step keeps. With 0, no velocity is stored.
+        weight_decay: Decoupled decay, as in AdamW: it does not pass through the momentum.
+        no_decay: Globs of the paths that are not decayed.
+
+    Returns:
+        A Transform.
+    """
 
     def direction(grads: Tree, moments: Tree, t: Tensor) -> tuple[Tree, Tree]:
         if not momentum:
@@ -70,7 +104,18 @@ def agd(
     weight_decay: float = 0.0,
     no_decay: Sequence[str] = NO_DECAY,
 ) -> Transform:
-    """AGD (arXiv 2312.01658): as Adam, but scaled by how much the mean gradient changes from step to step."""
+    """Makes AGD (arXiv 2312.01658): like Adam, but scaled by how much the mean gradient changes between steps.
+
+    Args:
+        lr: The learning rate, or a schedule.
+        betas: The decay rates of the gradient's running mean, and of the running mean square of that mean's change.
+        delta: The least value of the denominator. Where it applies, a step is one of SGD with momentum.
+        weight_decay: Decoupled decay, as in AdamW.
+        no_decay: Globs of the paths that are not decayed.
+
+    Returns:
+        A Transform.
+    """
     beta1, beta2 = betas
 
     def direction(grads: Tree, moments: Tree, t: Tensor) -> tuple[Tree, Tree]:
@@ -96,7 +141,20 @@ def descend(
     weight_decay: float,
     no_decay: Sequence[str],
 ) -> Transform:
-    """Steps against `direction` at the scheduled rate, with decoupled decay. Moments start at zero."""
+    """Makes an optimizer that steps against a direction at the scheduled rate, with decoupled weight decay.
+
+    Args:
+        name: The Transform's name.
+        direction: `direction(grads, moments, t)` returns a tree like `grads` and a dict of the new moments. `moments`
+            has the old ones by name, and the scalar tensor `t` counts the updates from 1.
+        moments: The names of the moments. Each is a tree like the parameters, and starts at zero.
+        lr: The learning rate, or a schedule.
+        weight_decay: Decoupled decay, as in AdamW.
+        no_decay: Globs of the paths that are not decayed.
+
+    Returns:
+        A Transform, whose state holds "count", "lr" and the moments.
+    """
     schedule = lr if callable(lr) else constant(lr)
 
     def init(params: Tree) -> Tree:
@@ -118,5 +176,5 @@ def descend(
 
 
 def _filled(beta: float, t: Tensor) -> Tensor:
-    """1 - beta ** t, without the cancellation that fp32 suffers for a beta near 1."""
+    """Returns `1 - beta ** t`, without the cancellation that fp32 suffers for a beta near 1."""
     return -torch.expm1(t * torch.log1p(torch.full_like(t, beta - 1, dtype=torch.float32)))

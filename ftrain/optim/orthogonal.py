@@ -34,7 +34,7 @@ def muon(
     rest: Transform | None = None,
     matrices: Sequence[str] | None = None,
 ) -> Transform:
-    """Muon: momentum whose matrices are orthogonalized. A stack of matrices has each treated by itself.
+    """Makes Muon, which orthogonalizes each matrix's momentum. Each matrix of a stack is treated by itself.
 
     Args:
         model: Tells which tensors are the blocks' matrices, and what their sides are (`Param.maps`).
@@ -75,7 +75,8 @@ def muon(
 def orthogonalize(tensors: list[Tensor], rows: list[int], columns: list[int], wanted: list[bool]) -> list[Tensor]:
     """Views each tensor as matrices of these sizes, and moves their singular values near 1.
 
-    One that is not `wanted` becomes zeros: the compiler joins a block's calls, and has each rank want its share.
+    A tensor that is not `wanted` gives zeros. The compiler merges a block's calls, and uses this to share the matrices
+    out among the ranks.
     """
     return orthogonalize_in(None, tensors, rows, columns, wanted)
 
@@ -83,7 +84,7 @@ def orthogonalize(tensors: list[Tensor], rows: list[int], columns: list[int], wa
 def orthogonalize_in(
     dtype: torch.dtype | None, tensors: list[Tensor], rows: list[int], columns: list[int], wanted: list[bool]
 ) -> list[Tensor]:
-    """Does `orthogonalize`'s work in `dtype`, or else the tensors' own. A backend registers it with a narrower one."""
+    """Computes `orthogonalize` in `dtype`, or if None in the tensors' own. Backends register it with a 16-bit one."""
     return [
         _newton_schulz(x.reshape(-1, height, width).squeeze(0), dtype or x.dtype).contiguous().view(x.shape)
         if is_wanted
@@ -111,7 +112,10 @@ def _newton_schulz(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _matrices(model: Model, globs: Sequence[str] | None) -> dict[str, Param]:
-    """Blocks are the pieces between the first and the last; in a shorter chain, the numbered inner layers."""
+    """Returns the Params that Muon treats, by path: the matrices that match `globs`, or else those of the blocks.
+
+    Blocks are the pieces between the first and the last; in a shorter chain, they are the numbered inner layers.
+    """
     params, ends = model.declared, {*model.reads[0], *model.reads[-1]}
     every = [
         path for path, each in params.items() if len(each.shape) > 1 and not (path.endswith("bias") or each.update)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 Schedule = Callable[[Tensor], Tensor]
+"""A function from the number of updates made so far, a scalar tensor, to the next update's learning rate."""
 
 
 def _warm_then_decay(peak: float, warmup: int, start: int, end: int, floor: float, decay: Schedule) -> Schedule:
@@ -20,20 +21,64 @@ def _warm_then_decay(peak: float, warmup: int, start: int, end: int, floor: floa
 
 
 def constant(peak: float, warmup: int = 0) -> Schedule:
-    """Rises in a line to `peak`, which update number `warmup` uses, and stays there."""
+    """Makes a learning rate that rises linearly to `peak` and stays there.
+
+    Args:
+        peak: The highest rate.
+        warmup: The number of warm-up updates. Update n, counted from 1, uses `n / warmup` of the peak.
+
+    Returns:
+        A Schedule, to give an optimizer as its `lr`.
+    """
     return _warm_then_decay(peak, warmup, warmup, warmup, 1.0, torch.ones_like)
 
 
 def linear(peak: float, steps: int, warmup: int = 0, floor: float = 0.0) -> Schedule:
-    """Warms up, then falls in a line towards `floor * peak` at `steps`."""
+    """Makes a learning rate that warms up and then falls linearly.
+
+    Args:
+        peak: The highest rate.
+        steps: The number of updates, the warm-up included, after which the rate is at its floor.
+        warmup: The number of warm-up updates. Update n, counted from 1, uses `n / warmup` of the peak.
+        floor: The final rate, as a share of `peak`.
+
+    Returns:
+        A Schedule, to give an optimizer as its `lr`.
+    """
     return _warm_then_decay(peak, warmup, warmup, steps, floor, lambda t: 1 - t)
 
 
 def cosine(peak: float, steps: int, warmup: int = 0, floor: float = 0.0) -> Schedule:
-    """Warms up, then follows half a cosine towards `floor * peak` at `steps`."""
+    """Makes a learning rate that warms up and then falls along half a cosine.
+
+    Args:
+        peak: The highest rate.
+        steps: The number of updates, the warm-up included, after which the rate is at its floor.
+        warmup: The number of warm-up updates. Update n, counted from 1, uses `n / warmup` of the peak.
+        floor: The final rate, as a share of `peak`.
+
+    Returns:
+        A Schedule, to give an optimizer as its `lr`.
+
+    Example:
+        >>> rate = ft.optim.cosine(1.0, steps=110, warmup=10, floor=0.2)
+        >>> [round(float(rate(torch.tensor(done))), 2) for done in (0, 9, 60, 110)]
+        [0.1, 1.0, 0.6, 0.2]
+    """
     return _warm_then_decay(peak, warmup, warmup, steps, floor, lambda t: (1 + torch.cos(pi * t)) / 2)
 
 
 def wsd(peak: float, steps: int, warmup: int = 0, floor: float = 0.0, decay: float = 0.2) -> Schedule:
-    """Warms up, stays at `peak`, and falls in a line over the last `decay` share of the steps."""
+    """Makes a warmup-stable-decay learning rate, which warms up, stays at `peak`, and falls linearly at the end.
+
+    Args:
+        peak: The highest rate.
+        steps: The number of updates, the warm-up included, after which the rate is at its floor.
+        warmup: The number of warm-up updates. Update n, counted from 1, uses `n / warmup` of the peak.
+        floor: The final rate, as a share of `peak`.
+        decay: The share of `steps` over which the rate falls.
+
+    Returns:
+        A Schedule, to give an optimizer as its `lr`.
+    """
     return _warm_then_decay(peak, warmup, max(warmup, round(steps * (1 - decay))), steps, floor, lambda t: 1 - t)

@@ -9,7 +9,7 @@ from ftrain.core.box import Box
 from ftrain.core.errors import UserError
 
 AXES = ("pp", "dp", "fsdp", "cp", "tp")
-"""In the order of rank numbers: tp, the most talkative, joins neighbours."""
+"""The mesh axes in the order that numbers the ranks. tp communicates most, so it joins neighbouring ranks."""
 
 NESTING = ("pp", "fsdp", "cp", "dp", "tp")
 """The order in which axes cut one dimension: ZeRO-1's dp cuts a shard that fsdp has made."""
@@ -22,6 +22,16 @@ Layout = tuple[tuple[str, ...], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh:
+    """The number of ranks along each parallel axis, as plain data. `ft.mesh` makes one, and fills in an axis of -1.
+
+    Args:
+        pp: Pipeline parallelism, which splits the chain of pieces into stages.
+        dp: Data parallelism, which splits the batch's rows and replicates the weights.
+        fsdp: Fully sharded data parallelism, which splits the rows, weights, gradients and optimizer state.
+        cp: Context parallelism, which splits the positions of each row.
+        tp: Tensor parallelism, which splits heads, feed-forward units and the vocabulary.
+    """
+
     pp: int = 1
     dp: int = 1
     fsdp: int = 1
@@ -50,22 +60,23 @@ class Mesh:
 
     @property
     def data_ranks(self) -> int:
-        """How many ways the batch's rows are split."""
+        """The number of shares into which the batch's rows are split."""
         return self.dp * self.fsdp
 
     def over(self, devices: int) -> "Mesh":
-        """This mesh with its -1 grown to use `devices`, or to 1 where the others already need more."""
+        """Returns this mesh with its -1 axis sized to use `devices`, or 1 if the other axes already need more."""
         rest = {axis: max(1, devices // -self.size) for axis in AXES if self[axis] == -1}
         return replace(self, **rest)
 
     def coordinates(self, rank: int) -> dict[str, int]:
+        """Returns a rank's index along each axis."""
         place = {}
         for axis in reversed(AXES):
             rank, place[axis] = divmod(rank, self[axis])
         return place
 
     def box(self, shape: Sequence[int], layout: Layout, place: Mapping[str, int]) -> Box:
-        """The part of a tensor that the rank at `place` holds."""
+        """Returns the shard of a tensor that the rank at the coordinates `place` holds."""
         box = Box.whole(shape)
         for dim, axes in enumerate(layout):
             for axis in axes:
@@ -75,9 +86,10 @@ class Mesh:
 
 @cache
 def split_dim(layout: Layout, axis: str) -> int | None:
-    """The dimension that `axis` splits, if any."""
+    """Returns the dimension that the mesh axis `axis` splits, or None."""
     return next((dim for dim, axes in enumerate(layout) if axis in axes), None)
 
 
 def without(layout: Layout, *dropped: str) -> Layout:
+    """Returns `layout` as it is after an all-gather over the `dropped` axes."""
     return tuple(tuple(axis for axis in axes if axis not in dropped) for axes in layout)

@@ -27,19 +27,21 @@ REMATS = ("none", "selective", "full")
 
 @dataclass(frozen=True)
 class TensorPlan:
+    """The layouts, dtypes and pipeline stages of one parameter."""
+
     param: Param
     storage: Layout
     optimizer: Layout
     readers: tuple[int, ...]
-    """The pieces that read it."""
+    """The indices of the pieces that read the tensor."""
     owners: tuple[int, ...]
-    """The pp coordinates that hold it."""
+    """The pp coordinates of the ranks that hold the tensor."""
     trainable: bool
-    """Whether it has a gradient, which the optimizer gets."""
+    """Whether the tensor has a gradient, which the optimizer gets."""
     is_tracked: bool
-    """Whether it changes by its own update rule instead."""
+    """Whether the tensor changes by its own update rule, and not by the optimizer."""
     dtype: torch.dtype
-    """The dtype in which it is stored. A frozen weight needs no more digits than its products take."""
+    """The dtype in which the tensor is stored. For a frozen weight, that is the dtype of the products."""
     compute_dtype: torch.dtype
 
     @property
@@ -48,7 +50,7 @@ class TensorPlan:
 
     @property
     def is_copied(self) -> bool:
-        """Whether compute needs a copy of it, gathered or cast."""
+        """Whether compute needs a copy of the tensor, all-gathered or cast."""
         return self.storage != self.compute or self.dtype != self.compute_dtype
 
     @property
@@ -57,11 +59,14 @@ class TensorPlan:
 
     @cached_property
     def compute(self) -> Layout:
+        """The layout during the forward and backward passes, in which only tp splits the tensor."""
         return compute_layout(self.storage)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The layout of a model on a mesh: each tensor's shards, the pipeline stages and the buckets."""
+
     model: Model
     mesh: Mesh
     tensors: Mapping[str, TensorPlan]
@@ -70,9 +75,9 @@ class Plan:
     stage_ranks: tuple[int, ...]
     """The pp coordinate at which each stage runs."""
     buckets: tuple[tuple[str, ...], ...]
-    """Tensors that are gathered together, and whose gradients are summed together."""
+    """The paths in each bucket: tensors that are all-gathered together, and whose gradients are reduced together."""
     reshard: bool
-    """Whether gathered weights are dropped after each use, and gradients scattered after each microbatch."""
+    """Whether gathered weights are freed after each use, and gradients reduce-scattered after each microbatch."""
     sharding: Sharding
     schedule: str
     microbatch: int | None
@@ -80,7 +85,7 @@ class Plan:
     remat: str
     backend: Backend
     ends_in_loss: bool = True
-    """False for a chain that has been cut short to give outputs."""
+    """Whether the last piece returns a loss. It does not in a chain that has been cut short to give outputs."""
 
     @property
     def reads(self) -> tuple[tuple[str, ...], ...]:
@@ -112,6 +117,7 @@ class Plan:
         return sum(prod(self.shard_shape(path, getattr(self.tensors[path], layout))) for path in paths)
 
     def stored_bytes(self, paths: Iterable[str]) -> int:
+        """Returns the bytes that these tensors take in storage on the fullest rank."""
         return sum(self.numel([path], "storage") * self.tensors[path].dtype.itemsize for path in paths)
 
     @property
@@ -119,16 +125,16 @@ class Plan:
         return self.backend.device
 
     def traced_on_host(self) -> "Plan":
-        """The same graphs, but on CPU tensors, which can be traced without the device."""
+        """Returns a plan that gives the same graphs on CPU tensors, so that it can be traced without the device."""
         return replace(self, backend=replace(self.backend, device="cpu"))
 
     def keeps_copy(self, tensor: TensorPlan) -> bool:
-        """Whether the update writes that copy, for the next step. It can where the copy is a mere cast."""
+        """Returns whether the update writes a tensor's compute copy for the next step, as it can for a mere cast."""
         is_cast = tensor.is_copied and tensor.optimizer == tensor.compute
         return self.backend.fuses and is_cast and not self.reshard
 
     def split(self, rows: int) -> tuple[int, int]:
-        """How each rank takes its share of a batch of `rows`: (microbatches, rows in each)."""
+        """Returns the number of microbatches on each rank, and the rows in each, for a global batch of `rows`."""
         share, rest = divmod(rows, self.mesh.data_ranks)
         if rest or not share:
             ranks = self.mesh.data_ranks
@@ -141,7 +147,7 @@ class Plan:
         return share // size, size
 
     def spans(self, length: int, index: int) -> list[range]:
-        """The positions of a row that the rank at cp coordinate `index` holds.
+        """Returns the positions of a row that the rank at cp coordinate `index` holds.
 
         An early part is paired with a late one, so that causal attention costs every rank the same.
         """
@@ -168,6 +174,7 @@ def make_plan(
     remat: str = "none",
     backend: Backend | None = None,
 ) -> Plan:
+    """Lays a model out on a mesh, and raises if that cannot work. `ft.compile` describes the arguments."""
     mesh, sharding, pipeline = mesh or Mesh(), sharding or Sharding(), pipeline or Pipeline()
     backend = backend or backend_for("cpu")
     numbers = precision_named(precision, backend.precision)

@@ -12,13 +12,18 @@ from ftrain.plan.schedule import Transfer, Work, timeline
 
 @dataclass(frozen=True)
 class Forward:
+    """The instruction to run a piece's forward pass on one microbatch."""
+
     piece: int
     microbatch: int
 
 
 @dataclass(frozen=True)
 class Backward:
-    """The last piece has no Forward in training: its Backward makes the loss as well."""
+    """The instruction to run a piece's backward pass on one microbatch.
+
+    In training, the last piece has no Forward: its Backward computes the loss as well.
+    """
 
     piece: int
     microbatch: int
@@ -34,15 +39,17 @@ class Link:
     peer: int
 
 
-class Send(Link): ...
+class Send(Link):
+    """The instruction to send a piece's input, or its gradient, to another stage."""
 
 
-class Receive(Link): ...
+class Receive(Link):
+    """The instruction to receive a piece's input, or its gradient, from another stage."""
 
 
 @dataclass(frozen=True)
 class Gather:
-    """Starts making a bucket's compute copies."""
+    """The instruction to start making a bucket's compute copies, by all-gathers and casts."""
 
     bucket: int
     exchanges: tuple[Exchange, ...]
@@ -50,14 +57,17 @@ class Gather:
 
 @dataclass(frozen=True)
 class Release:
-    """Drops a bucket's compute copies."""
+    """The instruction to free a bucket's compute copies."""
 
     bucket: int
 
 
 @dataclass(frozen=True)
 class Reduce:
-    """Starts summing a bucket's gradients over the axes that store it, and if it is `final`, over the rest too."""
+    """The instruction to start reducing a bucket's gradients over the ranks.
+
+    They are reduce-scattered to the storage layout and, if it is `final`, summed over the remaining axes too.
+    """
 
     bucket: int
     final: bool
@@ -68,24 +78,24 @@ class Reduce:
 
 @dataclass(frozen=True)
 class SumTerms:
-    """Starts adding up the loss and the pieces' other terms over all ranks."""
+    """The instruction to start the all-reduce of the loss and of the pieces' other terms."""
 
 
 @dataclass(frozen=True)
 class SumTied:
-    """Adds up the gradients of weights that stages share. It comes last, so that neither holds up the pipeline."""
+    """The instruction to all-reduce the gradients of weights that stages share. It comes last, to stall no stage."""
 
     exchange: Exchange
 
 
 @dataclass(frozen=True)
 class Update:
-    """Runs the optimizer, whose own program has its tree-wide sums."""
+    """The instruction to run the optimizer, whose own program holds its tree-wide sums."""
 
 
 @dataclass(frozen=True)
 class ShareUpdate:
-    """Brings the parts of a bucket that ZeRO-1 has updated back to every replica."""
+    """The instruction to all-gather a bucket's weights over dp, after ZeRO-1 has updated a part on each replica."""
 
     exchange: Exchange
 
@@ -112,7 +122,7 @@ def _trained(plan: Plan, paths: Iterable[str], pp_index: int) -> list[str]:
 
 
 def _reduce(plan: Plan, bucket: int, pp_index: int, final: bool) -> Reduce:
-    """Before the last microbatch, only those gradients move whose reduction frees memory."""
+    """Returns a bucket's Reduce. Unless it is `final`, it takes only the gradients whose reduction frees memory."""
     paths = _trained(plan, plan.buckets[bucket], pp_index)
     paths = [path for path in paths if final or plan.tensors[path].storage != plan.tensors[path].compute]
     onward = routes.reductions(plan, paths) if final else ()
@@ -150,7 +160,10 @@ def _passes(plan: Plan, pp_index: int, microbatches: int, train: bool) -> list[I
 
 
 def _stays(uses: list[int], reshard: bool) -> Iterator[tuple[int, int]]:
-    """The stretches for which a bucket stays gathered. A gap too short to prefetch in is bridged."""
+    """Yields the first and last pass of each stretch for which a bucket stays gathered.
+
+    A gap that is too short to prefetch in does not end a stretch.
+    """
     first = uses[0]
     for use, following in zip(uses, [*uses[1:], None], strict=True):
         if following is None:

@@ -1,6 +1,6 @@
 """The collectives that take weights and gradients between layouts. The program lists them for the runtime and `costs`.
 
-Along each mesh axis on which a weight is whole during compute, ranks hold partial sums of its gradient. Those are
+Along each mesh axis on which a weight is replicated during compute, ranks hold partial sums of its gradient. Those are
 reduce-scattered if the optimizer's layout splits the tensor on that axis, and all-reduced if not.
 """
 
@@ -24,20 +24,20 @@ class Exchange:
     op: Literal["all_gather", "reduce_scatter", "all_reduce"]
     axis: str
     dims: Mapping[str, int]
-    """For each tensor that travels, the dimension that the axis splits. An all-reduce ignores it."""
+    """The dimension that the axis splits, for the path of each tensor that takes part. An all-reduce ignores it."""
     numel: int
-    """The elements of one rank's part, padding included."""
+    """The number of elements in one rank's part, padding included."""
     owners: tuple[int, ...] | None = None
     """The pp coordinates that take part, for a collective between stages."""
 
 
 def room(shape: Sequence[int]) -> int:
-    """Returns the elements that a tensor takes in a collective's buffer."""
+    """Returns the number of elements that a tensor takes in a collective's buffer, padded for alignment."""
     return prod(shape) + -prod(shape) % _ALIGN
 
 
 def gathers(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
-    """Yields the way from storage to compute."""
+    """Yields the all-gathers that take these weights from their storage layout to their compute layout."""
     layouts = {path: plan.tensors[path].storage for path in paths}
     for axis in GATHERED:
         if dims := _split_by(axis, layouts):
@@ -46,12 +46,12 @@ def gathers(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
 
 
 def scatters_to_storage(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
-    """Yields the first part of a gradient's way, which frees memory: from compute to storage."""
+    """Yields the reduce-scatters that take gradients from the compute layout to storage, which frees memory."""
     return _scatters(plan, paths, "compute", "storage")
 
 
 def reductions(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
-    """Yields the rest of a gradient's way: on to the optimizer's layout, and over the replicas of that."""
+    """Yields the reduce-scatters from storage to the optimizer's layout, then the all-reduces over its replicas."""
     yield from _scatters(plan, paths, "storage", "optimizer")
     layouts = {path: plan.tensors[path].optimizer for path in paths}
     for axis in (axis for axis in NESTING if axis != "pp" and plan.mesh[axis] > 1):
@@ -60,7 +60,7 @@ def reductions(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
 
 
 def tied_sums(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
-    """Yields the sums between the stages that share a weight."""
+    """Yields the all-reduces of gradients between the stages that share a weight."""
     for owners in sorted({plan.tensors[path].owners for path in paths}):
         if len(owners) > 1:
             tied = {path: plan.tensors[path].optimizer for path in sorted(paths) if plan.tensors[path].owners == owners}
@@ -68,7 +68,7 @@ def tied_sums(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
 
 
 def shared_updates(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
-    """Yields ZeRO-1's way back, over dp, from the optimizer's layout to storage."""
+    """Yields ZeRO-1's all-gather over dp, which takes updated weights from the optimizer's layout to storage."""
     layouts = {path: each.optimizer for path in paths if (each := plan.tensors[path]).optimizer != each.storage}
     if dims := _split_by("dp", layouts):
         yield Exchange("all_gather", "dp", dims, _numel(plan, layouts, dims))

@@ -39,6 +39,8 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Work:
+    """One stage's forward or backward pass on one microbatch."""
+
     stage: int
     microbatch: int
     backward: bool
@@ -46,7 +48,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Hands the result of `work` to the stage that needs it."""
+    """The sending of the result of `work` to the stage that needs it."""
 
     work: Work
 
@@ -65,7 +67,7 @@ def timeline(schedule: str, stage_ranks: tuple[int, ...], microbatches: int, tra
     all_forward_first = schedule == "gpipe" and ranks > 1
 
     def room(stage: int) -> int:
-        # A rank's last stage holds one microbatch for each rank from there on; its others, nearly a round more.
+        # A rank's last stage may hold a microbatch for each rank from here on; its other stages, `ranks - 1` more.
         return ranks - stage_ranks[stage] + (ranks - 1 if stage != own[stage_ranks[stage]][-1] else 0)
 
     def ready(stage: int, backward: bool) -> bool:

@@ -12,15 +12,26 @@ from ftrain.plan.mesh import NESTING, Layout, Mesh, without
 STORAGE = {"embed": "fsdp", "heads": "tp", "kv_heads": "tp", "mlp": "tp", "vocab": "tp"}
 SPLITTING = ("dp", "fsdp", "cp", "tp", "")
 GATHERED = ("dp", "fsdp", "cp")
-"""Axes that split the data. A weight stored on one of them is gathered for compute."""
+"""The mesh axes that split the batch. A weight stored on one of them is all-gathered for compute."""
 
 EVEN_ONLY = ("kv_heads",)
-"""Replicated where tp does not divide them, since each serves a group of query heads."""
+"""The logical axes that are replicated where tp does not divide them, as each entry serves a group of heads."""
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """A user's changes to the default rules. None of them changes a result."""
+    """A user's changes to the default sharding rules. None of them changes a result.
+
+    By default, `embed` is stored on fsdp, and `heads`, `kv_heads`, `mlp` and `vocab` on tp.
+
+    Args:
+        zero1: Whether to split the optimizer's state and work over dp as well.
+        sequence_parallel: Whether tp splits the activations between products along their positions.
+        rules: The mesh axis for a logical axis, or "" for none, such as `{"vocab": "fsdp"}`.
+        tensors: For the paths that match a glob, a mesh axis or "" for each dimension: `{"embed*": ["fsdp", ""]}`.
+        reshard: Whether gathered weights are freed after each use, and gradients reduce-scattered after each
+            microbatch. By default they are if a rank's gathered weights pass 4 GiB (1 GiB on a CPU), except under pp.
+    """
 
     zero1: bool = False
     sequence_parallel: bool = True
@@ -30,7 +41,7 @@ class Sharding:
 
     @property
     def storage_rules(self) -> dict[str, str]:
-        """The user's come first: of two dimensions that ask for one mesh axis, the earlier rule gets it."""
+        """The mesh axis for each logical axis, the user's rules first. If two want one mesh axis, the first wins."""
         return {**self.rules, **{axis: on for axis, on in STORAGE.items() if axis not in self.rules}}
 
     @property
@@ -40,6 +51,7 @@ class Sharding:
         return [*stored, "seq"] if self.sequence_parallel else stored
 
     def check(self, params: Mapping[str, Param]) -> None:
+        """Raises if a rule names an unknown logical or mesh axis, or if a glob matches no parameter."""
         declared = {axis for param in params.values() for axis in param.axes}
         for axis in self.rules.keys() - declared:
             raise unknown("logical axis in sharding.rules", axis, declared)
@@ -49,6 +61,7 @@ class Sharding:
         require_matches("sharding.tensors", self.tensors, params)
 
     def storage(self, path: str, param: Param, mesh: Mesh) -> Layout:
+        """Returns the layout in which a parameter is stored. Raises if that would leave a tp rank none of it."""
         explicit = next((axes for glob, axes in self.tensors.items() if tree.matches(path, [glob])), None)
         if explicit is None:
             layout = self._by_rules(param, mesh)
@@ -69,7 +82,7 @@ class Sharding:
         return layout
 
     def optimizer(self, param: Param, storage: Layout, mesh: Mesh) -> Layout:
-        """Where a tensor's gradient is summed to, and its moments are kept."""
+        """Returns the layout into which a tensor's gradient is reduced, and in which its moments are kept."""
         if not self.zero1 or mesh.dp == 1 or any("dp" in on for on in storage):
             return storage
         return _split_longest(param, storage, "dp", [dim for dim, on in enumerate(storage) if "tp" not in on])
@@ -87,10 +100,12 @@ class Sharding:
 
 
 def compute_layout(storage: Layout) -> Layout:
+    """Returns a stored weight's layout during compute, where it is all-gathered over every axis but tp."""
     return without(storage, *GATHERED)
 
 
 def require_matches(setting: str, globs: Iterable[str], paths: Iterable[str]) -> None:
+    """Raises if one of `globs` matches none of `paths`. `setting` names them in the message."""
     for glob in globs:
         if not any(tree.matches(path, [glob]) for path in paths):
             raise UserError(f"{setting}: {glob!r} matches no parameter. `ftrain inspect-sharding` lists their paths.")

@@ -7,9 +7,9 @@ import numpy as np
 
 
 def cut(costs: Sequence[float], count: int) -> tuple[range, ...]:
-    """`count` consecutive, non-empty runs of pieces.
+    """Returns the pieces of each of `count` stages, as consecutive and non-empty ranges.
 
-    The least sum of fourth powers holds down the slowest stage, and evens out the others too.
+    It minimizes the sum of the stages' costs to the fourth power, which holds down the slowest and evens out the rest.
     """
     if count == 1:
         return (range(len(costs)),)

@@ -1,4 +1,4 @@
-"""Any function that looks along a row, such as a shift, a cumulative sum or a convolution."""
+"""A primitive for any function that mixes a row's positions, such as a shift, a cumulative sum or a convolution."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -21,7 +21,7 @@ def along_row(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         *tensors: Each [batch, seq, ...].
 
     Returns:
-        What `fn` does.
+        The result of `fn`, [batch, seq, ...].
 
     Example:
         >>> ft.nn.along_row(lambda x: x.cumsum(1), torch.ones(1, 4))

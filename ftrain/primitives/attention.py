@@ -41,7 +41,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions | None 
     """
     options = replace(options or AttentionOptions(), **settings)
     if options.scale is not None:
-        # On the queries, it needs nothing of a kernel, and joins whatever made them in one fused loop.
+        # Scaling the queries works with any kernel, and fuses with the operator that made them.
         q, options = q * (options.scale * q.shape[-1] ** 0.5), replace(options, scale=None)
     return _attention(q, k, v, options)
 
@@ -69,7 +69,7 @@ def _decode(decoding: "Decoding", q: Tensor, k: Tensor, v: Tensor, options: Atte
 
 
 def _over_rows(low: "Lowering", options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Under cp, a rank keeps its own queries, and gathers the keys and values of the whole row."""
+    """Runs the backend's attention. Under cp, a rank keeps its own queries and all-gathers the keys and values."""
     documents, spans = options.documents, low.spans(q.shape[1] * low.plan.mesh.cp)
     lister = low.lister(documents if documents is not None and documents.shape == q.shape[:2] else None)
     if documents is not None:
@@ -84,7 +84,7 @@ def _by_heads(low: "Lowering", kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) 
     if split == REPLICATED or kv_heads == heads or kv_heads % tp.size == 0:
         keys, values = tp.local(k, split), tp.local(v, split)
     else:
-        # This rank's query heads do not end where a group ends, so each gets its own copy.
+        # This rank's query heads may end inside a group, so each gets its own copy of the keys and values.
         mine = tp.box(q.shape, split).slices[2]
         keys, values = (tp.shared(x).repeat_interleave(heads // kv_heads, 2)[:, :, mine] for x in (k, v))
     return tp.placed(kernel(tp.local(q, split), keys, values), split, (*q.shape[:3], v.shape[3]))

@@ -1,4 +1,4 @@
-"""A lookup in a table."""
+"""The embedding primitive, which looks ids up in a table."""
 
 from typing import TYPE_CHECKING
 
@@ -30,10 +30,10 @@ def embedding(ids: Tensor, table: Tensor) -> Tensor:
 
 @embedding.rule("lower")
 def _lower(low: "Lowering", ids: Tensor, table: Tensor) -> Tensor:
-    """With the vocabulary split, each rank gives the rows that it has and zeros for the rest: a partial sum."""
+    """Looks ids up on one rank. With the vocabulary split, ids of other ranks give zeros, making a partial sum."""
     tp, split, shape = low.tp, settled(placement_of(table)), (*ids.shape, table.shape[1])
     low.require_ids(ids, len(table), may_be_ignored=False)
-    # A compiled lookup would count a negative id from the end; past the end, it fails.
+    # A compiled lookup would count a negative id from the end, so it is moved past the end, where it fails.
     ids, rows = tp.unwrap(torch.where(ids < 0, len(table), ids), REPLICATED), tp.local(table, split, defer=True)
     if split != Shard(0):
         return tp.placed(F.embedding(ids, rows), Shard(ids.ndim) if split == Shard(1) else REPLICATED, shape)

@@ -1,4 +1,4 @@
-"""A product with a weight."""
+"""The linear primitive, which multiplies an activation by a weight."""
 
 from math import prod
 from typing import TYPE_CHECKING
@@ -40,7 +40,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, inputs: int
 
 @linear.rule("lower")
 def _lower(low: "Lowering", x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
-    """A weight split by its outputs takes all of `x`, and one split by its inputs gives a partial sum."""
+    """Multiplies on one tp rank.
+
+    A weight split by its outputs (column-parallel) takes all of `x`. One split by its inputs (row-parallel) gives a
+    partial sum.
+    """
     tp, split = low.tp, placement_of(weight)
     rows, outputs = x.ndim - inputs, weight.ndim - inputs
     shape, is_by_outputs = (*x.shape[:rows], *weight.shape[:outputs]), isinstance(split, Shard) and split.dim < outputs
@@ -48,7 +52,7 @@ def _lower(low: "Lowering", x: Tensor, weight: Tensor, bias: Tensor | None, inpu
     may_stack = tp.size == 1 or (is_by_outputs and (bias is None or placement_of(bias) == split))
     if may_stack and (part := low.stacker.product(x, weight, bias, inputs, low.product)) is not None:
         return tp.placed(part, lies, shape)
-    bias_at: tuple[Placement, Placement]  # The bias, and its gradient.
+    bias_at: tuple[Placement, Placement]  # The placements of the bias and of its gradient.
     if is_by_outputs:
         operand, bias_at = tp.shared(x), (split, split)
     elif isinstance(split, Shard):

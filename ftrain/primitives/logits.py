@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 
 class Scores(NamedTuple):
-    """Two fp32 values for each token, both 0 where the target is -100."""
+    """Two fp32 values for each token, in the shape of the targets. Both are 0 where the target is -100."""
 
     log_probs: Tensor
     """The log-probability of the target."""
     z: Tensor
-    """The square of the softmax's log-normalizer, of which a z-loss is a small multiple."""
+    """The square of the softmax's log-normalizer. A z-loss is a small multiple of its sum."""
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,23 @@ class Logits:
     cap: float | None = None
 
     def dense(self) -> Tensor:
-        """Computes them all: [..., vocab]."""
+        """Computes and returns all the logits, [..., vocab]."""
         logits = linear(self._scaled, self.head)
         return self.cap * torch.tanh(logits.float() / self.cap) if self.cap else logits
 
     def score(self, targets: Tensor) -> Scores:
-        """Returns the `Scores` of `targets`, an integer for each token. It holds only a few rows of logits at once."""
+        """Scores targets while holding only a few rows of logits at once.
+
+        Args:
+            targets: [...], an id for each token of `x`, with -100 for none.
+
+        Returns:
+            Each token's `.log_probs` and `.z`, both [...].
+        """
         return _cross_entropy(self._scaled, self.head, targets, self.cap)
 
     def log_probs(self, targets: Tensor) -> Tensor:
-        """Returns each target's log-probability, and 0 where it is -100."""
+        """Returns the log-probability of each of `targets`, in their shape, with 0 where the target is -100."""
         return self.score(targets).log_probs
 
     @property
@@ -120,14 +127,14 @@ def _outputs(_: object, x: Tensor, head: Tensor, targets: Tensor, cap: float | N
 
 @_cross_entropy.rule("lower")
 def _lower(low: "Lowering", x: Tensor, head: Tensor, targets: Tensor, cap: float | None) -> Scores:
-    """With the vocabulary split, each rank takes all tokens, and the kernel joins the ranks' sums."""
+    """Scores on one tp rank. With the vocabulary split, each takes all tokens, and the kernel combines their sums."""
     tp, ids = low.tp, low.tp.unwrap(targets, REPLICATED).flatten()
     low.require_ids(targets, len(head), may_be_ignored=True)
     split = Shard(0) if placement_of(head) == Shard(0) else REPLICATED
     rows = (tp.local(x, REPLICATED) if split == REPLICATED else tp.shared(x)).flatten(0, -2)
     part, first = tp.local(head, split), tp.box(head.shape, split).offsets[0]
     group = tp.group(is_alone=split == REPLICATED)
-    # By the whole vocabulary, since ranks with unequal parts must cut the rows alike.
+    # This goes by the full vocabulary's size, since ranks with unequal shards must cut the rows alike.
     at_once = min(1 << max(1, low.backend.head_logits * group.size // len(head)).bit_length() - 1, len(ids))
     found = low.backend.score(
         rows.to(part.dtype),

@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 QUERY_BLOCK = 512
-"""A mask covers at most this many queries, so that none is ever seq x seq for a long row."""
+"""The most queries that one mask covers, so that a long row never needs a mask of seq x seq."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +31,12 @@ class AttentionOptions:
     cap: float | None = None
 
     def needs_mask(self, spans: Sequence[range], length: int) -> bool:
-        """Whether the queries at `spans` need more than a fused kernel's own causal flag."""
+        """Returns whether the queries at `spans` need a mask beyond a fused kernel's own causal flag."""
         is_cut = self.causal and list(spans) != [range(length)]
         return (self.window or length) < length or self.documents is not None or is_cut
 
     def blocks(self, spans: Sequence[range], size: int, length: int) -> Iterator[tuple[range, range]]:
-        """Yields the positions of up to `size` queries, and those of the keys that any of them may see."""
+        """Yields the positions of each block of up to `size` queries, and of the keys that any of them may see."""
         for block in (span[start : start + size] for span in spans for start in range(0, len(span), size)):
             first = max(0, block.start - self.window + 1) if self.window else 0
             yield block, range(first, block.stop if self.causal else length)
@@ -70,7 +70,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: Att
 
 
 def attend_under(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
-    """Attends under a ready-made mask, or with None, under the options' causal flag alone."""
+    """Computes attention under the given mask or, if that is None, under the options' causal flag alone."""
     if mask is not None:
         # CUDA's only fused kernel that takes a mask has no grouped queries.
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))

@@ -1,4 +1,4 @@
-"""A token's place in its row."""
+"""The primitive that gives each token's position in its row."""
 
 from typing import TYPE_CHECKING
 

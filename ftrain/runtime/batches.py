@@ -28,7 +28,7 @@ _ROWS = (("dp", "fsdp"),)
 
 @dataclass(frozen=True)
 class Share:
-    """A rank's rows of the global batch, whole in every other dimension."""
+    """A rank's rows of the global batch, with all their positions."""
 
     tensors: Tree[Tensor]
     rows: range
@@ -36,6 +36,7 @@ class Share:
 
     @property
     def microbatch(self) -> int:
+        """The number of rows in one microbatch."""
         return len(self.rows) // self.microbatches
 
 
@@ -54,6 +55,7 @@ def place(rows: Tree[Tensor], mesh: Mesh, device: str | Backend = "auto") -> Tre
 
 
 def place_on(world: World, rows: Tree[Tensor]) -> Tree[Tensor]:
+    """Does what `place` does, in a world that is already joined."""
     mesh = world.mesh
     every = world.device_mesh(tuple(range(mesh.pp)), AXES)
     if every is None or not tree.leaves(rows):
@@ -66,12 +68,22 @@ def place_on(world: World, rows: Tree[Tensor]) -> Tree[Tensor]:
 
 
 def data_rank(mesh: Mesh, device: str | Backend = "auto") -> int:
-    """Returns which of the `mesh.data_ranks` shares of a batch this rank reads, from 0."""
+    """Tells which share of each batch this rank should read, for `ft.place`.
+
+    Args:
+        mesh: The step's mesh.
+        device: The step's device.
+
+    Returns:
+        An index from 0 to `mesh.data_ranks - 1`. Ranks that differ only in tp, cp or pp get the same one.
+    """
     coordinates = join(mesh, find_backend(device)).place
     return coordinates["dp"] * mesh.fsdp + coordinates["fsdp"]
 
 
 def as_tensors(batch: Tree) -> Tree[Tensor]:
+    """Returns the batch with arrays as tensors, and integers other than uint8 as int64. Raises for other leaves."""
+
     def tensor(path: str, x: object) -> Tensor:
         if not isinstance(x, Tensor | np.ndarray) or x.ndim == 0:
             raise UserError(
@@ -87,6 +99,7 @@ def as_tensors(batch: Tree) -> Tree[Tensor]:
 
 
 def take_share(plan: Plan, world: World, batch: Tree[Tensor]) -> Share:
+    """Returns this rank's rows of a global batch. Raises if the rows or the positions do not divide among the ranks."""
     lengths = {path: len(x) for path, x in tree.flatten(batch).items()}
     if len(set(lengths.values())) != 1:
         raise UserError(f"The batch's tensors must all have the same number of rows, but they have {lengths}.")
@@ -109,7 +122,7 @@ def take_share(plan: Plan, world: World, batch: Tree[Tensor]) -> Share:
 
 
 def own_positions(plan: Plan, world: World, share: Share) -> list[Tensor]:
-    """The share's leaves, with this cp rank's positions alone."""
+    """Returns the share's tensors, cut down to this cp rank's positions."""
 
     def cut(x: Tensor, dim: int | None) -> Tensor:
         if plan.mesh.cp > 1 and dim is not None:
@@ -120,7 +133,7 @@ def own_positions(plan: Plan, world: World, share: Share) -> list[Tensor]:
 
 
 def tabulate(table: Table, values: Tensor, counts: np.ndarray) -> Tensor | None:
-    """The table of each microbatch of `values`, whose `counts` it fills in; None if one of them has none."""
+    """Returns the table of each microbatch of `values`, and fills in `counts`. Returns None if one has no table."""
     parts = values.numpy(force=True).reshape(len(counts), -1, *values.shape[1:])
     entries = torch.empty(len(counts), *table.shape(parts.shape[1:]), dtype=table.dtype)
     for number, (own, part) in enumerate(zip(entries.numpy(), parts, strict=True)):
@@ -131,6 +144,7 @@ def tabulate(table: Table, values: Tensor, counts: np.ndarray) -> Tensor | None:
 
 
 def check_ids(batch: Tree[Tensor], ranges: Iterable[tuple[int, IdRange]]) -> None:
+    """Raises if one of the batch's tensors holds an id outside its range."""
     named = list(tree.flatten(batch).items())
     for index, allowed in ranges:
         path, ids = named[index][0], local(named[index][1]).numpy(force=True)

@@ -1,4 +1,4 @@
-"""Many tensors through one collective. Each function is a task: it yields while the transfer runs."""
+"""Collectives that pack many tensors into one buffer. Each is a task: a generator that yields while it transfers."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -16,6 +16,7 @@ Task = Generator[None, None, Result]
 
 
 def finish(task: Task[Result]) -> Result:
+    """Runs a task to its end, and returns its result."""
     while True:
         try:
             next(task)
@@ -68,7 +69,7 @@ def all_reduce(tensors: dict[str, Tensor], paths: list[str], group: Group) -> Ta
 
 
 class _Slot(NamedTuple):
-    """Where one tensor's part lies in a rank's buffer. The parts of later ranks may be short, or empty."""
+    """The place of one tensor's shard in a rank's buffer. The shards of later ranks may be short, or empty."""
 
     whole: tuple[int, ...]
     dim: int
@@ -84,7 +85,7 @@ class _Slot(NamedTuple):
         return buffer.as_strided(shape, self.strides[: len(shape)], offset + self.start)
 
     def pairs(self, stack: Tensor, whole: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Matching views of all ranks' buffers and of `whole`: the full parts, then a short one."""
+        """Yields matching views of all ranks' buffers and of `whole`: one for the full shards, one for a short one."""
         if not whole.numel():
             return
         (full, rest), row = divmod(self.whole[self.dim], self.length), stack.shape[1]
@@ -98,7 +99,7 @@ class _Slot(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _layout(shapes: Sequence[Sequence[int]], dims: Sequence[int], ranks: int) -> tuple[list[_Slot], int]:
-    """The slots, and the buffer's size."""
+    """Returns the slot of each tensor, and the number of elements in one rank's buffer."""
     slots, start = [], 0
     for shape, dim in zip(shapes, dims, strict=True):
         part = (*shape[:dim], -(-shape[dim] // ranks), *shape[dim + 1 :])

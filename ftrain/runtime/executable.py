@@ -16,6 +16,8 @@ from ftrain.runtime.weights import Stacked
 
 @dataclass(frozen=True, eq=False)
 class Executable:
+    """The graphs, constants and instructions with which a rank runs batches of one shape."""
+
     plan: Plan
     pieces: Sequence[PieceGraphs]
     constants: Sequence[Sequence[Tensor]]
@@ -46,6 +48,7 @@ class Executable:
 
     @cached_property
     def bucket_stacks(self) -> list[list[Stacked]]:
+        """The stacks of each bucket."""
         led_by = {each.paths[0]: each for stacks in self.stacks for each in stacks}
         return [[led_by[path] for path in paths if path in led_by] for paths in self.plan.buckets]
 
@@ -61,6 +64,7 @@ class Executable:
 
     @cached_property
     def draws(self) -> bool:
+        """Whether any graph reads a random key, as dropout does."""
         graphs = [graph for piece in self.pieces for graph in (piece.forward, piece.backward) if graph]
         return any(("key", 0) in graph.reads for graph in graphs)
 

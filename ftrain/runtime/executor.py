@@ -37,31 +37,37 @@ from ftrain.runtime.world import World
 _SENDS_IN_FLIGHT = 4
 
 Edge = tuple[int, int, bool]
-"""The input of a piece for a microbatch, or (True) its gradient."""
+"""The key of a tensor between pieces: (piece, microbatch, False) for its input, or True for the input's gradient."""
 
 
 class Watch(Protocol):
+    """An observer of the tensors that pass between pieces during a step."""
+
     def begin(self, pieces: Sequence[PieceGraphs], microbatches: int, rows: int, length: int | None) -> None:
-        """Is told the number of microbatches, and the rows and positions that this rank has of each."""
+        """Receives the number of microbatches, and the numbers of rows and positions that this rank has of each."""
 
     def see(self, piece: int, gradient: bool, tensors: Sequence[Tensor]) -> None:
-        """This rank's part of a piece's input, or of its gradient, one microbatch after another."""
+        """Receives this rank's shard of a piece's input, or of its gradient, for one microbatch after another."""
 
 
 def named_range(name: str) -> AbstractContextManager:
-    """For torch's profiler and Nsight. With neither running it costs next to nothing."""
+    """Returns a context that labels its work for torch's profiler and Nsight. It is free if neither is running."""
     return torch.profiler.record_function(name) if is_profiling() else nullcontext()
 
 
 class Microbatch(NamedTuple):
+    """The inputs of one microbatch: its tensors, random keys and tables."""
+
     leaves: Sequence[Tensor]
     keys: Tensor | None
-    """[piece, row]"""
+    """The random keys, [piece, row], or None if no graph reads one."""
     tables: Mapping[TableOf, Tensor]
     counts: Mapping[TableOf, Tensor]
 
 
 class Executor:
+    """The interpreter of one rank's instructions for one batch, which holds the activations meanwhile."""
+
     def __init__(
         self,
         world: World,
@@ -73,7 +79,7 @@ class Executor:
         watch: Watch | None,
         caches: Sequence[Mapping[int, Tensor]] = (),
     ) -> None:
-        """`scale` multiplies the loss before it is differentiated. In decoding, each piece has its `caches`."""
+        """Takes the `scale` that multiplies the loss before it is differentiated, and in decoding, `caches`."""
         self.plan, self.world, self.run, self.executable = executable.plan, world, run, executable
         self.microbatches, self.scale, self.watch, self.caches = microbatches, scale, watch, caches
         self.weights, self.gradients, self.terms = weights, Gradients(self.plan, world), executable.terms
@@ -102,7 +108,7 @@ class Executor:
         return self._take((len(self.executable.pieces), microbatch, False))
 
     def _own_totals(self) -> Tensor:
-        """Returns this rank's part of all totals, end to end. tp's ranks have equal terms, so only the first counts."""
+        """Returns this rank's partial sums of all totals, end to end. tp's ranks agree, so only the first counts."""
         found: dict[str, list[Tensor]] = defaultdict(list)
         for piece, terms in self._terms.items() if self.world.place["tp"] == 0 else ():
             names = self.executable.term_names[piece]
@@ -222,5 +228,5 @@ class Executor:
 
 
 def _start(transfer: Any, tensors: Sequence[Tensor], rank: int) -> list[Any]:
-    """As a batch, since NCCL would otherwise make a communicator for each pair of ranks, and torch warn of it."""
+    """Starts sends or receives as one batch. Otherwise NCCL makes a communicator for each pair, and torch warns."""
     return dist.batch_isend_irecv([dist.P2POp(transfer, x, rank) for x in tensors]) if tensors else []

@@ -34,24 +34,26 @@ _MANY_SHAPES, _MOST_SHAPES = 32, 128
 
 Sums = dict[str, Tensor]
 Inputs = dict[str, Any]
-"""Trees of tensors, by what they are for."""
+"""The trees of tensors that a step reads, by their purpose, such as "batch" and "tables"."""
 
 
 @dataclass(frozen=True)
 class Feed:
-    """A batch once the host has done its part. All that differs from step to step is in `inputs` and `counts`."""
+    """A batch that the host has checked and prepared. All that differs between steps is in `inputs` and `counts`."""
 
     executable: Executable
     share: batches.Share
     inputs: Inputs
     """The tensors that must go to the device."""
     counts: np.ndarray
-    """[microbatch, table]"""
+    """The number of entries in use in each table, [microbatch, table]."""
     fallback: Executable | None = None
-    """What runs instead, for a batch that the tables cannot describe."""
+    """The executable that runs instead, if the tables cannot describe this batch."""
 
 
 class ForwardBackward:
+    """The runner of a rank's forward and backward passes, which caches an Executable for each shape of batch."""
+
     def __init__(self, plan: Plan, world: World, run: GraphCache) -> None:
         self.plan, self.world, self._run = plan, world, run
         self._traces: OrderedDict[Hashable, list[PieceGraphs]] = OrderedDict()
@@ -66,6 +68,7 @@ class ForwardBackward:
         return TraceContext(world.along("tp"), cp, world.place["cp"], compiled=self._run.compiler == "inductor")
 
     def feed(self, state: State, batch: Tree, train: bool) -> Feed:
+        """Does the host's part of a step: checks the batch, takes this rank's share, and makes its tables."""
         plan, world = self.plan, self.world
         batch = batches.as_tensors(batch)
         if train not in self._compared and plan.mesh.size > 1:
@@ -95,7 +98,10 @@ class ForwardBackward:
         watch: Watch | None = None,
         kept: Mapping[Paths, Tensor] | None = None,
     ) -> tuple[Sums, Sums]:
-        """The loss's sums; and with a `scale`, this rank's part of the gradients of `scale` times the first."""
+        """Runs the passes, and returns the batch's totals and, in training, this rank's shards of the gradients.
+
+        The gradients are those of the summed loss times `scale`.
+        """
         executable, share, inputs = feed.fallback or feed.executable, feed.share, self.world.uploaded(feed.inputs)
         keys = None
         if executable.draws:
@@ -119,7 +125,7 @@ class ForwardBackward:
         return Executor(self.world, self._run, executable, weights, microbatches, scale, watch).execute()
 
     def trace(self, batch: Tree[Tensor | Value], train: bool, has_tables: bool = True) -> list[PieceGraphs]:
-        """It needs only the batch's shapes, and allocates nothing."""
+        """Returns the graphs of each piece for such a batch. It needs only the shapes, and allocates nothing."""
         if (kind := _kind(batch, train, has_tables)) not in self._traces:
             microbatches, rows = self.plan.split(tree.leaves(batch)[0].shape[0])
             context, described = replace(self.context, has_tables=has_tables), microbatch_like(self.plan, batch, rows)

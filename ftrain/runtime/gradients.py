@@ -16,6 +16,8 @@ from ftrain.runtime.world import World
 
 
 class Gradients:
+    """One step's gradients on a rank, which it accumulates over microbatches and reduces over the ranks."""
+
     def __init__(self, plan: Plan, world: World) -> None:
         self.plan, self.world = plan, world
         self.unreduced: dict[str, Tensor] = {}
@@ -25,7 +27,7 @@ class Gradients:
         self._running: list[Task[None]] = []
 
     def totals(self, stacks: Sequence[Stacked]) -> list[Tensor]:
-        """The tensors that a backward pass adds to. Made late, they take the place of freed activations."""
+        """Returns the fp32 tensors that a backward pass adds to. Made at first use, they reuse freed activations."""
         new = [each for each in stacks if each.paths[0] not in self._totals]
         made = [torch.empty(each.stack.shape, dtype=torch.float32, device=self.world.device) for each in new]
         zero_each(made)
@@ -35,7 +37,7 @@ class Gradients:
         return [self._totals[each.paths[0]] for each in stacks]
 
     def reduce(self, instruction: Reduce) -> None:
-        """Starts a bucket, and moves the earlier ones on by one collective, in the same order on all ranks."""
+        """Starts a bucket's reduction, and advances earlier ones by one collective, in one order on all ranks."""
         for path in instruction.paths:
             self._totals.pop(path, None)
         self._running.append(self._reduce({path: self.unreduced.pop(path) for path in instruction.paths}, instruction))

@@ -20,16 +20,17 @@ Compiler = str | Callable[..., Any]
 Environment = Mapping[str, Any]
 Options = Mapping[str, Any]
 Seen = tuple[Callable[..., Any], Sequence[Tensor], Sequence[Tensor]]
-"""What a backend returned, with the arguments and results of its call."""
+"""The function that a backend compiled, with the arguments and results of its last call."""
 
 
 def check_compiler(compile: bool | Compiler) -> None:
+    """Raises if `compile` is a name that torch.compile has no backend for."""
     if isinstance(compile, str) and compile not in (known := torch.compiler.list_backends(())):
         raise unknown("torch.compile backend", compile, known)
 
 
 def choose_compiler(compile: bool | Compiler, backend: Backend) -> Compiler | None:
-    """None runs eagerly."""
+    """Returns the torch.compile backend for a user's `compile` setting, or None to run eagerly."""
     check_compiler(compile)
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return None
@@ -41,15 +42,17 @@ def choose_compiler(compile: bool | Compiler, backend: Backend) -> Compiler | No
 
 
 class GraphCache:
+    """A runner of graphs, which compiles each distinct one at its first call."""
+
     def __init__(self, compiler: Compiler | None) -> None:
         self.compiler = compiler
         self._made = False
-        # What was compiled goes with the last graph that uses it.
+        # The references are weak, so that compiled code is freed with the last graph that uses it.
         self._by_graph: WeakKeyDictionary[Graph, Callable[..., Sequence[Tensor]]] = WeakKeyDictionary()
         self._by_signature: WeakValueDictionary[Hashable, Callable[..., Sequence[Tensor]]] = WeakValueDictionary()
 
     def __call__(self, graph: Graph, environment: Environment, options: Options | None = None) -> Sequence[Tensor]:
-        """`options` are for Inductor, when it compiles the graph."""
+        """Runs `graph` on the tensors that it reads from `environment`. Inductor compiles it with `options`."""
         if (compiled := self._by_graph.get(graph)) is None:
             if (compiled := self._by_signature.get(graph.signature)) is None:
                 compiled = self._by_signature[graph.signature] = self._compile(graph, options)
@@ -61,7 +64,7 @@ class GraphCache:
         return graph.module.forward(*[environment[group][name] for group, name in graph.reads])
 
     def has_made_graphs(self) -> bool:
-        """Whether any graph has been run for the first time since this was last asked."""
+        """Returns whether any graph has run for the first time since the last call of this method."""
         made, self._made = self._made, False
         return made
 
@@ -76,14 +79,14 @@ class GraphCache:
 
 
 class _Compiled:
-    """The first call goes through torch.compile, and later ones straight to what its backend returned.
+    """A compiled graph. Its first call goes through torch.compile, and later ones straight to the backend's result.
 
     Dynamo's guards cost a small model a tenth of its step, and a signature already fixes what they check.
     """
 
     def __init__(self, forward: Callable[..., Sequence[Tensor]], backend: Callable[..., Any]) -> None:
         self._seen: list[Seen] = []
-        # Dynamo keeps a backend for good, so that must not lead back to the graph.
+        # Dynamo never frees a backend, so this one must hold no reference to the graph.
         watching = partial(_watch, backend, self._seen)
         self._guarded = torch.compile(forward, fullgraph=True, dynamic=False, backend=watching)
         self._direct: tuple[Callable[..., Any], list[int], list[int]] | None = None

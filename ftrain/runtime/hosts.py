@@ -29,7 +29,10 @@ Value = TypeVar("Value")
 
 
 class Hosts:
-    """Every rank makes the same calls, from one thread. With no group, there is one rank."""
+    """Collectives of Python objects between the ranks' hosts.
+
+    Every rank must make the same calls, from one thread. With no group, there is one rank.
+    """
 
     def __init__(self, group: Any = None) -> None:
         self._group, self._questions = group, count()
@@ -38,14 +41,14 @@ class Hosts:
         self.timeout = timedelta(seconds=TIMEOUT_SECONDS)
 
     def broadcast(self, value: Value) -> Value:
-        """Rank 0's."""
+        """Returns rank 0's `value` on every rank."""
         value = self._receive((self.rank - 1) // 2) if self.rank else value
         for child in self._children():
             self._send(value, child)
         return value
 
     def combine(self, value: Value, merge: Callable[[Value, Value], Value]) -> Value:
-        """All ranks' values merged, on every rank."""
+        """Returns, on every rank, all ranks' values reduced by `merge`."""
         for child in self._children():
             value = merge(value, self._receive(child))
         if self.rank:
@@ -53,18 +56,21 @@ class Hosts:
         return self.broadcast(value)
 
     def largest(self, *values: Any) -> list[Any]:
-        """Of each, over all ranks."""
+        """Returns the maximum of each of `values` over all ranks."""
         return self.combine(list(values), lambda ours, theirs: list(map(max, ours, theirs)))
 
     def on_all(self, work: Callable[[], Value]) -> Value:
-        """This rank's result. An error on any rank is raised on all, so that none is left waiting."""
+        """Returns this rank's result of `work`. An error on any rank is raised on all, so none is left waiting."""
         result, error = self.attempt(work)
         if error:
             raise error
         return result
 
     def attempt(self, work: Callable[[], Value], patience: float = math.inf) -> tuple[Value, Exception | None]:
-        """This rank's result, and an error of any rank's. One that has failed waits `patience` s for the others."""
+        """Runs `work` on every rank, and returns this rank's result and one error from any rank, or None.
+
+        A rank that has failed waits at most `patience` seconds for the others.
+        """
         (result, error), usual = _outcome(work), self.timeout
         self.timeout = timedelta(seconds=min(patience if error else math.inf, usual.total_seconds()))
         try:
@@ -76,7 +82,7 @@ class Hosts:
         return result, error if error and repr(_portable(error)) == repr(first) else first
 
     def on_first(self, work: Callable[[], Value]) -> Value:
-        """What `work` gives on rank 0, or the error that it raises, on every rank."""
+        """Runs `work` on rank 0 alone, and on every rank returns its result or raises its error."""
         result, error = _outcome(work if self.rank == 0 else lambda: None)
         result, shared = self.broadcast((result, error and _portable(error)))
         if shared:
@@ -84,7 +90,10 @@ class Hosts:
         return result
 
     def ask_first(self, question: Any, answer: Callable[[Any], Value]) -> Value:
-        """Rank 0's `answer` to this rank's own question. It goes through torch's store, so that no rank relays it."""
+        """Returns rank 0's `answer` to this rank's `question`.
+
+        Both go through torch's store, so no rank relays them.
+        """
         if self.size == 1:
             return answer(question)
         key = f"ftrain/{self._group.group_name}/{next(self._questions)}"
@@ -114,11 +123,15 @@ class Hosts:
 
 
 def hosts(is_distributed: bool = True, purpose: str = "main") -> Hosts:
-    """Those of torch's process group. Purposes do not mix. All ranks first ask for one at the same point."""
+    """Returns the Hosts of torch's process group, or those of one rank if not `is_distributed`.
+
+    Each `purpose` has a group of its own. All ranks must first ask for one at the same point.
+    """
     return _connected(dist.group.WORLD, purpose) if is_distributed else Hosts()
 
 
 def forget_hosts() -> None:
+    """Drops the cached Hosts, for when torch's process group ends."""
     _connected.cache_clear()
 
 
@@ -139,7 +152,7 @@ def _outcome(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
 
 
 def _portable(error: Exception) -> Exception:
-    """Other libraries' errors may not survive the trip."""
+    """Returns an error that can be sent to other ranks. Other libraries' errors may not survive pickling."""
     is_plain = isinstance(error, UserError | RunError) or type(error).__module__ == "builtins"
     return error if is_plain else OSError(repr(error))
 

@@ -18,11 +18,11 @@ from ftrain.runtime.world import World
 
 @dataclass(frozen=True)
 class LocalState:
-    """This rank's parts, by path."""
+    """This rank's shards of a state's weights and optimizer state, as plain tensors by path."""
 
     trained: dict[str, Tensor]
     frozen: dict[str, Tensor]
-    """No step writes these, so all copies share them."""
+    """The frozen weights. No step writes them, so all copies of the state share them."""
     opt: dict[str, Tensor]
 
     @property
@@ -35,10 +35,11 @@ class LocalState:
 
     @property
     def written(self) -> list[Tensor]:
+        """The tensors that a step changes."""
         return [*self.trained.values(), *self.opt.values()]
 
     def copied(self, into: "LocalState | None" = None) -> "LocalState":
-        """The same values in new memory, or in that of `into`."""
+        """Returns a copy of this state, in new memory or in that of `into`."""
         if into:
             copy_each([*(into.trained[p] for p in self.trained), *(into.opt[p] for p in self.opt)], self.written)
             return replace(into, frozen=self.frozen)
@@ -65,20 +66,21 @@ class KeptCopies:
         self._weights: Sequence[Tensor] = ()
 
     def may_be_of(self, state: State) -> bool:
-        """Whether the last update gave `state`, and nobody has since taken its weights out, perhaps to change them."""
+        """Returns whether the last update gave `state`, and nobody has since read its weights to change them."""
         return self._state is not None and self._state() is state and not state.is_opened
 
     def bring_up_to(self, params: Tree[Tensor], held: LocalState, may_be_fresh: bool) -> None:
+        """Casts the weights into the copies again, unless the last update wrote them from these same weights."""
         self._state, weights = None, tree.leaves(params) if self.by_path else []
         if not may_be_fresh or self._stamp != _stamp(weights):
             copy_each(list(self.by_path.values()), [held.trained[path] for path in self.by_path])
         self._weights = weights
 
     def note(self, state: State) -> None:
-        """That the update has just written them, and the same weights, for `state`."""
+        """Records that the update has just written the copies, along with the weights of `state`."""
         self._state, self._stamp, self._weights = ref(state), _stamp(self._weights), ()
 
 
 def _stamp(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """It changes if someone writes to a tensor that they kept from an earlier state."""
+    """Returns the tensors' ids and versions, which reveal a write through a tensor kept from an earlier state."""
     return [(id(x), version(x)) for x in weights]

@@ -1,4 +1,4 @@
-"""A Plan's parameters and gradients as a user holds them: trees of placed tensors."""
+"""A Plan's parameters and gradients as a user holds them: trees of tensors, which on a mesh are DTensors."""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -18,6 +18,8 @@ from ftrain.runtime.world import World
 
 
 class Parameters:
+    """The maker of a Plan's trees of parameters and gradients, and their converter to and from local shards."""
+
     def __init__(self, plan: Plan, world: World) -> None:
         self.plan, self.world = plan, world
         self._slots = {
@@ -33,12 +35,12 @@ class Parameters:
         world.form(tensor.owners for tensor in plan.tensors.values())
 
     def blank(self) -> Tree[Tensor]:
-        """With their places and memory, and no values yet."""
+        """Returns a tree of parameters that are sharded and allocated, but not yet filled."""
         world = self.world
         return tree.refill(self.plan.model.params, (world.placed(world.empty(s), s) for s in self._slots.values()))
 
     def seeded(self, params: Tree[Tensor], seed: int, but: Container[str] = ()) -> Tree[Tensor]:
-        """Gives `params` their starting values, `but` for these paths."""
+        """Fills `params` with their starting values, except at the paths in `but`, and returns them."""
         stored = self.stored(params)
         for path, tensor in self.plan.tensors.items():
             param = tensor.param
@@ -51,7 +53,7 @@ class Parameters:
         return params
 
     def adopted(self, params: Tree[Tensor]) -> Tree[Tensor]:
-        """A copy of `params`, as this plan places them."""
+        """Returns a copy of `params`, sharded as this plan stores them."""
         given = tree.flatten(params)
 
         def adopt(path: str, slot: Slot) -> Tensor:
@@ -69,7 +71,7 @@ class Parameters:
         return tree.refill(self.plan.model.params, (adopt(*each) for each in self._slots.items()))
 
     def stored(self, params: Tree[Tensor]) -> dict[str, Tensor]:
-        """This rank's parts, by path."""
+        """Returns this rank's shards of `params`, by path."""
         flat = tree.flatten(params)
         if flat.keys() != self._slots.keys():
             path = min(flat.keys() ^ self._slots.keys())
@@ -77,13 +79,13 @@ class Parameters:
         return {path: local(flat[path]) for path in self._held}
 
     def replaced(self, params: Tree[Tensor], parts: Mapping[str, Tensor]) -> Tree[Tensor]:
-        """`params`, with these local `parts` in place of theirs."""
+        """Returns a tree like `params`, in which the paths in `parts` have those local shards."""
         return tree.map_with_path(
             lambda path, x: self.world.placed(parts[path], self._slots[path]) if path in parts else x, params
         )
 
     def placed_gradients(self, parts: Mapping[str, Tensor]) -> Tree[Tensor]:
-        """None for what is frozen."""
+        """Returns the tree of gradients that has these local shards, with None for what is not trained."""
 
         def placed(path: str, _: object) -> Tensor | None:
             if (slot := self._gradient_slots.get(path)) is None:
@@ -93,6 +95,7 @@ class Parameters:
         return tree.map_with_path(placed, self.plan.model.params)
 
     def local_gradients(self, grads: Tree[Tensor]) -> dict[str, Tensor]:
+        """Returns this rank's shards of `grads` in the optimizer's layout, by path."""
         given, parts = tree.flatten(grads), {}
         for path, slot in self._gradient_slots.items():
             if self.world.holds(slot):
@@ -107,7 +110,14 @@ class Parameters:
 
 @torch.no_grad()
 def whole(values: Tree[Tensor]) -> Tree[Tensor]:
-    """Plain, whole tensors on every rank, so for what fits on one. All ranks call it."""
+    """All-gathers a tree of tensors onto every rank, so it must fit on one. All ranks must call it.
+
+    Args:
+        values: A tree of tensors or DTensors, such as `state.params` or the result of `step.logits`.
+
+    Returns:
+        The same tree with a plain, unsharded copy of each DTensor. Other leaves are returned as they are.
+    """
 
     def one(x: Tensor) -> Tensor:
         if not isinstance(x, DTensor):

@@ -20,7 +20,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _REMIND_SECONDS = 0.005, 0.5, 30
 
 
 def meet(place: str, timeout: float) -> tuple[dist.Store, int, int]:
-    """A store that is this start's own, this rank's number, and how many there are."""
+    """Joins the rendezvous at the URL `place`. Returns a store for this start alone, the rank and the world size."""
     reminder = threading.Timer(_REMIND_SECONDS, _remind)
     reminder.start()
     try:
@@ -40,7 +40,7 @@ def _remind() -> None:
 
 
 def this_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> int:
-    """A number for this start of the ranks, the same on all.
+    """Returns a number that identifies this start of the ranks, and is the same on all of them.
 
     torchrun keeps its store through a restart, with the dead ranks' addresses, and each of its agents counts
     restarts by itself. So rank 0 opens an attempt, and it holds once each other rank has been the first to claim its
@@ -73,7 +73,10 @@ def this_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> int
 
 
 def choose_interface() -> None:
-    """gloo listens where the machine's name leads, which on many systems is the loopback, out of the others' reach."""
+    """Points gloo at a real network interface, if the run spans machines and the hostname resolves to loopback.
+
+    gloo listens on the hostname's address, and the other machines could not reach it there.
+    """
     env, first = os.environ, os.environ.get("MASTER_ADDR", "localhost")
     is_one_machine = env.get("LOCAL_WORLD_SIZE") == env.get("WORLD_SIZE") or first == "localhost" or _is_loopback(first)
     if "GLOO_SOCKET_IFNAME" in env or is_one_machine or not _is_loopback(_address_of(socket.gethostname())):
@@ -96,7 +99,7 @@ def _address_of(name: str) -> str:
 
 
 def _address_towards(name: str) -> str:
-    """This machine's, on the route to `name`. Connecting a datagram socket sends nothing."""
+    """Returns this machine's address on the route to `name`, or "". Connecting a datagram socket sends nothing."""
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((name, 1))
         return probe.getsockname()[0]

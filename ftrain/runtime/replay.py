@@ -23,9 +23,9 @@ from ftrain.runtime.executable import Executable
 from ftrain.runtime.forward_backward import Feed, Inputs, Sums
 from ftrain.runtime.world import World, started_the_group
 
-# The first run compiles, and the second is the first that takes the lasting path.
+# The first run compiles, and the second is the first to run the same code as all later ones.
 _WARM_UP = 2
-# Each holds its launches on the device. Work past this many runs as usual.
+# Each recording takes device memory, so past this many, steps run without one.
 _MOST_RECORDINGS = 64
 
 Counts = tuple[int, ...]
@@ -33,7 +33,7 @@ Counts = tuple[int, ...]
 
 @dataclass
 class _Track:
-    """What is known of one executable's runs on one state."""
+    """The recordings of one executable on one state, with their input buffers and the counts of warm-up runs."""
 
     addresses: list[int] = field(default_factory=list)
     buffers: Inputs | None = None
@@ -42,7 +42,10 @@ class _Track:
 
 
 class Replayer:
-    """Recorded collectives work only beside the same recording on every other rank, so ranks agree on each choice."""
+    """The runner that records a step once it has warmed up, and replays it from then on.
+
+    Recorded collectives work only if every rank replays the same recording, so the ranks agree on each choice.
+    """
 
     def __init__(self, world: World, setting: bool | str, is_compiled: bool) -> None:
         if setting not in (True, False, "auto"):
@@ -54,7 +57,7 @@ class Replayer:
         self._tracks: WeakKeyDictionary[Executable, _Track | None] = WeakKeyDictionary()
 
     def suits(self, executable: Executable, copied: Callable[[], int] = lambda: 0) -> bool:
-        """Whether to run it through here. `copied` gives the bytes of a copy of the state that this would take."""
+        """Returns whether to replay `executable`. `copied()` gives the bytes of state that replaying would copy."""
         if self._is_on and executable not in self._tracks:
             backend = self.world.backend
             pays = executable.flops_per_launch < backend.replay_flops and 4 * copied() < backend.free_memory()
@@ -62,7 +65,7 @@ class Replayer:
         return self._is_on and self._tracks[executable] is not None
 
     def __call__(self, feed: Feed, state: Sequence[Tensor], work: Callable[[Feed], Sums]) -> Sums:
-        """`work(feed)`. Of all that lasts beyond it, it may touch only `state`."""
+        """Returns `work(feed)`, from a recording if it can. `work` may touch no lasting tensors but `state`."""
         track, addresses = self._tracks[feed.executable], [x.data_ptr() for x in state]
         assert track is not None
         # A profile should show the pieces, which a recording no longer knows.
@@ -82,7 +85,7 @@ class Replayer:
         return _copied(results)
 
     def _fixed(self, track: _Track, feed: Feed, counts: Sequence[int]) -> Feed:
-        """`feed`, with its inputs in the track's buffers."""
+        """Copies the inputs of `feed` into the track's fixed buffers, and returns a feed that reads those."""
         world = self.world
         if track.buffers is None:
             track.buffers = tree.map(lambda x: torch.empty(x.shape, dtype=x.dtype, device=world.device), feed.inputs)
@@ -98,7 +101,7 @@ class Replayer:
             return False
         results: Sums = {}
         try:
-            # A collection might free an older recording, which the device does not allow meanwhile.
+            # Garbage collection might free an older recording, which the device does not allow meanwhile.
             with without_collection():
                 recording = self.world.backend.record(lambda: results.update(work()))
             track.recordings[counts] = recording, results
@@ -114,7 +117,7 @@ class Replayer:
         return self._is_on
 
     def _agreed(self, *notes: int) -> list[int]:
-        """The largest of each over all ranks. Only their hosts take part, so no device waits."""
+        """Returns the maximum of each of `notes` over all ranks. Only the hosts take part, so no device waits."""
         return self.world.hosts.largest(*map(int, notes))
 
 

@@ -44,7 +44,7 @@ def _computes(method: Method) -> Method:
 
 
 class StartingWeights(Protocol):
-    """Weights that lie elsewhere, such as those of `ft.pretrained`."""
+    """A source of starting weights outside the model, such as the files that `ft.pretrained` opens."""
 
     def fill(self, params: Mapping[str, Tensor]) -> Container[str]:
         """Writes this rank's part of each tensor that it has, and returns the paths of those."""
@@ -97,14 +97,22 @@ class Step:
 
     @torch.no_grad()
     def start(self, seed: int, params: Tree[Tensor]) -> State:
-        """Makes a state that takes over `params`, which come from `parameters.blank()`."""
+        """Makes the state before step 1 around `params`, which come from `parameters.blank()` and are not copied."""
         metrics = {name: torch.full((), x, device=self.world.device) for name, x in first_metrics(self.plan).items()}
         opt = self._updater.init(self.parameters.stored(params), seed) if self.optimizer else {}
         return State(params, opt, 0, metrics, seed)
 
     @_computes
     def __call__(self, state: State, batch: Tree) -> State:
-        """Trains on one batch, and returns the next state. Its `metrics` describe this step."""
+        """Trains on one batch.
+
+        Args:
+            state: The state to go on from. With `donate=True`, its tensors cannot be read afterwards.
+            batch: A tree of tensors, each [batch, ...]: the same global batch on every rank, or one from `ft.place`.
+
+        Returns:
+            The next state, whose `metrics` describe this step.
+        """
         may_be_fresh = self._copies is not None and self._copies.may_be_of(state)
         params, opt, feed = state.params, state.opt, self.passes.feed(state, batch, train=True)
         held, program = self._held(params, opt), self._updater.program(feed.executable.terms, self.donate)
@@ -131,7 +139,7 @@ class Step:
 
     @_computes
     def value_and_grad(self, state: State, batch: Tree, watch: Watch | None = None) -> tuple[Sums, Tree[Tensor]]:
-        """Runs the step's first half.
+        """Runs the step's first half, the forward and backward passes.
 
         Args:
             state: Is left as it is.
@@ -175,7 +183,15 @@ class Step:
 
     @_computes
     def evaluate(self, state: State, batch: Tree) -> Sums:
-        """Returns the batch's sums by name, "loss" and "count" among them, with no dropout and no gradient."""
+        """Runs the forward pass on a batch, with no dropout and no gradient.
+
+        Args:
+            state: Gives the weights.
+            batch: As for a step.
+
+        Returns:
+            The batch's sums by name, among them the scalars "loss" and "count", whose ratio is the mean loss.
+        """
         stored, feed = self.parameters.stored(state.params), self.passes.feed(state, batch, train=False)
 
         def work(feed: Feed) -> Sums:
@@ -184,15 +200,40 @@ class Step:
         return self._replay(feed, list(stored.values()), work) if self._replay.suits(feed.executable) else work(feed)
 
     def activations(self, state: State, batch: Tree, piece: int = -1) -> Tree[Tensor]:
-        """Returns what enters a piece, by default the last, with no dropout. It is placed as a batch."""
+        """Computes the input of one piece, with no dropout.
+
+        Args:
+            state: Gives the weights.
+            batch: As for a step.
+            piece: The index of the piece, by default the last.
+
+        Returns:
+            A tree of tensors, each [batch, ...], and on a mesh split by rows like a batch from `ft.place`.
+        """
         return self._entering(self.passes, state, batch, range(len(self.plan.reads))[piece])
 
     def logits(self, state: State, batch: Tree) -> Tensor:
-        """Returns the model's logits, such as [batch, seq, vocab], with no dropout. They are placed as a batch."""
+        """Computes the model's logits, with no dropout.
+
+        Args:
+            state: Gives the weights.
+            batch: As for a step, but it needs no targets.
+
+        Returns:
+            The logits, such as [batch, seq, vocab], on a mesh split by rows like a batch from `ft.place`.
+        """
         return cast(Tensor, logits_in(self.outputs(state, batch)))
 
     def outputs(self, state: State, batch: Tree) -> Tree[Tensor]:
-        """Returns the model's outputs, with any `Logits` computed. The batch needs no targets."""
+        """Computes the model's outputs, which are what its objective would get, with no dropout.
+
+        Args:
+            state: Gives the weights.
+            batch: As for a step, but it needs no targets.
+
+        Returns:
+            A tree of tensors, each [batch, ...], with any `Logits` computed. On a mesh they are split by rows.
+        """
         return self._entering(self._output_passes, state, batch, len(self.plan.reads))
 
     @_computes
@@ -220,21 +261,24 @@ class Step:
         return LocalState(trained, stored, {path: local(x) for path, x in tree.flatten(opt, "opt").items()})
 
     def _writable(self, state: State, held: LocalState) -> LocalState:
-        """The tensors that become the next state's."""
+        """Returns the tensors that become the next state's: those of `state` if it is donated, and else copies."""
         if not self.donate:
             return held.copied()
         state.donate()
         return held
 
     def _placed(self, params: Tree[Tensor], opt: Tree[Tensor], held: LocalState) -> tuple[Tree[Tensor], Tree[Tensor]]:
-        """Trees like `params` and `opt` that have the tensors of `held`."""
+        """Returns trees like `params` and `opt` that have the tensors of `held`."""
         if self.donate:
             return params, opt
         moments = tree.map_with_path(lambda p, s: self.world.placed(held.opt[p], s), self._updater.slots, prefix="opt")
         return self.parameters.replaced(params, held.trained), moments
 
     def _kept_copies(self, executable: Executable) -> KeptCopies:
-        """Laid out for the first batch. A pure step may be given any state next, so it keeps none."""
+        """Returns the compute copies that last between steps, stacked as the first batch needs them.
+
+        Without donation there are none, since the next call may be given any state.
+        """
         if self._copies is None:
             stacks = (each for bucket in executable.bucket_stacks for each in bucket if self.donate)
             self._copies = KeptCopies(self.plan, self.world, stacks)

@@ -37,7 +37,7 @@ class Taps:
             self._caught[piece, gradient].append(tensors)
 
     def placed(self, piece: int, gradient: bool) -> Tree[Tensor]:
-        """Joins what was caught into a batch. A tensor that is not laid out by rows, or has no gradient, is None."""
+        """Joins the tensors that were kept into a global batch. One without rows, or without a gradient, is None."""
         described = self._pieces[piece - 1].outputs if piece else None
         if gradient:
             described = tree.map(lambda each: each if each.differentiable else None, described)
@@ -64,7 +64,7 @@ class Taps:
 
 
 class FirstNonFinite:
-    """A watch that notes, in the order of one process, which piece first gives a value that is not finite."""
+    """A watch that finds the first piece to give an infinity or a NaN, in the order that one process would run them."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.order = plan, 2 * len(plan.reads)
@@ -76,7 +76,7 @@ class FirstNonFinite:
             self.order = min(self.order, 2 * len(self.plan.reads) - 1 - piece if gradient else piece - 1)
 
     def culprit(self, loss_is_finite: bool) -> str:
-        """All ranks call it."""
+        """Returns a phrase that names the first pass to give such a value on any rank. All ranks must call it."""
         count, order = len(self.plan.reads), hosts(self.plan.mesh.size > 1).combine(self.order, min)
         first = order if loss_is_finite else min(order, count - 1)
         if first == 2 * count:

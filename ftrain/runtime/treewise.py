@@ -12,7 +12,10 @@ from ftrain.runtime.world import World
 
 
 def rounding_keys(program: TreeProgram, seed: int, step: int) -> Tensor | None:
-    """[units, 2] on the host, or None if nothing is rounded. The second column aligns each key for compiled kernels."""
+    """Returns a step's keys for stochastic rounding, [units, 2] on the host, or None if nothing is rounded.
+
+    The second column is padding, which aligns each key for compiled kernels.
+    """
     seeds = [(keys.seed_of(seed, "rounding", step, *unit), 0) for unit in program.rounded_units]
     return torch.tensor(seeds) if seeds else None
 

@@ -1,4 +1,4 @@
-"""The optimizer's half of a step, on this rank's tensors where they lie."""
+"""The optimizer's half of a step, run in place on this rank's shards."""
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property
@@ -27,6 +27,8 @@ from ftrain.runtime.world import World
 
 
 class Updater:
+    """The compiler and runner of the optimizer's `init` and `update` on this rank's shards."""
+
     def __init__(self, plan: Plan, optimizer: Transform, world: World, run: GraphCache) -> None:
         self.plan, self.optimizer, self.world, self._run = plan, optimizer, world, run
         self._instructions = update_program(plan, world.place["pp"])
@@ -38,10 +40,11 @@ class Updater:
 
     @property
     def slots(self) -> Tree:
-        """Where the optimizer's state lies."""
+        """The shape and layout of each tensor of the optimizer's state."""
         return self._init.outputs["opt"]
 
     def init(self, stored: Mapping[str, Tensor], seed: int) -> Tree[Tensor]:
+        """Returns the optimizer's starting state, given this rank's shards of the weights."""
         world, program = self.world, self._init
         tensors = {path: world.empty(slot) for path, slot in tree.flatten(program.outputs).items()}
         given = tree.flatten(optimizer_parts(self.plan, world, stored), "params")
@@ -51,21 +54,21 @@ class Updater:
         return tree.map_with_path(lambda path, slot: world.placed(tensors[path], slot), program.outputs)["opt"]
 
     def program(self, terms: Mapping[str, tuple[int, ...]], writes_copies: bool = False) -> TreeProgram:
-        """`terms` has the shapes of the sums that the loss returns."""
+        """Returns the compiled update for a loss whose sums have the shapes in `terms`."""
         if (kind := (writes_copies, *terms.items())) not in self._programs:
             where = self.world.where
             self._programs[kind] = compile_update(self.plan, self.optimizer, self.slots, terms, where, writes_copies)
         return self._programs[kind]
 
     def counters(self, state: State) -> Sums:
-        """The metrics that carry on from step to step."""
+        """Returns the state's metrics that carry over from step to step, or their starting values if it has none."""
         return {
             name: state.metrics[name] if name in state.metrics else torch.full((), x, device=self.world.device)
             for name, x in first_counters(self.plan).items()
         }
 
     def inputs(self, program: TreeProgram, state: State) -> Inputs:
-        """What `apply` needs to know of the step, as tensors."""
+        """Returns the tensors that `apply` needs for this step: the counters and the keys for stochastic rounding."""
         return {"counters": self.counters(state), "rounding": rounding_keys(program, state.seed, state.step)}
 
     def apply(

@@ -20,7 +20,7 @@ Paths = tuple[str, ...]
 
 
 class Stacked(NamedTuple):
-    """A stack of the model's weights."""
+    """A stack of weights, with the path of each member."""
 
     paths: Paths
     stack: Stack
@@ -40,13 +40,14 @@ class Weights:
         stored: Mapping[str, Tensor],
         kept: Mapping[Paths, Tensor],
     ) -> None:
-        """`stacks` are each bucket's, and `kept` has the copies that are ready made."""
+        """Takes the `stacks` of each bucket, this rank's `stored` shards, and the copies `kept` from the last step."""
         self.plan, self.world, self.stacks, self.stored, self.kept = plan, world, stacks, stored, kept
         self._ready: dict[Paths, Tensor] = {}
         self._arriving: dict[Paths, Task[None]] = {}
         self._prepared: dict[int, dict[Graph, Sequence[Tensor]]] = {}
 
     def gather(self, instruction: Gather) -> None:
+        """Starts making a bucket's compute copies, without waiting for its all-gathers."""
         task = self._gather(bucket := instruction.bucket, instruction.exchanges)
         next(task, None)
         self._arriving |= {each.paths: task for each in self.stacks[bucket]}
@@ -58,13 +59,14 @@ class Weights:
                 self._prepared.pop(piece, None)
 
     def take(self, stacks: Sequence[Stacked]) -> list[Tensor]:
+        """Returns the compute copies of these stacks, after waiting for any that are still being gathered."""
         for each in stacks:
             if each.paths not in self._ready:
                 buckets.finish(self._arriving[each.paths])
         return [self._ready[each.paths] for each in stacks]
 
     def prepared(self, piece: int, graph: Graph, prepare: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        """What `prepare` makes of a piece's weights, which is kept until they are released."""
+        """Returns what `prepare` computes from a piece's weights, which is cached until they are released."""
         if graph not in (made := self._prepared.setdefault(piece, {})):
             made[graph] = prepare()
         return made[graph]
@@ -97,7 +99,7 @@ class Weights:
 
 
 def optimizer_parts(plan: Plan, world: World, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """What this rank updates of each trainable weight: all that it stores, unless ZeRO-1 shares the work."""
+    """Returns the part of each trainable weight that this rank updates: its shard, or under ZeRO-1 a part of it."""
     parts = {}
     for path, weight in stored.items():
         tensor = plan.tensors[path]

@@ -28,14 +28,14 @@ _started: dict[object, Backend] = {}
 
 
 def started_ranks() -> int | None:
-    """How many ranks a launcher has started, if one has."""
+    """Returns the number of ranks that a launcher has started, or None without a launcher."""
     if dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if {"WORLD_SIZE", "RANK"} <= os.environ.keys() else None
 
 
 def join(mesh: Mesh, backend: Backend, timeout: float = TIMEOUT_SECONDS) -> "World":
-    """The world of `mesh`. The first call with more than one rank starts torch's process group."""
+    """Returns this rank's World for `mesh`. The first call with more than one rank starts torch's process group."""
     if mesh.size == 1:
         return World(mesh, backend, timeout)
     if (ranks := started_ranks()) != mesh.size:
@@ -65,7 +65,7 @@ def start_process_group(place: str, backend: Backend, timeout: float) -> None:
 
 
 def started_the_group() -> bool:
-    """Whether torch's process group is ftrain's to end, and not the user's."""
+    """Returns whether ftrain started torch's process group, and so is the one to end it."""
     return dist.group.WORLD in _started
 
 
@@ -74,6 +74,7 @@ def _take_device(backend: Backend) -> torch.device:
 
 
 def leave() -> None:
+    """Frees all recordings and cached groups, and destroys torch's process group."""
     _shared_world.cache_clear()
     forget_hosts()
     while _started:
@@ -88,6 +89,8 @@ def _shared_world(mesh: Mesh, backend: Backend, timeout: float, group: object) -
 
 
 class World:
+    """This rank's device, mesh coordinates and process groups."""
+
     def __init__(self, mesh: Mesh, backend: Backend, timeout: float) -> None:
         self.mesh, self.timeout = mesh, timedelta(seconds=timeout)
         self.backend, self.device = backend, _take_device(backend)
@@ -106,12 +109,12 @@ class World:
         return hosts(self.mesh.size > 1)
 
     def form(self, owners: Iterable[tuple[int, ...]]) -> None:
-        """Making a mesh is a collective, so all ranks make all of them, in one order."""
+        """Makes the DeviceMesh for each tuple of pp coordinates. That is a collective, so all ranks make them all."""
         for each in sorted(set(owners)):
             self.device_mesh(each)
 
     def device_mesh(self, owners: tuple[int, ...], order: tuple[str, ...] = NESTING) -> DeviceMesh | None:
-        """The ranks at these pp coordinates, with the axes that are longer than 1."""
+        """Returns the DeviceMesh of the ranks at these pp coordinates, without axes of size 1; None in one process."""
         if self.mesh.size > 1 and (owners, order) not in self._meshes:
             names = tuple(axis for axis in order if self.mesh[axis] > 1)
             ranks = self.ranks[list(owners)].permute([AXES.index(axis) for axis in order])
@@ -124,12 +127,12 @@ class World:
         return self._meshes.get((owners, order))
 
     def along(self, axis: str) -> DeviceMesh | None:
-        """The ranks that differ from this one in `axis` alone; None if there are no others."""
+        """Returns the DeviceMesh of the ranks that differ from this one in `axis` alone, or None if it is alone."""
         stage = self.device_mesh((self.place["pp"],))
         return stage[axis] if stage and self.mesh[axis] > 1 else None
 
     def group(self, axis: str | None = None, owners: tuple[int, ...] | None = None) -> Group:
-        """The ranks along `axis`, or all of them."""
+        """Returns the collectives of the ranks along `axis`, or with no axis, of all ranks."""
         mesh = self.device_mesh(owners or (self.place["pp"],))
         assert mesh is not None and dist.group.WORLD is not None
         group = mesh.get_group(axis) if axis else dist.group.WORLD
@@ -140,20 +143,23 @@ class World:
             self.backend.wait(each, self.timeout)
 
     def uploaded(self, tensors: Tree) -> Any:
-        """On the device. The host does not wait for them to get there."""
+        """Returns a tree of tensors on the device. The host does not wait for the copies to finish."""
         return tree.map(lambda x: self.backend.pinned(x).to(self.device, non_blocking=True), tensors)
 
     def rank_at(self, pp: int) -> int:
+        """Returns the rank at pp coordinate `pp` whose other coordinates are this rank's."""
         return self.rank + (pp - self.place["pp"]) * (self.mesh.size // self.mesh.pp)
 
     def holds(self, slot: Slot) -> bool:
+        """Returns whether this rank's pipeline stage stores the tensor of `slot`."""
         return not slot.unit or self.place["pp"] in slot.owners
 
     def empty(self, slot: Slot) -> Tensor:
-        """This rank's part of `slot`, unfilled."""
+        """Allocates this rank's shard of `slot`, unfilled. It has no elements if another stage holds the tensor."""
         sizes = self.where.box(slot).sizes if self.holds(slot) else (0,)
         return torch.empty(sizes, dtype=slot.dtype, device=self.device)
 
     def placed(self, part: Tensor, slot: Slot) -> Tensor:
+        """Wraps this rank's shard of `slot` as a DTensor. It stays plain in one process, or if the slot has no unit."""
         mesh = self.device_mesh(slot.owners) if slot.unit else None
         return as_dtensor(part, mesh, placements(slot.layout, mesh), slot.shape) if mesh else part

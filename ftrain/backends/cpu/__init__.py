@@ -39,12 +39,14 @@ def _one_row_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return onednn_linear(x, weight, bias)
 
 
-# Behind an operator of our own, since Inductor would take the weight for a constant.
+# It is wrapped in an operator of our own, since Inductor would otherwise treat the weight as a constant.
 one_row_linear = operator(_one_row_linear, lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cpu(Backend):
+    """The backend for CPUs, with gloo between the ranks."""
+
     device: str = "cpu"
     is_host: bool = True
     # Many CPUs lack bf16 instructions, and a run should not change with its host.
@@ -86,7 +88,7 @@ class Cpu(Backend):
         return SendReceiveGroup(name, size)
 
     def wait(self, transfer: Any, timeout: timedelta) -> None:
-        """gloo's sends and receives ignore their group's timeout."""
+        """Waits for a send or a receive, with an explicit timeout, since on gloo these ignore their group's."""
         transfer.wait(timeout)
 
     def pinned(self, x: Tensor) -> Tensor:
@@ -96,7 +98,10 @@ class Cpu(Backend):
         return BY_SEND_RECEIVE | (FASTER_LOOPS if compiled else {})
 
     def row_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
-        """For one row, torch's own way to oneDNN reads the weight at two thirds of the speed, and MKL at a third."""
+        """Computes `linear` in decoding, by calling oneDNN directly where that is the faster library.
+
+        For one row, torch's own route to oneDNN reads the weight at two thirds of this speed, and MKL at a third.
+        """
         if weight.dtype != torch.float32 or not host.onednn_is_faster_and_exact():
             return nn.linear(x, weight, bias, inputs=inputs)
         matrix = weight.flatten(-inputs).flatten(0, -2)
@@ -129,7 +134,7 @@ class Cpu(Backend):
         return dict.fromkeys(("memory_gib", "reserved_gib"), resident / 2**30)
 
     def hardware(self, ranks: int) -> Hardware:
-        """Typical figures and no stopwatch, so that every rank of a run comes to the same choice."""
+        """Returns typical figures rather than measured ones, so that every rank of a run makes the same choices."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         tflops = (0.15 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 0.06) * cores / ranks
         return Hardware(
@@ -152,6 +157,8 @@ class Cpu(Backend):
 
 
 class _Now:
+    """A `Moment` on the host's clock."""
+
     def __init__(self) -> None:
         self._time = time.perf_counter()
 

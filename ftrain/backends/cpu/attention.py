@@ -33,7 +33,7 @@ def _future(size: int) -> Tensor:
 def _weights(
     q: Tensor, k: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
 ) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], Tensor, Tensor, Tensor]]:
-    """For each block: where its queries and its keys are, those themselves, and its softmax."""
+    """Yields, for each block: the indices of its queries and of its keys, those two tensors, and its softmax."""
     batch, heads, _, group, _ = q.shape
     length, every = k.shape[2], slice(None)
     spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
@@ -63,7 +63,7 @@ def _weights(
 
 
 def _stacked(x: Tensor) -> Tensor:
-    """One matrix for each key-value head of each row; a group's queries share theirs."""
+    """Reshapes `x` to one matrix for each key-value head of each row. A group's query heads share one matrix."""
     return x.reshape(x.shape[0] * x.shape[1], -1, x.shape[-1]).contiguous()
 
 
@@ -118,6 +118,8 @@ attention_backward = operator(
 
 
 class _Attention(torch.autograd.Function):
+    """Blockwise attention for long rows, whose backward pass recomputes each block's softmax."""
+
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
         ctx.save_for_backward(q, k, v)
@@ -130,7 +132,7 @@ class _Attention(torch.autograd.Function):
 
 
 class _MaskedProduct(torch.autograd.Function):
-    """`a @ b`, of which only a share counts as the model's work, in either pass."""
+    """The product `a @ b`, marked so that in both passes only its unmasked `share` counts as useful FLOPs."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, share: float) -> Tensor:
@@ -147,6 +149,7 @@ class _MaskedProduct(torch.autograd.Function):
 
 
 def _written_out(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions) -> Tensor:
+    """Computes attention for short rows from plain operators, so that the softmax is kept for the backward pass."""
     blocks, parts = list(options.blocks(spans, _BLOCK, k.shape[2])), []
     for (block, seen), queries in zip(blocks, q.split([len(block) for block, _ in blocks], 2), strict=True):
         keys, values = (x[:, :, seen.start : seen.stop].contiguous() for x in (k, v))

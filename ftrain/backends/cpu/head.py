@@ -16,12 +16,15 @@ from ftrain.backends.cpu.send_receive import SendReceiveGroup
 from ftrain.backends.head import HeadKernel, HeadTask, combine_ranks
 from ftrain.backends.row_head import PLAIN
 
-# With a row's target within this of 0, and its sums below the limit, fp32 holds its exponentials as they are.
+# If the target's logit is this near 0 and the sums are below the limit, fp32 needs no shift by the maximum.
 _NEAR_ZERO, _SUM_LIMIT = 30.0, 2.0**80
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """In place; returns each row's maximum and sum. exp2 is up to four times as fast as exp on a CPU."""
+    """Replaces each row of logits by `exp(logits - maximum)` in place, and returns the rows' maxima and sums.
+
+    It uses exp2, which is up to four times as fast as exp on a CPU.
+    """
     wide = logits.float()
     peak = wide.amax(1, keepdim=True)
     powers = torch.add(peak / -log(2), wide, alpha=1 / log(2), out=wide).exp2_()
@@ -31,7 +34,7 @@ def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _fill(tiles: Sequence[Tensor], x: Tensor, parts: Sequence[Tensor], chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """With the exponentials of the logits less a shift. Returns the shifts and the sums, [tile, row]."""
+    """Fills `tiles` with `exp(logits - shift)`, and returns the shifts and the sums, both [tile, row]."""
     if x.dtype == torch.float32 and chosen.abs().max() < _NEAR_ZERO:
         scaled = x / log(2)
         sums = torch.stack(

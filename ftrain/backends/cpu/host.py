@@ -1,4 +1,4 @@
-"""The machine and the process, when the device is the CPU: the allocator, the threads, and who multiplies."""
+"""Tuning of the process when the device is the CPU: the allocator, the threads and the library for products."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 @cache
 def keep_freed_memory() -> None:
-    """glibc returns each large block to the kernel, which must then fault in and zero it at every step."""
+    """Stops glibc from returning large blocks to the kernel, which would fault them in and zero them at each step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
@@ -28,14 +28,14 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Compiling leaves the heap full of holes that are too small for tensors, and would stay resident."""
+    """Returns the heap's free pages to the kernel. Compiling leaves many holes that are too small for tensors."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache
 def share_cores() -> None:
-    """Makes a small collective on a busy machine five times as quick.
+    """Sets the threads' scheduling policy and cores, which makes small collectives on a busy machine 5 times as fast.
 
     gloo's network thread, when it wakes, takes the core from the thread whose lock it then spins on; under the
     batch policy it waits its turn. Where the ranks' threads fill the cores exactly, each rank also keeps to its own.
@@ -55,7 +55,7 @@ def share_cores() -> None:
 
 @contextmanager
 def fastest_products() -> Iterator[None]:
-    """On AMD's AVX-512 processors, oneDNN multiplies twice as fast as MKL, which keeps to AVX2 there.
+    """Sends fp32 products to oneDNN on AMD's AVX-512 CPUs, where it is twice as fast as MKL, which keeps to AVX2.
 
     torch sends fp32 products to oneDNN only if it is allowed to round them to bf16. oneDNN does that on
     AMX alone, so without AMX the permission changes the library and not the precision.
@@ -77,7 +77,10 @@ def _products(precision: str | None) -> Iterator[None]:
 
 @cache
 def is_amd_with_avx512() -> bool:
-    """There, MKL keeps to AVX2. The vendor decides, and not a stopwatch, so that a resumed run rounds as before."""
+    """Returns whether this is an AMD CPU with AVX-512, on which MKL keeps to AVX2.
+
+    It goes by the vendor and not by a timing, so that a resumed run rounds as it did before.
+    """
     info = Path("/proc/cpuinfo")
     is_amd = "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -85,9 +88,10 @@ def is_amd_with_avx512() -> bool:
 
 @cache
 def onednn_is_faster_and_exact() -> bool:
+    """Returns whether oneDNN multiplies faster than MKL here, and still gives full fp32 results."""
     if not is_amd_with_avx512() or has_amx():
         return False
-    # Should a later oneDNN take the permission, the last bits would not survive.
+    # If a later oneDNN did round to bf16, this product would lose its last bits.
     x = torch.full((512, 512), 1 + 2.0**-22)
     with _products("bf16"):
         return torch.equal(x @ torch.eye(512), x)
@@ -96,7 +100,7 @@ def onednn_is_faster_and_exact() -> bool:
 @cache
 @fastest_products()
 def best_product() -> float:
-    """The operations a second of this rank's fastest product, which stands in for a published peak."""
+    """Returns the FLOPs a second of this rank's fastest timed product, which stands in for a published peak."""
     x, seconds = torch.ones(768, 768), []
     for _ in range(5):
         started = time.perf_counter()
@@ -106,7 +110,7 @@ def best_product() -> float:
 
 
 def host_memory() -> int:
-    """The machine's bytes, or the container's if they are fewer."""
+    """Returns the machine's memory in bytes, or the container's limit if that is lower."""
     files = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     limits = [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
     return min([psutil.virtual_memory().total, *limits])

@@ -15,7 +15,7 @@ _ROWS = 16
 
 
 def _gate(x: Tensor) -> Tensor:
-    """(1 + tanh(u)) / 2 is sigmoid(2u), and an exponential costs a fraction of a tanh."""
+    """Returns GELU's factor `(1 + tanh(u)) / 2` as `sigmoid(2u)`, since an exponential costs a fraction of a tanh."""
     return torch.sigmoid(x * (_SCALE + _SCALE * _CUBIC * (x * x)))
 
 
@@ -31,7 +31,7 @@ def _gelu_backward(dy: Tensor, x: Tensor, approximate: str = "none") -> Any:
 
 
 def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Any:
-    """Summing rows, Inductor would walk down each column, and miss the cache at every element."""
+    """Sums over the leading dimensions in two stages. Inductor would walk down each column, missing the cache."""
     count = len(dims or ())
     rows, rest = prod(x.shape[:count]), x.shape[count:]
     is_over_rows = sorted(dims or ()) == list(range(count)) and rest and x.dtype == torch.float32 and not dtype

@@ -10,13 +10,15 @@ from ftrain.backends.operators import BLOCKING_COLLECTIVES, Work, operator
 from ftrain.core.nodes import value
 from ftrain.core.torch_internals import collectives, cpu_timeout, process_group
 
-# Up to this many elements received, one round of swaps beats the two of gloo's all-reduce.
+# Up to this many elements received, one round of sends and receives beats the two of gloo's all-reduce.
 _SMALL = 1 << 17
 # A pipeline's own sends have tag 0.
 _TAG = 1
 
 
 class SendReceiveGroup(Group):
+    """A group whose collectives are sends and receives between each pair of ranks, except large all-reduces."""
+
     def start_all_gather(self, x: Tensor, stacked: Tensor | None = None) -> Finish:
         x = x.contiguous()
         rows = x.new_empty(self.size, *x.shape) if stacked is None else stacked
@@ -49,7 +51,10 @@ class SendReceiveGroup(Group):
     def _start_swaps(
         self, outgoing: Sequence[Tensor], place: Callable[[int, int], Tensor]
     ) -> tuple[int, Callable[[], Any]]:
-        """This rank's index, and how to wait. `place` is given a peer's index, and its number among the peers."""
+        """Starts a send to and a receive from every peer. Returns this rank's index and a function that waits.
+
+        `place(peer's rank, its number among the peers)` gives the tensor to receive into.
+        """
         ranks = process_group(self.name)
         own = ranks.rank()
         peers = [(own + shift) % self.size for shift in range(1, self.size)]
@@ -64,7 +69,7 @@ class SendReceiveGroup(Group):
 
 
 def _by_swaps(x: Tensor, kind: str, reduction: str, size: int, name: str, after: Tensor | None = None) -> Tensor:
-    """A whole collective, in a graph. `after` is the one before it, which keeps the order the same on all ranks."""
+    """Runs a blocking collective in a graph. `after` is the previous one's result, which fixes their order."""
     group = SendReceiveGroup(name, size)
     if kind == "gather":
         return group.start_all_gather(x)().flatten(0, 1)
@@ -104,4 +109,4 @@ BY_SEND_RECEIVE: dict[Any, Callable[..., Any]] = {
     collectives.reduce_scatter_tensor.default: lambda x, op, size, name: by_swaps(x, "scatter", op, size, name),
     collectives.all_reduce.default: lambda x, op, name: by_swaps(x, "sum", op, process_group(name).size(), name),
 }
-"""Decompositions that turn a traced graph's collectives into swaps."""
+"""The decompositions that turn a traced graph's collectives into sends and receives."""

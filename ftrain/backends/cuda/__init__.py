@@ -44,27 +44,29 @@ TRITON = HeadKernel("triton", partial(by_rows, _triton_softmax, products.add_wid
 
 @dataclass(frozen=True, kw_only=True)
 class Cuda(Backend):
+    """The backend for NVIDIA's GPUs. Its defaults are an H100's, and `here` adapts them to this machine's GPU."""
+
     device: str = "cuda"
     muon_dtype: torch.dtype = torch.bfloat16
     fuses: bool = True
     redoes_activation: bool = False
-    # About 100 microseconds of an H100's products; a launch has taken the host up to 36.
+    # About 100 microseconds of an H100's products; a launch takes the host up to 36 microseconds.
     replay_flops: float = 6e10
     capability: tuple[int, int] = (9, 0)
 
     @classmethod
     def here(cls) -> "Cuda":
-        # ROCm goes by CUDA's name, and its capabilities mean other things.
+        # ROCm also calls itself "cuda", and its capabilities mean other things.
         capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability()
         return Cuda(capability=capability, precision="bf16" if torch.cuda.is_bf16_supported(False) else "fp32")
 
     @property
     def _has_ampere_kernels(self) -> bool:
-        """FlashAttention, and narrow products with fp32 results."""
+        """Whether the GPU has FlashAttention, and 16-bit products with fp32 results."""
         return self.capability >= (8, 0)
 
     def settle(self, ranks: int, reshards: bool) -> None:
-        # Inductor's advice: fp32 is meant as it is, and how it sums a softmax is nothing that a user can mend.
+        # Neither of Inductor's warnings helps: full fp32 is intended, and a user cannot change how a softmax is summed.
         warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax is disabled")
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
@@ -93,7 +95,7 @@ class Cuda(Backend):
             return attend(q, k, v, spans, options)
 
     def head_kernel(self, compiled: bool) -> HeadKernel:
-        """Triton needs a C compiler, which an eager run does without."""
+        """Returns the Triton head only for compiled runs, since eager runs may lack the C compiler that it needs."""
         return TRITON if compiled and self._has_ampere_kernels else super().head_kernel(compiled)
 
     def product_adder(self, product: Tensor) -> Any:
@@ -107,7 +109,7 @@ class Cuda(Backend):
         sums.sum_each_row_first(graph)
 
     def update_options(self) -> dict[str, Any]:
-        """Kernels that do not depend on each other, as those of different tensors, share a launch."""
+        """Returns options that let independent kernels, such as those of different tensors, share a launch."""
         return {"combo_kernels": True}
 
     def has_room_to_record(self) -> bool:

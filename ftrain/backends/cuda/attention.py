@@ -21,9 +21,9 @@ _LARGEST_HEAD = 256
 
 @dataclass(frozen=True)
 class DocumentEdges(Table):
-    """[2, documents + 1]: where each document starts among these queries of all rows, and among these keys.
+    """A table, [2, documents + 1], of where each document starts among all rows' `queries`, and among their `keys`.
 
-    A document may have none of either, and empty ones fill the table up.
+    A document may have no queries or no keys there. Empty documents pad the table.
     """
 
     dtype: ClassVar = torch.int32
@@ -81,7 +81,7 @@ def attend_by_edges(
 
 
 def _layout(q: Tensor, k: Tensor, edges: Tensor, count: Tensor | None, causal: bool, window: int) -> tuple[Any, ...]:
-    """The kernel's edges, longest lengths and window. A longest query of 1 would mean decoding to it."""
+    """Returns the kernel's edges, longest lengths and window. Lengths are at least 2, since it takes 1 for decoding."""
     used = edges if count is None else edges[:, : count.tolist()[0] + 1]
     return used[0], used[1], max(2, q.shape[1]), max(2, k.shape[1]), (window - 1, 0 if causal else -1)
 
@@ -104,7 +104,7 @@ def _edged_attention_backward(
 
 
 def _work(node: fx.Node) -> Work:
-    """As if each row were one document. The backward pass sums the queries' gradient in fp32."""
+    """Returns a call's cost as if each row were one document. The backward pass sums the queries' gradient in fp32."""
     arguments: Any = node.args[-7:]
     is_backward, q, keys = node.target is edged_backward, value(arguments[0]), value(arguments[1]).shape[1]
     earlier, (causal, window) = keys - q.shape[1], arguments[-2:]
@@ -126,6 +126,8 @@ edged_backward = operator(
 
 
 class _Attention(torch.autograd.Function):
+    """The variable-length kernel's forward and backward operators, joined for autograd."""
+
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
         y, log_sums = edged_forward(q, k, v, *rest)

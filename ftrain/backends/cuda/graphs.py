@@ -12,7 +12,7 @@ _live: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
 
 def has_room() -> bool:
-    """The graphs' pool is closed to other work, so what the last steps took outside it must fit twice."""
+    """Returns whether twice the memory of the last steps is free, since the graphs' pool is closed to other work."""
     before = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
     needed, idle = before - torch.cuda.memory_reserved(), torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
@@ -20,7 +20,10 @@ def has_room() -> bool:
 
 
 def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    """All graphs share a pool, and cuBLAS's workspace in it. So a replay's results must be read before the next."""
+    """Captures `work` as a CUDA graph, without running it.
+
+    All graphs share a memory pool, and cuBLAS's workspace in it, so a replay's results must be read before the next.
+    """
     try:
         graph = _captured(work, next((each.pool() for each in _live), None))
     except RuntimeError as error:
@@ -45,7 +48,7 @@ def _captured(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
 
 @atexit.register
 def drop_all() -> None:
-    """NCCL waits forever to close a communicator that a graph still holds."""
+    """Frees every CUDA graph. NCCL would wait forever to close a communicator that a graph still holds."""
     for graph in list(_live):
         graph.reset()
     _live.clear()

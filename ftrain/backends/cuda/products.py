@@ -65,7 +65,7 @@ def sum_in_epilogues(graph: fx.Graph) -> None:
             continue
         pairs, biases = zip(*map(_operands, terms), strict=True)
         if None in biases:
-            # The shallowest goes first: it is bound by memory, and so should not have to read a total as well.
+            # The smallest inner dimension goes first: that product is memory-bound, and should not read a total too.
             ordered = sorted(pairs[0] + pairs[1], key=lambda pair: value(pair[0]).shape[1])
             arguments = [a for a, _ in ordered], [b for _, b in ordered], biases[0] or biases[1]
             total = call(summed_products, *arguments, before=node, like=value(terms[0]))
@@ -73,7 +73,7 @@ def sum_in_epilogues(graph: fx.Graph) -> None:
 
 
 def _product_behind(term: Any, total: fx.Node) -> Any:
-    """The product of which `term` is a reshape, if nothing else uses it."""
+    """Returns the product of which `term` is a reshape, or None if there is none or it has other users."""
     if not isinstance(term, fx.Node) or (value(term).shape, value(term).dtype) != (
         value(total).shape,
         value(total).dtype,
@@ -86,7 +86,7 @@ def _product_behind(term: Any, total: fx.Node) -> Any:
 
 
 def _operands(product: Any) -> tuple[list[Any], fx.Node | None]:
-    """Its pairs of matrices, and its bias."""
+    """Returns a product node's pairs of matrices, and its bias or None."""
     if product.target is summed_products:
         return list(zip(*product.args[:2], strict=True)), product.args[2]
     return [product.args[-2:]], product.args[0] if product.target is aten.addmm.default else None

@@ -52,7 +52,7 @@ def softmax_rows(  # type: ignore[no-untyped-def]
 
 
 def tiling(width: int) -> tuple[int, int]:
-    """The logits that a program takes at once, and its warps."""
+    """Returns the number of logits that a Triton program takes at once, and its number of warps."""
     block = min(8192, triton.next_power_of_2(width))
     return block, max(4, block // 512)
 
@@ -61,6 +61,7 @@ def softmax(
     logits: Tensor, vocab: int, targets: Tensor, sums: Tensor, finds: bool, scales: Tensor | None,
     z_scales: Tensor | None = None, cap: float = 0.0,
 ) -> None:  # fmt: skip
+    """Does what `row_head.plain_softmax` does, with one kernel launch."""
     (rows, width), writes = logits.shape, scales is not None
     block, warps = tiling(width)
     pointers = logits, targets, sums, scales if writes else sums, sums if z_scales is None else z_scales

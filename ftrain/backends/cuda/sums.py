@@ -1,4 +1,4 @@
-"""A bias's gradient in the pass that makes its terms."""
+"""A rewrite that lets Inductor sum a bias's gradient in the same kernel that makes its terms."""
 
 from typing import Any
 
