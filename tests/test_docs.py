@@ -1,4 +1,4 @@
-"""Every code block of the README and the manual."""
+"""Every code block, link and file name of the README and the manual."""
 
 import re
 import shlex
@@ -8,6 +8,7 @@ import tomllib
 
 import pytest
 
+import ftrain as ft
 from ftrain.backends.hardware import hardware_named
 from ftrain.spec.loading import spec_from
 from tests.support import library
@@ -23,15 +24,49 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def pages_with(language):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
-    )
+def pages_with(language, slow=()):
+    """The `slow` pages wait for --thorough."""
+    pages = [page for page in PAGES if blocks(page, language)]
+    params = [pytest.param(page, id=page.name, marks=[pytest.mark.thorough] * (page.stem in slow)) for page in pages]
+    return pytest.mark.parametrize("page", params)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", re.sub(r"\]\(.*?\)", "", each)).lower().replace(" ", "-") for each in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^#)]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
+
+
+def test_the_architecture_page_has_the_real_folders_and_files():
+    text = prose(ROOT / "docs/architecture.md")
+    layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE) == layers
+    for name in re.findall(r"`([a-z0-9_/]+\.py)`", text):
+        assert (ROOT / "ftrain" / name).exists() or (ROOT / name).exists(), name
+
+
+@pytest.mark.parametrize("module", ["nn", "objectives", "optim"])
+def test_the_reference_has_every_public_name(module):
+    text = prose(ROOT / "docs/reference.md")
+    public = [name for name, each in vars(getattr(ft, module)).items() if callable(each)]
+    assert not [name for name in public if not re.search(rf"`{name}[(`]", text)]
 
 
 @pages_with("python")
 def test_a_pages_python_runs_on_two_ranks(page, tmp_path):
-    assert on_ranks(2, library.execute, "\n".join(blocks(page, "python")), tmp_path) == [None, None]
+    script = "\n".join(['__name__ = "__main__"', *blocks(page, "python")])
+    assert on_ranks(2, library.execute, script, tmp_path) == [None, None]
 
 
 @pages_with("toml")
@@ -75,7 +110,7 @@ def miniature(tmp_path, monkeypatch):
     shutil.copy(specs / "text.txt", tmp_path)
 
 
-@pages_with("sh")
+@pages_with("sh", slow=("checkpoints", "from-torchtitan", "layouts", "specs", "weights"))
 def test_a_pages_commands_run_in_miniature(page, miniature):
     """Those that install, or start a benchmark or other machines, are only checked for being understood."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
