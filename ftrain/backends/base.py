@@ -22,8 +22,7 @@ from ftrain.backends.row_head import PLAIN
 from ftrain.backends.tables import Lister, RowsWithLoss
 from ftrain.core.precision import Precision
 from ftrain.primitives.logits import Scores
-from ftrain.primitives.masks import AttentionOptions as AttentionOptions
-from ftrain.primitives.masks import attend
+from ftrain.primitives.masks import AttentionOptions, attend
 
 # A smaller product is cheaper to add in a fused loop than through an operator of its own.
 _LARGE = 1 << 16
@@ -124,7 +123,7 @@ class Backend:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
         return nn.linear(x, weight, bias, inputs=inputs)
 
-    def row_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
+    def decoding_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
         """Computes `linear` in decoding, where each row has one token."""
         return nn.linear(x, weight, bias, inputs=inputs)
 

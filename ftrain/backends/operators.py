@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from ftrain.backends.collectives import Wire
 from ftrain.core.nodes import aten, value
-from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.masks import AttentionOptions
 
 
 class Work(NamedTuple):

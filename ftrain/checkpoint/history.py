@@ -6,9 +6,9 @@ from itertools import count
 from upath import UPath
 
 from ftrain.checkpoint import storage
-from ftrain.checkpoint.manifest import NAME
+from ftrain.checkpoint.manifest import NAME, read_manifest
 from ftrain.core.errors import UserError
-from ftrain.files.run_names import home_of
+from ftrain.files.run_names import BEST, home_of
 
 _STEP = re.compile(r"step-(\d{8,})")
 
@@ -26,6 +26,21 @@ class History:
     def frozen_at(self, name: str) -> UPath:
         """Returns the folder of the frozen weights that the run has saved under `name`."""
         return self._shared("frozen", name)
+
+    def reference_at(self, name: str) -> UPath:
+        """Returns the file of a preference run's reference log-probabilities."""
+        return self._shared("reference", name)
+
+    def best(self) -> UPath:
+        """Returns the checkpoint with the lowest validation loss, as the newest one names it."""
+        steps = self.committed()
+        best = read_manifest(self.at(steps[-1])).run.get("best") if steps else None
+        if not best or best["step"] not in steps:
+            raise UserError(
+                f"{self.folder.parent} keeps no best checkpoint. That takes data.valid, a validation after the first "
+                "step, and checkpoint.best = true. Name the run itself, or one of its checkpoints."
+            )
+        return self.at(best["step"])
 
     def at(self, step: int) -> UPath:
         """Returns the folder of the checkpoint for `step`, which may not exist."""
@@ -61,5 +76,7 @@ def newest_checkpoint(path: UPath) -> UPath | None:
     """Returns `path` if it is a checkpoint, its newest finished checkpoint if it is a run, and otherwise None."""
     if (path / NAME).exists() or _STEP.fullmatch(path.name):
         return path
+    if path.name == BEST and not path.exists() and History(path.parent).steps():
+        return History(path.parent).best()
     history = History(path)
     return next(map(history.at, reversed(history.committed())), None)

@@ -3,6 +3,17 @@
 from typing import Any, TypedDict
 
 
+class Best(TypedDict):
+    """The lowest validation loss so far."""
+
+    step: int
+    loss: float
+    since: int
+    """How many validations have come after it."""
+    data: str
+    """What tells the validation data from other data, whose losses would not compare."""
+
+
 class RunRecord(TypedDict, total=False):
     """A manifest's description of its run. `ft.save` writes an empty one, and earlier releases lack some keys."""
 
@@ -31,3 +42,9 @@ class RunRecord(TypedDict, total=False):
     tokens: int
     sound: bool
     """Whether the checkpoint was saved normally, and not after a skipped step or a failure."""
+
+    best: Best | None
+    only_best: bool
+    """Whether it was saved only because it was the best, and so is removed once another is."""
+    reference: str | None
+    """The name of the file that holds a preference run's reference log-probabilities."""

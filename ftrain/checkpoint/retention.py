@@ -16,6 +16,8 @@ class Terms(NamedTuple):
     keep: int
     is_sound: bool
     """Whether it was saved normally. One saved after a skipped step or a failure never displaces another."""
+    only_best: bool = False
+    """Whether it was saved only for its validation loss. It then lasts while it is the best, and displaces none."""
 
 
 class Retention:
@@ -26,18 +28,19 @@ class Retention:
         self.history, self.keep, self.overrules = history, keep, overrules
         self._terms: dict[int, Terms | None] = {}
 
-    def prune(self, newest: int, terms: Terms) -> None:
+    def prune(self, newest: int, terms: Terms, best: int | None) -> None:
         """Deletes the checkpoints that are no longer needed. Call it once step `newest` is committed."""
         self._terms[newest], newer = terms, 0
-        if not terms.is_sound or not self.keep:
+        if not terms.is_sound:
             return
         for step in reversed([step for step in self.history.committed() if step <= newest]):
             if (own := self._terms_of(step)) is None:
                 continue
-            if newer >= (self.keep if self.overrules else max(self.keep, own.keep or math.inf)):
-                self._remove(step)
-            else:
+            keep = (self.keep or math.inf) if self.overrules else max(self.keep or math.inf, own.keep or math.inf)
+            if not own.only_best and newer < keep:
                 newer += own.is_sound
+            elif step not in (best, newest):
+                self._remove(step)
 
     def _terms_of(self, step: int) -> Terms | None:
         """Returns a checkpoint's terms, or None if it must stay: it is a link, or not readable as a run's."""
@@ -46,7 +49,9 @@ class Retention:
             with suppress(UserError, KeyError):
                 if not (storage.is_local(folder) and folder.is_symlink()):
                     run = read_manifest(folder).run
-                    self._terms[step] = Terms(run["spec"]["checkpoint"]["keep"], run.get("sound", True))
+                    self._terms[step] = Terms(
+                        run["spec"]["checkpoint"]["keep"], run.get("sound", True), run.get("only_best", False)
+                    )
         return self._terms[step]
 
     def _remove(self, step: int) -> None:

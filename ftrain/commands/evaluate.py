@@ -2,12 +2,22 @@
 
 import json
 import math
+from collections import deque
+from dataclasses import replace
+from functools import partial
 
+from ftrain.checkpoint.frozen import sample_of
 from ftrain.core.errors import UserError
+from ftrain.interop.api import TrainedModel
 from ftrain.launch.signals import StopRequest
+from ftrain.runtime.step import Step
+from ftrain.spec.architecture import Architecture
 from ftrain.spec.datasets import Datasets
 from ftrain.spec.job import Job
-from ftrain.spec.saved import TrainedOn
+from ftrain.spec.origin import Origin
+from ftrain.spec.reference import Reference
+from ftrain.spec.saved import StoredReference, TrainedOn
+from ftrain.spec.schema import Spec
 from ftrain.trainer.report.console import Report
 from ftrain.trainer.validation import validate
 
@@ -35,16 +45,44 @@ def _require_held_out(job: Job, run: TrainedOn) -> None:
         )
 
 
-def evaluate_run(job: Job, stop: StopRequest, as_json: bool, step_number: int, trained_on: TrainedOn) -> None:
+def _complete_reference(job: Job, step: Step, run: StoredReference | None) -> None:
+    """Scores the pairs that the run has not, with the weights that it started from."""
+    (reference := Reference(job, step, run.file if run else None)).load()
+    if not (missing := reference.missing(None)):
+        return
+    if run is None:
+        raise UserError("The data has preference pairs, and the run did not train on pairs. Give data like its own.")
+    # The code of a model of one's own is the one that this job has already been allowed to load.
+    config, spec = job.architecture.config, Spec.model_validate(run.spec | {"checkpoint": {"resume": "never"}})
+    model = spec.model.model_copy(update={"name": getattr(config, "name", None)})
+    origin = Origin(spec.model_copy(update={"model": model, "objective": None, "dpo": None}))
+    weights = None
+    if start := origin.pretrained:
+        if sample_of(Architecture.of(origin, None).weights) != run.sample:
+            raise UserError(f"The weights at {model.weights} are no longer the run's reference. Put those back.")
+        weights = TrainedModel(replace(start.merged(), tensors=partial(start.merged().tensors_for, config)))
+    deque(reference.compute(step.init(job.spec.seed, weights=weights), missing), 0)
+
+
+def evaluate_run(
+    job: Job,
+    stop: StopRequest,
+    as_json: bool,
+    step_number: int,
+    trained_on: TrainedOn,
+    reference: StoredReference | None,
+) -> None:
     """Evaluates the job's weights and prints the results. It refuses a share of data.train that the run trained on."""
     stop.quit_on_request()
     _require_held_out(job, trained_on)
     step = job.make_step()
+    if job.data.has_pairs:
+        _complete_reference(job, step, reference)
     means = validate(step, state := job.first_state(step), job.valid_batches())
     assert means is not None
     means |= job.call_hook("eval", state, {name: x for name, x in means.items() if name != "count"})
-    found = {"step": step_number, "targets": int(means.pop("count")), **means}
-    if "accuracy" not in found:
+    found = {"step": step_number, "pairs" if job.data.has_pairs else "targets": int(means.pop("count")), **means}
+    if "accuracy" not in found and not (job.data.has_pairs or job.spec.objective):
         found["perplexity"] = math.exp(min(found["loss"], 700))
     # The JSON also has each metric under its name in metrics.jsonl.
     named = {f"valid_{name}": means[name] for name in means}

@@ -82,7 +82,7 @@ def _launch(spec: Spec, result: Path) -> None:
     try:
         run(lambda: (spec, Task(f"{__name__}:time_steps", {"result": result})))
     except Exception as error:
-        result.write_text(json.dumps(str(error).strip().splitlines()[-1]))
+        result.write_text(json.dumps((str(error).strip() or repr(error)).splitlines()[-1]))
 
 
 def time_steps(job: Job, stop: StopRequest, result: Path) -> None:

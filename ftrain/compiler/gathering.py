@@ -3,7 +3,7 @@
 Each choice here goes by shapes and placements that all ranks share, so that all ranks gather together.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -85,7 +85,7 @@ class GatheringWhereNeeded(TorchDispatchMode):
 
     def _computed(self, func: Any, args: Any, kwargs: Any, placed: Sequence[Tensor], is_pointwise: bool) -> Any:
         if not _keeps_partial_sums(func, args, kwargs):
-            args, kwargs = self._moved((args, kwargs), lambda each: each.is_partial())
+            args, kwargs = pytree.tree_map_only(DTensor, self._summed, (args, kwargs))
         is_split = any(placement_of(x) != REPLICATED for x in placed)
         is_trusted = func.overloadpacket not in _UNTRUSTED and is_split and all(map(self._is_even, placed))
         if is_pointwise or func.overloadpacket in _TAKING_UNEVEN_SHARDS or is_trusted:
@@ -108,11 +108,8 @@ class GatheringWhereNeeded(TorchDispatchMode):
             before, after = next(((before, Shard(dim)) for dim in kept), (REPLICATED, REPLICATED))
         return self.tp.wrap(self.tp.unwrap(x.detach(), before).reshape(self.tp.box(shape, after).sizes), after, shape)
 
-    def _moved(self, values: Any, must_move: Callable[[Placement], bool]) -> Any:
-        def moved(x: Tensor) -> Tensor:
-            return self.tp.wrap(self._whole(x), REPLICATED, x.shape) if must_move(placement_of(x)) else x
-
-        return pytree.tree_map_only(DTensor, moved, values)
+    def _summed(self, x: Tensor) -> Tensor:
+        return self.tp.wrap(self._whole(x), REPLICATED, x.shape) if placement_of(x).is_partial() else x
 
     def _is_even(self, x: Tensor) -> bool:
         return not isinstance(split := placement_of(x), Shard) or x.shape[split.dim] % self.tp.size == 0

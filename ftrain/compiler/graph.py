@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ftrain.backends.operators import BLOCKING_COLLECTIVES
 from ftrain.core.errors import UserError
-from ftrain.core.nodes import REDONE, ancestors, aten, value
+from ftrain.core.nodes import CAUSE, PREPARED, REDONE, USEFUL, ancestors, aten, noting, value
 from ftrain.core.torch_internals import FakeTensorMode, collectives, mutates
 
 Source = tuple[str, Any]
@@ -132,7 +132,7 @@ def trace(
 
     module = record(fn)
     if not keep_mutation and any(mutates(node.target) for node in module.graph.nodes):
-        module = record(torch.func.functionalize(lambda *flat, impure=module: impure(list(flat))))
+        module = record(torch.func.functionalize(lambda *flat, impure=module: _KeepingNotes(impure).run(list(flat))))
     _simplify(module.graph, merge=not keep_mutation or merge)
     nodes = list(module.graph.nodes)
     for node in nodes:
@@ -142,6 +142,16 @@ def trace(
                 "on the mesh. Use ft.nn.dropout or ft.keys with the piece's key."
             )
     return Trace(module, [node for node in nodes if node.op == "placeholder"], _flat(nodes[-1].args))
+
+
+class _KeepingNotes(fx.Interpreter):
+    """Runs a traced graph for another trace, whose nodes get the notes of those that they come from."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        with ExitStack() as notes:
+            for key in node.meta.keys() & {CAUSE, USEFUL, PREPARED}:
+                notes.enter_context(noting(key, node.meta[key]))
+            return super().run_node(node)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Piece
 from ftrain.core.nodes import because
-from ftrain.core.placements import PARTIAL, REPLICATED, placement_of, settled
+from ftrain.core.placements import PARTIAL, REPLICATED, gradient_placement, placement_of
 from ftrain.core.result import STATISTICS, Terms, split_result
 from ftrain.core.tree import Tree
 from ftrain.plan.plan import Plan
@@ -183,7 +183,7 @@ class Joint:
         for path, leaf in tree.flatten(result).items():
             if not isinstance(leaf, Tensor):
                 raise UserError(f"The piece {name} passes on {path or leaf!r}, which is no tensor.")
-        places = tree.map(lambda y: settled(placement_of(y)), result)
+        places = tree.map(lambda y: gradient_placement(placement_of(y)), result)
         wanted = [each for each in terms.values if call.train or not each.startswith(STATISTICS)]
         tp.cause = "the piece's result"
         with because(tp.cause):

@@ -79,8 +79,7 @@ class _Replaying(Interpreter):
             return result
         positions, (wholes, result) = self._part[0], next(self._part[1])
         # One that gives integers, such as `positions`, needs only its activation's shape, so it is not compared.
-        if result.is_floating_point():
-            self.differs |= not all(_close(x, whole[:, positions]) for x, whole in zip(operands, wholes, strict=True))
+        self.differs |= not all(_close(x, whole[:, positions]) for x, whole in zip(operands, wholes, strict=True))
         return result.index_select(min(1, result.ndim - 1), positions)
 
 

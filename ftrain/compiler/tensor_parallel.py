@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from ftrain.backends.collectives import Group
 from ftrain.core.box import Box
 from ftrain.core.nodes import because
-from ftrain.core.placements import PARTIAL, REPLICATED, as_dtensor, placement_of, settled
+from ftrain.core.placements import PARTIAL, REPLICATED, as_dtensor, gradient_placement, placement_of
 
 
 class _Convert(torch.autograd.Function):
@@ -72,7 +72,7 @@ class TensorParallel:
             found: Any = self.wrap(local, gradient or placement, x.shape)
             if not isinstance(x, DTensor):
                 return self.unwrap(found, REPLICATED)
-            return found if defer else found.redistribute(placements=[settled(placement_of(x))])
+            return found if defer else found.redistribute(placements=[gradient_placement(placement_of(x))])
 
         return _Convert.apply(x, lambda x: self.unwrap(x, placement), back, self.cause)
 
@@ -81,7 +81,10 @@ class TensorParallel:
         if self.mesh is None:
             return local
         return _Convert.apply(
-            local, lambda x: self.wrap(x, placement, shape), lambda dy: self.unwrap(dy, settled(placement)), self.cause
+            local,
+            lambda x: self.wrap(x, placement, shape),
+            lambda dy: self.unwrap(dy, gradient_placement(placement)),
+            self.cause,
         )
 
     def shared(self, x: Tensor) -> Tensor:

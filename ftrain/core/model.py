@@ -63,7 +63,7 @@ class Piece:
         """A value that is equal for pieces that run the same code, such as two partials with equal arguments."""
         if isinstance(fn := self.fn, partial):
             with suppress(TypeError):
-                hash(kind := (fn.func, *((type(x), x) for x in fn.args), *sorted(fn.keywords.items())))
+                hash(kind := (fn.func, *fn.keywords, *((type(x), x) for x in (*fn.args, *fn.keywords.values()))))
                 return kind
         return fn
 

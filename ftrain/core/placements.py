@@ -26,7 +26,7 @@ def placement_of(x: Tensor) -> Placement:
     return x.placements[0] if isinstance(x, DTensor) else REPLICATED
 
 
-def settled(placement: Placement) -> Placement:
+def gradient_placement(placement: Placement) -> Placement:
     """Returns the placement of the gradient of such a tensor: the same one, or replicated for a partial sum."""
     return REPLICATED if placement.is_partial() else placement
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Number
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from ftrain.core.tree import Tree
 STATISTICS = "statistics/"
 """The prefix of the terms that go to a parameter's update rule, and not into the metrics."""
 
-_RESERVED = ("loss", "count", "grad_norm", "skipped", "skipped_in_a_row", "loss_scale", "steps_at_scale")
+_RESERVED = ("loss", "count", "grad_norm", "lr", "skipped", "skipped_in_a_row", "loss_scale", "steps_at_scale")
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,11 @@ def added(first: Mapping, second: Mapping) -> dict:
 
 def is_loss(returned: Tree) -> bool:
     """Returns whether a last piece gave a loss, `(sum, count)` or `(sum, count, sums)`, rather than outputs."""
-    return isinstance(returned, tuple | list) and len(returned) in (2, 3) and not _has_dimensions(returned[1])
+    return isinstance(returned, tuple | list) and len(returned) in (2, 3) and all(map(_is_scalar, returned[:2]))
 
 
-def _has_dimensions(x: object) -> bool:
-    return isinstance(x, Tensor) and x.ndim > 0
+def _is_scalar(x: object) -> bool:
+    return isinstance(x, Number) or (isinstance(x, Tensor) and x.ndim == 0)
 
 
 def split_result(
@@ -84,7 +85,7 @@ def split_result(
     """
     result, own = Result.of(returned), {}
     if is_last:
-        if not is_loss(result.x) or _has_dimensions(result.x[0]):
+        if not is_loss(result.x):
             raise UserError(
                 f"The loss ({piece}) must return two scalars, the sum of its losses and their count: "
                 "`return losses.sum(), losses.numel()`. A mean could not be combined over ranks and microbatches. "
@@ -96,7 +97,7 @@ def split_result(
         if name in _RESERVED or name.startswith(STATISTICS) or (name in result.losses and name in result.sums):
             raise UserError(f"The piece {piece} reports {name!r}, a name that is already taken. Choose another.")
     for name, loss in result.losses.items():
-        if _has_dimensions(loss):
+        if not _is_scalar(loss):
             raise UserError(f"The piece {piece} adds the loss {name!r} of shape {list(loss.shape)}. Give its sum.")
     values = {**own, **result.losses, **result.sums}
     for weight, statistics in result.statistics.items():

@@ -84,11 +84,11 @@ def search(
                 return next(filter(None, (fitting(size, remat) for size in sizes[:-1])), smallest)
         return None
 
-    for splits_rows in (False, True):
+    for splits_short_rows in (False, True):
         layouts = [
             each
             for each in _layouts(devices, hardware)
-            if splits_rows == (length // each[0].cp < _LONG and each[0].cp > 1)
+            if splits_short_rows == (length // each[0].cp < _LONG and each[0].cp > 1)
         ]
         if found := [candidate for each in layouts if (candidate := best(*each))]:
             return sorted(found, key=lambda candidate: candidate.seconds)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ftrain.core.errors import UserError
-from ftrain.data.replies import Rendered, Reply, examples_of
+from ftrain.data.replies import Rendered, Reply, examples_of, require_context
 from ftrain.data.template import REASONING, REPLY, Chat, Message, TemplateRefusal, render
 from ftrain.data.tokenizers import Tokenizer
 
@@ -56,7 +56,9 @@ def encode_question(chat: str | Chat, tokenizer: Tokenizer) -> list[int]:
     """Returns the ids up to where the next reply begins. A text is taken for a user's first message."""
     chat = Chat([Message("user", chat)]) if isinstance(chat, str) else chat
     if tokenizer.template is not None:
-        return tokenizer.encode_all([render(chat, tokenizer, asks_for_reply=True)])[0].tolist()
+        text = render(chat, tokenizer, asks_for_reply=True)
+        require_context(chat, tokenizer, len(chat.messages), text)
+        return tokenizer.encode_all([text])[0].tolist()
     *earlier, last = tokenizer.encode_all(_with_headings(chat.messages))
     ids = [id for number, piece in enumerate(earlier) for id in (*piece.tolist(), *_end(tokenizer) * (number % 2))]
     return [*_start(tokenizer), *ids, *last.tolist()]

@@ -18,6 +18,8 @@ ROLES = {
     "output": ("output", "response"),
     "prompt": ("prompt", "question"),
     "completion": ("completion", "response", "answer", "output"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
     "system": ("system", "system_prompt"),
     "messages": ("messages", "conversations", "conversation"),
     "history": ("history",),
@@ -29,7 +31,7 @@ ROLES = {
 }
 """For each role that a column can play, the column names that are recognized for it, in order of preference."""
 
-Form = Literal["stream", "examples", "classes"]
+Form = Literal["stream", "examples", "classes", "pairs"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Kind:
 _OF_CHATS = ("system", "history", "tools", "template_arguments", "label")
 KINDS = (
     Kind("examples", ("tokens", "labels"), ("attention_mask",)),
+    Kind("pairs", ("chosen", "rejected"), ("messages", "prompt", "instruction", "input", *_OF_CHATS[:-1])),
     Kind("examples", ("messages",), _OF_CHATS),
     Kind("examples", ("instruction", "output"), ("input", *_OF_CHATS)),
     Kind("examples", ("prompt", "completion"), ("input", *_OF_CHATS)),

@@ -19,6 +19,7 @@ from ftrain.data.fields import Item, items_of_form
 from ftrain.data.findings import Findings
 from ftrain.data.formats.reading import Reader
 from ftrain.data.order import scattered
+from ftrain.data.pairs import joined
 from ftrain.data.progress import Reading
 from ftrain.data.template import Chat, TemplateRefusal
 from ftrain.data.tokenizers import Tokenizer
@@ -31,8 +32,8 @@ class Example(NamedTuple):
 
     inputs: np.ndarray
     targets: np.ndarray
-    second: int = 0
-    """The number of input tokens that belong to the second text of a pair."""
+    types: np.ndarray | None = None
+    """For two texts or two replies, the part to which each input belongs."""
     is_more: bool = False
     """Whether this example comes from the same record as the one before it."""
 
@@ -44,7 +45,7 @@ class Examples:
     tokens: np.ndarray
     targets: np.ndarray
     types: np.ndarray
-    """The token type ids: 1 for the second text of a pair, else 0. The array is empty if there are no pairs."""
+    """Each token's part: 1 in a second text, or its branch in a preference pair. It is empty if there are none."""
     spans: np.ndarray
     """Each example's start and stop in `tokens` and `targets`, and its number of targets, as [example, 3]."""
     more: np.ndarray
@@ -58,6 +59,16 @@ class Examples:
     """The number of records left out because all their labels are -100, or no reply is marked to be learned."""
     conversational: bool
     notes: list[str]
+
+    @staticmethod
+    def of(examples: Sequence[Example]) -> "Examples":
+        """Holds a few examples in memory."""
+        stops = np.cumsum(lengths := [len(each.inputs) for each in examples])
+        types = [np.zeros(len(each.inputs), bool) if each.types is None else each.types for each in examples]
+        tokens, targets = (np.concatenate([each[column] for each in examples]) for column in (0, 1))
+        spans, parts = np.stack([stops - lengths, stops, np.ones_like(stops)], 1), np.concatenate(types)
+        more = np.zeros(len(examples), bool)
+        return Examples(tokens, targets, parts if parts.any() else parts[:0], spans, more, None, "", 0, 0, False, [])
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -124,7 +135,7 @@ def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, cla
 
     written = 0
     with reading.shown():
-        for group in in_groups(lambda some: _encode(some, tokenizer, class_at), numbered(), _size):
+        for group in in_groups(lambda some: encode_items(some, tokenizer, class_at), numbered(), _size):
             kept = [each for each in group if len(each.inputs)]
             about["skipped"] += len(group) - len(kept)
             columns = [each.inputs for each in kept], [each.targets for each in kept]
@@ -142,8 +153,9 @@ def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, cla
                 digest.update(content)
             with (folder / "more").open("ab") as out:
                 out.write(bytes(each.is_more for each in kept))
-            if any(seconds := [each.second for each in kept]):
-                types = np.arange(len(tokens)) >= np.repeat(stops - seconds, np.diff(stops, prepend=0))
+            if any(each.types is not None for each in kept):
+                parts = [np.zeros(len(each.inputs)) if each.types is None else each.types for each in kept]
+                types = np.concatenate(parts, dtype="i1", casting="unsafe")
                 with (folder / "types").open("r+b") as sparse:
                     sparse.seek(written)
                     sparse.write(types.tobytes())
@@ -182,27 +194,31 @@ def _size(numbered: tuple[Item, int]) -> int:
     item = numbered[0]
     if item.chat:
         # Offsets take several times the memory of ids.
-        return 4 * sum([len(each.content) + len(each.input or "") + 64 for each in item.chat.messages])
+        messages = [*item.chat.messages, *item.rejected.messages] if item.rejected else item.chat.messages
+        return 4 * sum([len(each.content) + len(each.input or "") + 64 for each in messages])
     return sum(map(len, item.texts)) if item.tokens is None else len(item.tokens)
 
 
-def _encode(group: list[tuple[Item, int]], tokenizer: Tokenizer, class_at: int) -> list[Example]:
+def encode_items(group: list[tuple[Item, int]], tokenizer: Tokenizer, class_at: int) -> list[Example]:
+    """Tokenizes records, each given with the number of its class."""
     chats, drafts = [], []
     for item, _ in group:
-        if item.chat and _has_target(item.chat):
+        for chat in (each for each in (item.chat, item.rejected) if each and _has_target(each)):
             try:
-                drafts.append(draft(item.chat, tokenizer))
+                drafts.append(draft(chat, tokenizer))
             except TemplateRefusal as refusal:
                 raise item.record.fault(
                     f"{refusal}. Mend the chat, or set data.template to one that suits it."
                 ) from None
-            chats.append(item.chat)
+            chats.append(chat)
     encoded = iter(encode_chats(chats, drafts, tokenizer) if chats else ())
     texts = iter(tokenizer.encode_whole([i.text for i, _ in group if i.text is not None and not i.second_text]))
     pairs = iter(tokenizer.encode_pairs([(i.text, i.second_text) for i, _ in group if i.text and i.second_text]))
     examples = []
     for item, number in group:
-        if item.chat:
+        if item.rejected:
+            examples.append(Example(*joined(next(encoded)[-1], next(encoded)[-1])))
+        elif item.chat:
             own = next(encoded) if _has_target(item.chat) else [(np.zeros(1), np.zeros(1, bool))]
             examples += [_shifted(ids, np.where(learned, ids, IGNORED), n > 0) for n, (ids, learned) in enumerate(own)]
         elif item.tokens is not None and item.labels is not None:
@@ -212,7 +228,7 @@ def _encode(group: list[tuple[Item, int]], tokenizer: Tokenizer, class_at: int) 
             if not len(ids):
                 raise item.record.fault("its text has no tokens. Remove the record.")
             (targets := np.full(len(ids), IGNORED))[class_at] = number
-            examples.append(Example(ids, targets, second))
+            examples.append(Example(ids, targets, np.arange(len(ids)) >= len(ids) - second if second else None))
     return examples
 
 
@@ -224,4 +240,4 @@ def _shifted(ids: np.ndarray, labels: np.ndarray, is_more: bool = False) -> Exam
     """Returns a next-token example. Tokens after the last target do not affect the loss, so they are dropped."""
     (learned,) = (labels != IGNORED).nonzero()
     last = learned[-1] if len(learned) else 0
-    return Example(ids[:last], labels[1 : last + 1], 0, is_more)
+    return Example(ids[:last], labels[1 : last + 1], None, is_more)

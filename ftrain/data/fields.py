@@ -15,11 +15,17 @@ from ftrain.data.findings import Findings
 from ftrain.data.formats.reading import Reader, unknown_columns
 from ftrain.data.formats.record import Record
 from ftrain.data.messages import chat_of
+from ftrain.data.pairs import pair_of
 from ftrain.data.template import Chat
 from ftrain.data.values import Unusable, as_text, from_cell, is_empty
 
 _DECIMAL = re.compile(r"-?\d{1,9}([.,]\d{1,2}|\.\d+|(\.\d+)?[eE][-+]?0?\d)")
-_FORMS = {"stream": "a plain document", "examples": "an example with a reply", "classes": "a text with a label"}
+_FORMS = {
+    "pairs": "a preference pair",
+    "stream": "a plain document",
+    "examples": "an example with a reply",
+    "classes": "a text with a label",
+}
 
 
 @dataclass(slots=True)
@@ -32,6 +38,8 @@ class Item:
     label: str | None = None
     second_text: str | None = None
     chat: Chat | None = None
+    rejected: Chat | None = None
+    """The worse chat of a preference pair, whose better one is `chat`."""
     tokens: np.ndarray | None = None
     labels: np.ndarray | None = None
     lack: str | None = None
@@ -41,7 +49,9 @@ class Item:
 
     @property
     def texts(self) -> list[str]:
-        return [each.text for each in self.chat.messages] if self.chat else [self.text or "", self.second_text or ""]
+        if self.chat:
+            return [each.text for chat in (self.chat, self.rejected) if chat for each in chat.messages]
+        return [self.text or "", self.second_text or ""]
 
 
 def items(records: Iterable[Record], columns: Columns) -> Iterator[Item]:
@@ -112,8 +122,11 @@ def _item(record: Record, match: Match, unread: tuple[str, ...]) -> Item:
         return Item(record, kind.form, texts[0], label, texts[1] if texts[1:] else None, unread=unread)
     if "tokens" in values:
         return replace(_tokenized(record, kind.form, values), unread=unread)
-    chat, unused = chat_of(record, values)
-    return Item(record, kind.form, chat=chat, unread=(*unread, *map(match[1].__getitem__, unused)))
+    if kind.form == "pairs":
+        chat, rejected, unused = pair_of(record, values)
+    else:
+        (chat, unused), rejected = chat_of(record, values), None
+    return Item(record, kind.form, chat=chat, rejected=rejected, unread=(*unread, *map(match[1].__getitem__, unused)))
 
 
 def _tokenized(record: Record, form: Form, values: dict[str, Any]) -> Item:

@@ -26,22 +26,9 @@ def chat_of(record: Record, values: Mapping[str, Any]) -> tuple[Chat, list[str]]
 
     `values` holds the record's non-empty columns, keyed by their roles in `columns.ROLES`.
     """
-    messages, unused = _turns(record, "system", values["system"], "system", False) if "system" in values else [], []
-    messages += _history(record, values["history"]) if "history" in values else []
-    if "messages" in values:
-        own = _messages(record, values["messages"], True)
-        if "system" in values and own[0].role == "system":
-            unused += ["system"] * (messages.pop(0).content != own[0].content)
-        messages += own
-    elif "instruction" in values:
-        asked = [as_text(record, role, values[role]) for role in ("instruction", "input") if role in values]
-        messages += [Message("user", asked[0], False, asked[1] if asked[1:] else None)]
-        messages += [Message(REPLY, as_text(record, "output", values["output"]), True)]
-    else:
-        messages += _turns(record, "prompt", values["prompt"], "user", False)
-        if "input" in values:
-            messages[-1] = messages[-1]._replace(input=as_text(record, "input", values["input"]))
-        messages += _turns(record, "completion", values["completion"], REPLY, True)
+    messages, unused = prompt_of(record, values)
+    for role in ("output", "completion"):
+        messages += turns_of(record, role, values[role], REPLY, True) if role in values else []
     if not any(message.role == REPLY for message in messages):
         raise Unusable("no reply")
     # KTO datasets mark a bad reply with the label false.
@@ -50,10 +37,30 @@ def chat_of(record: Record, values: Mapping[str, Any]) -> tuple[Chat, list[str]]
     if _TRUTHS.get(verdict) is False and verdict != "false":
         raise record.fault("its label is 0. Write false for a reply not to learn, or list the column in data.ignore.")
     unused += ["label"] * (verdict not in ("true", "false"))
-    return Chat(messages, _arguments(record, values)), unused
+    return Chat(messages, arguments_of(record, values)), unused
 
 
-def _arguments(record: Record, values: Mapping[str, Any]) -> dict[str, Any]:
+def prompt_of(record: Record, values: Mapping[str, Any]) -> tuple[list[Message], list[str]]:
+    """Returns a record's messages without those of its reply columns, and the roles of any values left unused."""
+    messages, unused = turns_of(record, "system", values["system"], "system", False) if "system" in values else [], []
+    messages += _history(record, values["history"]) if "history" in values else []
+    if "messages" in values:
+        own = _messages(record, values["messages"], True)
+        if "system" in values and own[0].role == "system":
+            unused += ["system"] * (messages.pop(0).content != own[0].content)
+        return messages + own, unused
+    if "instruction" in values:
+        messages += [Message("user", as_text(record, "instruction", values["instruction"]))]
+    elif "prompt" in values:
+        messages += turns_of(record, "prompt", values["prompt"], "user", False)
+    if "input" in values and values.keys() & {"instruction", "prompt"}:
+        messages[-1] = messages[-1]._replace(input=as_text(record, "input", values["input"]))
+    elif "input" in values:
+        messages += turns_of(record, "input", values["input"], "user", False)
+    return messages, unused
+
+
+def arguments_of(record: Record, values: Mapping[str, Any]) -> dict[str, Any]:
     arguments, tools = from_cell(values.get("template_arguments", {})), from_cell(values.get("tools", []))
     if not isinstance(arguments, dict):
         raise record.fault('its template arguments must be an object, like {"enable_thinking": false}.')
@@ -71,7 +78,7 @@ def _history(record: Record, value: Any) -> list[Message]:
     return _messages(record, turns, True) if turns else []
 
 
-def _turns(record: Record, role: str, value: Any, speaker: str, learned: bool) -> list[Message]:
+def turns_of(record: Record, role: str, value: Any, speaker: str, learned: bool) -> list[Message]:
     if isinstance(value, list):
         return _messages(record, value, learned)
     return [Message(speaker, as_text(record, role, value), learned)]

@@ -53,28 +53,41 @@ class Mixture:
 
     def batch(self, positions: range, seed: int, shuffle: bool) -> Batch:
         """Returns the batch of the rows at these positions of a run."""
+        return self.filled(self.rows_at(positions, seed, shuffle), len(positions))
+
+    def rows_at(self, positions: range, seed: int, shuffle: bool) -> Iterator[tuple[int, int]]:
+        """Yields the part, and the row of that part, at each of these positions of a run."""
         places = (interleaved(position, self._turns) for position in positions)
         seeds = [seed, *(seed_of(seed, "part", number) for number in range(1, len(self.parts)))]
-        rows = ((part, row_number(at, self.parts[part].count, seeds[part], shuffle)) for part, at in places)
-        return self._filled(rows, len(positions))
+        return ((part, row_number(at, self.parts[part].count, seeds[part], shuffle)) for part, at in places)
+
+    def rows(self, limit: int | None = None) -> Iterator[tuple[int, int]]:
+        """Yields the part and the number of each row once, or of the first `limit`."""
+        return islice(((number, row) for number, part in enumerate(self.parts) for row in range(part.count)), limit)
 
     def once(self, size: int, limit: int | None = None) -> Iterator[Batch]:
         """Yields batches that hold each row once, or only the first `limit`. Empty rows fill up the last batch."""
-        rows = islice(((number, row) for number, part in enumerate(self.parts) for row in range(part.count)), limit)
+        rows = self.rows(limit)
         while some := list(islice(rows, size)):
-            yield self._filled(some, size)
+            yield self.filled(some, size)
 
     @cached_property
     def _turns(self) -> list[Fraction]:
         return [share / sum(self.shares[number:]) for number, share in enumerate(self.shares)]
 
-    def _filled(self, rows: Iterable[tuple[int, int]], size: int) -> Batch:
-        arrays = [np.full((size, self.seq_len), value, np.int64) for value in (0, IGNORED, PADDING, 0)]
+    def filled(self, rows: Iterable[tuple[int, int]], size: int) -> Batch:
+        """Returns a batch of `size` rows that begins with these, each given by its part and its number."""
+        examples = [part for part in self.parts if isinstance(part, ExampleRows)]
+        more = {name: padding for part in examples for name, padding in part.more.items()}
+        arrays = {
+            name: np.full((size, self.seq_len), padding, np.float32 if isinstance(padding, float) else np.int64)
+            for name, padding in {"tokens": 0, "targets": IGNORED, "documents": PADDING, **more}.items()
+        }
         for index, (part, number) in enumerate(rows):
-            self.parts[part].fill(Row(*(array[index] for array in arrays)), number)
-        # A stream's row counts as one document, and attention is fastest without a `documents` array.
-        used = max(3 + bool(len(part.examples.types)) if isinstance(part, ExampleRows) else 2 for part in self.parts)
-        return {name: torch.from_numpy(array) for name, array in zip(Row._fields[:used], arrays, strict=False)}
+            own = {name: array[index] for name, array in arrays.items()}
+            self.parts[part].fill(Row(own["tokens"], own["targets"], own["documents"], own), number)
+        # A stream's row is one document, and attention is fastest when it is told of none.
+        return {name: torch.from_numpy(array) for name, array in arrays.items() if examples or name != "documents"}
 
 
 def real_tokens(batch: Batch) -> int:

@@ -19,11 +19,16 @@ def pack(lengths: np.ndarray, room: int, keep_order: bool) -> tuple[np.ndarray, 
     array's length.
     """
 
-    def write(folder: Path) -> None:
+    def packed() -> tuple[np.ndarray, np.ndarray]:
         rows = _in_order(lengths, room) if keep_order else _best_fit(lengths, room)
-        np.argsort(rows, kind="stable").astype("<i8").tofile(folder / "members")
-        np.concatenate([[0], np.bincount(rows).cumsum()]).astype("<i8").tofile(folder / "starts")
+        return np.argsort(rows, kind="stable"), np.concatenate([[0], np.bincount(rows).cumsum()])
 
+    def write(folder: Path) -> None:
+        for name, array in zip(("members", "starts"), packed(), strict=True):
+            array.astype("<i8").tofile(folder / name)
+
+    if len(lengths) <= _WINDOW:
+        return packed()
     folder = cached(("packing", xxhash.xxh3_128_hexdigest(lengths.tobytes()), room, keep_order), write)
     return mapped(folder / "members", "<i8"), mapped(folder / "starts", "<i8")
 

@@ -87,7 +87,7 @@ def _located(chat: Chat, tokenizer: Tokenizer) -> tuple[Rendered, dict[int, str]
     """Renders a chat and finds its replies. Also returns what the template dropped of replies, by message number."""
     messages, text = chat.messages, render(chat, tokenizer)
     learned = [number for number, each in enumerate(messages) if each.learned]
-    _require_context(chat, tokenizer, learned[-1], text)
+    require_context(chat, tokenizer, learned[-1], text)
     leading = [number - 1 for number in learned if number and messages[number - 1].role in ("user", "tool")]
     spoken = [number for number in learned if messages[number].content]
     ends = _ends(chat, tokenizer, text, [*leading, *spoken]) or _ends(chat, tokenizer, text, spoken)
@@ -173,7 +173,7 @@ def _shared_ending(text: str, end: int, reply: str) -> int:
     return max((n for (n, _), _ in takewhile(lambda pair: pair[0][1] == pair[1], pairs)), default=0)
 
 
-def _require_context(chat: Chat, tokenizer: Tokenizer, last: int, text: str) -> None:
+def require_context(chat: Chat, tokenizer: Tokenizer, last: int, text: str) -> None:
     """Raises if the template drops the tools, or part of a message before message `last`.
 
     It may drop the reasoning of earlier replies, as it does when the model is prompted.

@@ -1,6 +1,6 @@
 """The rows of a batch, addressed by number: cut from a stream, packed from examples, or random."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -24,7 +24,8 @@ class Row(NamedTuple):
     tokens: np.ndarray
     targets: np.ndarray
     documents: np.ndarray
-    types: np.ndarray
+    more: Mapping[str, np.ndarray]
+    """The arrays that only some sources have, by name."""
 
     def put(self, at: int, tokens: np.ndarray, targets: np.ndarray, document: int = 0) -> None:
         part = slice(at, at + len(targets))
@@ -116,6 +117,16 @@ class ExampleRows:
         return self.examples.fingerprint
 
     @property
+    def more(self) -> dict[str, int | float]:
+        """The further arrays of its batches, each with the value of its padding."""
+        return {"types": 0} if len(self.examples.types) else {}
+
+    def members(self, number: int) -> Sequence[int] | np.ndarray:
+        """Returns the numbers of the pieces in one row."""
+        members, starts = self._rows
+        return members[starts[number] : starts[number + 1]]
+
+    @property
     def overlong(self) -> int:
         """The number of examples that are longer than a row."""
         return int((self.examples.spans[:, 1] - self.examples.spans[:, 0] > self.seq_len).sum())
@@ -126,8 +137,8 @@ class ExampleRows:
         return len(self.examples) - len(self._answered)
 
     def fill(self, row: Row, number: int) -> None:
-        (members, starts), at = self._rows, 0
-        for document, member in enumerate(members[starts[number] : starts[number + 1]]):
+        at = 0
+        for document, member in enumerate(self.members(number)):
             start, stop = self._pieces[member]
             places = np.arange(start, stop) if stop - start <= self.seq_len else self._shortened(start, stop)
             targets = self.examples.targets[places]
@@ -135,7 +146,7 @@ class ExampleRows:
                 targets[targets != IGNORED] = self.class_numbers[targets.max()]
             row.put(at, self.examples.tokens[places], targets, document)
             if len(self.examples.types):
-                row.types[at : at + len(places)] = self.examples.types[places]
+                row.more["types"][at : at + len(places)] = self.examples.types[places]
             at += len(places)
 
     def _shortened(self, start: int, stop: int) -> np.ndarray:

@@ -12,9 +12,9 @@ from ftrain.core.errors import UserError
 from ftrain.data.columns import Columns, Form
 from ftrain.data.examples import Examples, tokenize_examples
 from ftrain.data.fields import Item, items
-from ftrain.data.finding import Found, find_files
 from ftrain.data.formats.reading import Reader, readers_for
 from ftrain.data.formats.token_files import read_tokens
+from ftrain.data.locating import Found, find_files
 from ftrain.data.stream import Stream
 from ftrain.data.text import tokenize_builtin, tokenize_documents
 from ftrain.data.tokenizers import Tokenizer

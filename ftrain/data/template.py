@@ -49,8 +49,6 @@ class Chat(NamedTuple):
 class TemplateRefusal(UserError):
     """Raised when a chat template fails on a chat, or cannot show all of it."""
 
-    pass
-
 
 def render(chat: Chat, tokenizer: Tokenizer, asks_for_reply: bool = False) -> str:
     """Returns a chat as text under the tokenizer's template. `asks_for_reply` adds the generation prompt."""

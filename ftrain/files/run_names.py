@@ -3,6 +3,8 @@
 from typing import Any
 
 SPEC, METRICS, SAMPLES, RESULTS = "spec.toml", "metrics.jsonl", "samples.jsonl", "results.json"
+BEST = "best"
+"""RUN/best is no file: it stands for the checkpoint that the newest one names as the best."""
 SUPERSEDED = "superseded-"
 
 

@@ -80,7 +80,7 @@ def generate(
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int = 0,
-    stop: Collection[int] = (),
+    stop: Collection[int] | None = None,
 ) -> Iterator[int]:
     """Continues one prompt, and gives each token as soon as it is made. By default it is greedy.
 
@@ -98,5 +98,6 @@ def generate(
     Returns:
         An iterator over the new ids, without the one that stopped the text.
     """
+    stop = step.plan.model.stop if stop is None else stop
     tokens = stream(step, state, [prompt], Sampling(max_tokens, temperature, top_k, top_p, seed, stop), rows=1)
     return (token.id for token in tokens if token.id not in stop)

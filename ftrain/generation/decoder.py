@@ -20,7 +20,7 @@ from ftrain.core.errors import UserError
 from ftrain.core.primitive import Interpreter, Primitive
 from ftrain.core.tree import Tree
 from ftrain.generation.decoding import Decoding
-from ftrain.objectives.targets import logits_in as logits_in
+from ftrain.objectives.targets import logits_in
 from ftrain.plan.program import Gather, Release, program
 from ftrain.runtime import batches
 from ftrain.runtime.executable import Executable
@@ -45,6 +45,8 @@ class Survey(Interpreter):
     def primitive(self, primitive: Primitive, arguments: Mapping[str, Any]) -> Any:
         self.limits += [arguments["limit"]] if primitive is nn.positions and arguments["limit"] else []
         self.has_rules &= not primitive.crosses_positions or "decode" in primitive.rules
+        # The survey's batch has no documents, so these are the model's own, which a cache knows nothing of.
+        self.has_rules &= getattr(arguments.get("options"), "documents", arguments.get("documents")) is None
         if not getattr(arguments.get("options"), "causal", True):
             raise UserError("Only a model whose attention is causal can generate text.")
         return primitive(**arguments)

@@ -5,7 +5,7 @@ from torch import Tensor, fx
 
 from ftrain.backends import caches
 from ftrain.compiler.lowering import Lowering
-from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.masks import AttentionOptions
 
 
 class Decoding(Lowering):
@@ -28,7 +28,7 @@ class Decoding(Lowering):
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
         """Computes `linear` on local tensors, never in fp8, whose scales would make a text depend on the others."""
-        kernel = self.backend.row_linear if self.documents is None else self.backend.linear
+        kernel = self.backend.decoding_linear if self.documents is None else self.backend.linear
         return kernel(x, weight, bias, inputs)
 
     def fill_cache(self, k: Tensor, v: Tensor) -> Tensor:

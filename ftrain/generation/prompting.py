@@ -7,6 +7,7 @@ from typing import Any
 
 from ftrain.core.errors import UserError
 from ftrain.data.chat import encode_question, end_of_reply
+from ftrain.data.template import Chat
 from ftrain.data.tokenizers import Tokenizer
 
 # With this many tokens of context, any tokenizer decodes a new token as it would in the full text.
@@ -22,10 +23,15 @@ class Prompting:
     vocab: int
     hints: Mapping[str, Any]
 
-    def encode(self, text: str) -> list[int]:
-        """Returns a prompt's ids, as a user's turn if `chat`. An empty prompt becomes BOS, or else EOS."""
-        tokenizer, text = self.tokenizer, text.encode(errors="replace").decode()
-        ids = encode_question(text, tokenizer) if self.chat else tokenizer.encode_whole([text])[0].tolist()
+    def encode(self, prompt: str | Chat) -> list[int]:
+        """Returns the ids of a prompt. For a chat model, a text is a user's first message."""
+        tokenizer = self.tokenizer
+        if isinstance(prompt, Chat):
+            text, is_chat = prompt.messages[-1].text, self.chat or len(prompt.messages) > 1 or bool(prompt.arguments)
+        else:
+            prompt = text = prompt.encode(errors="replace").decode()
+            is_chat = self.chat
+        ids = encode_question(prompt, tokenizer) if is_chat else tokenizer.encode(text)
         ids = ids or [id for id in (tokenizer.bos, tokenizer.eos) if id is not None and id < self.vocab][:1]
         if not ids or max(ids) >= self.vocab:
             raise UserError(

@@ -98,7 +98,7 @@ def _resized(rows: Stored, count: int) -> Stored:
 
 
 def family_of(config: Config) -> str:
-    return next(name for name, family in _KINDS.items() if isinstance(config, family))
+    return next(name for name, family in _KINDS.items() if type(config) is family)
 
 
 def describe(config: Config) -> dict[str, Any]:

@@ -12,10 +12,10 @@ def trust(name: str) -> None:
     cached(("trusted", name), lambda folder: None)
 
 
-def require_trusted(name: str, checkpoint: object) -> None:
+def require_trusted(name: str, checkpoint: object, how: str = "--model FILE.py:NAME, or in a spec, model.name") -> None:
     """Raises unless this user has named the code `name`, which `checkpoint` needs."""
     if not is_cached(("trusted", name)):
         raise UserError(
             f"{checkpoint} needs the code {name}, which no spec of yours has named on this machine. If you trust "
-            "it, name it yourself: --model FILE.py:NAME, or in a spec, model.name."
+            f"it, name it yourself: {how}."
         )

@@ -9,6 +9,7 @@ from ftrain.models.adapters import lora as lora
 from ftrain.models.bert import Bert as Bert
 from ftrain.models.gpt2 import Gpt2 as Gpt2
 from ftrain.models.llama import Llama as Llama
+from ftrain.models.pairs import on_pairs as on_pairs
 from ftrain.models.regression import mlp as mlp
 from ftrain.models.transformer import FAMILIES as FAMILIES
 from ftrain.models.transformer import Config as Config

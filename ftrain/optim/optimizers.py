@@ -66,7 +66,7 @@ def adamw(
     def direction(grads: Tree, moments: Tree, t: Tensor) -> tuple[Tree, Tree]:
         mean = tree.map(lambda m, g: beta1 * m + (1 - beta1) * g, moments["mean"], grads)
         square = tree.map(lambda v, g: beta2 * v + (1 - beta2) * (g * g), moments["square"], grads)
-        unbias_mean, unbias_root = 1 / _filled(beta1, t), _filled(beta2, t).rsqrt()
+        unbias_mean, unbias_root = 1 / _bias_correction(beta1, t), _bias_correction(beta2, t).rsqrt()
         steps = tree.map(lambda m, v: m * unbias_mean / (v.sqrt() * unbias_root + eps), mean, square)
         return steps, {"mean": mean, "square": square}
 
@@ -119,7 +119,11 @@ def agd(
     beta1, beta2 = betas
 
     def direction(grads: Tree, moments: Tree, t: Tensor) -> tuple[Tree, Tree]:
-        now, before, root = 1 / _filled(beta1, t), 1 / _filled(beta1, (t - 1).clamp(min=1)), _filled(beta2, t).sqrt()
+        now, before, root = (
+            1 / _bias_correction(beta1, t),
+            1 / _bias_correction(beta1, (t - 1).clamp(min=1)),
+            _bias_correction(beta2, t).sqrt(),
+        )
         mean = tree.map(lambda m, g: beta1 * m + (1 - beta1) * g, moments["mean"], grads)
         square = tree.map(
             lambda b, new, old: beta2 * b + (1 - beta2) * (new * now - old * before) ** 2,
@@ -175,6 +179,6 @@ def descend(
     return Transform(name, init, update)
 
 
-def _filled(beta: float, t: Tensor) -> Tensor:
+def _bias_correction(beta: float, t: Tensor) -> Tensor:
     """Returns `1 - beta ** t`, without the cancellation that fp32 suffers for a beta near 1."""
     return -torch.expm1(t * torch.log1p(torch.full_like(t, beta - 1, dtype=torch.float32)))

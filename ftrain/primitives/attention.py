@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from ftrain.core.errors import UserError
 from ftrain.core.placements import REPLICATED, placement_of
 from ftrain.core.primitive import crossing_positions
-from ftrain.primitives.masks import AttentionOptions as AttentionOptions
-from ftrain.primitives.masks import attend
+from ftrain.primitives.masks import AttentionOptions, attend
 
 if TYPE_CHECKING:
     from ftrain.compiler.lowering import Lowering
@@ -51,6 +49,10 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Te
     return attend(q, k, v, [range(q.shape[1])], options)
 
 
+attention_primitive = _attention
+"""What an interpreter sees of a call of `attention`."""
+
+
 @_attention.rule("lower")
 def _lower(low: "Lowering", q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
     return _by_heads(low, partial(_over_rows, low, options), q, k, v)
@@ -63,17 +65,17 @@ def _decode(decoding: "Decoding", q: Tensor, k: Tensor, v: Tensor, options: Atte
             return decoding.attend_to_cache(q, k, v, options)
         return _over_rows(decoding, replace(options, documents=decoding.documents), q, k, decoding.fill_cache(k, v))
 
-    if not options.causal:
-        raise UserError("Only a model whose attention is causal can generate text.")
     return _by_heads(decoding, kernel, q, k, v)
 
 
 def _over_rows(low: "Lowering", options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Runs the backend's attention. Under cp, a rank keeps its own queries and all-gathers the keys and values."""
-    documents, spans = options.documents, low.spans(q.shape[1] * low.plan.mesh.cp)
-    lister = low.lister(documents if documents is not None and documents.shape == q.shape[:2] else None)
-    if documents is not None:
-        options = replace(options, documents=low.whole_row(low.tp.unwrap(documents, REPLICATED)))
+    masks = {name: x for name in ("documents", "ends") if (x := getattr(options, name)) is not None}
+    # A kernel's table describes one tensor.
+    (only,) = masks.values() if len(masks) == 1 else (None,)
+    lister = low.lister(only if only is not None and only.shape == q.shape[:2] else None)
+    whole: dict[str, Any] = {name: low.whole_row(low.tp.unwrap(x, REPLICATED)) for name, x in masks.items()}
+    spans, options = low.spans(q.shape[1] * low.plan.mesh.cp), replace(options, **whole)
     return low.backend.attention(q, low.whole_row(k), low.whole_row(v), spans, options, lister)
 
 

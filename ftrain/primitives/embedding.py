@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
-from ftrain.core.placements import PARTIAL, REPLICATED, placement_of, settled
+from ftrain.core.placements import PARTIAL, REPLICATED, gradient_placement, placement_of
 from ftrain.core.primitive import Primitive
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def embedding(ids: Tensor, table: Tensor) -> Tensor:
 @embedding.rule("lower")
 def _lower(low: "Lowering", ids: Tensor, table: Tensor) -> Tensor:
     """Looks ids up on one rank. With the vocabulary split, ids of other ranks give zeros, making a partial sum."""
-    tp, split, shape = low.tp, settled(placement_of(table)), (*ids.shape, table.shape[1])
+    tp, split, shape = low.tp, gradient_placement(placement_of(table)), (*ids.shape, table.shape[1])
     low.require_ids(ids, len(table), may_be_ignored=False)
     # A compiled lookup would count a negative id from the end, so it is moved past the end, where it fails.
     ids, rows = tp.unwrap(torch.where(ids < 0, len(table), ids), REPLICATED), tp.local(table, split, defer=True)

@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from ftrain.core.errors import UserError
+from ftrain.core.torch_internals import pytree
+
 QUERY_BLOCK = 512
 """The most queries that one mask covers, so that a long row never needs a mask of seq x seq."""
 
@@ -20,6 +23,8 @@ class AttentionOptions:
         causal: Whether a query sees no later key.
         window: A query sees only keys that are fewer than this many places behind it.
         documents: [batch, seq]. A query sees only the keys that share its number.
+        ends: [batch, seq]. A key is seen only by the queries before this place in its row, so that texts which
+            follow each other can share a beginning. It needs `causal`, and a window then counts visible keys.
         scale: What the scores are multiplied by. The default is `head_dim ** -0.5`.
         cap: Scores become `cap * tanh(scores / cap)`. No fused kernel does that, so it is slower.
     """
@@ -27,18 +32,25 @@ class AttentionOptions:
     causal: bool = True
     window: int | None = None
     documents: Tensor | None = None
+    ends: Tensor | None = None
     scale: float | None = None
     cap: float | None = None
+
+    def __post_init__(self) -> None:
+        if any(each is not None and not each > 0 for each in (self.window, self.cap)):
+            raise UserError(f"Attention's window is {self.window} and its cap {self.cap}. Give None, or above 0.")
+        if self.ends is not None and not self.causal:
+            raise UserError("Attention with `ends` must be causal.")
 
     def needs_mask(self, spans: Sequence[range], length: int) -> bool:
         """Returns whether the queries at `spans` need a mask beyond a fused kernel's own causal flag."""
         is_cut = self.causal and list(spans) != [range(length)]
-        return (self.window or length) < length or self.documents is not None or is_cut
+        return (self.window or length) < length or self.documents is not None or self.ends is not None or is_cut
 
     def blocks(self, spans: Sequence[range], size: int, length: int) -> Iterator[tuple[range, range]]:
         """Yields the positions of each block of up to `size` queries, and of the keys that any of them may see."""
         for block in (span[start : start + size] for span in spans for start in range(0, len(span), size)):
-            first = max(0, block.start - self.window + 1) if self.window else 0
+            first = max(0, block.start - self.window + 1) if self.window and self.ends is None else 0
             yield block, range(first, block.stop if self.causal else length)
 
     def keys_seen(self, length: int) -> float:
@@ -50,11 +62,20 @@ class AttentionOptions:
         """Returns [batch or 1, 1, queries, keys]: whether each query of `block` sees each key of `seen`."""
         queries, keys = (torch.arange(each.start, each.stop, device=device) for each in (block, seen))
         behind, length = queries[:, None] - keys, max(block.stop, seen.stop)
-        mask = ((behind >= (0 if self.causal else -length)) & (behind < (self.window or length)))[None, None]
+        if self.ends is None:
+            mask = ((behind >= (0 if self.causal else -length)) & (behind < (self.window or length)))[None, None]
+        else:
+            mask = (behind == 0) | (
+                (behind > 0) & (queries[:, None] < self.ends[:, None, None, seen.start : seen.stop])
+            )
+            mask = mask & (mask.sum(-1, keepdim=True) - mask.cumsum(-1) < self.window) if self.window else mask
         if self.documents is None:
             return mask
         own, other = (self.documents[:, None, each.start : each.stop] for each in (block, seen))
         return mask & (own[..., :, None] == other[..., None, :])
+
+
+pytree.register_dataclass(AttentionOptions)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions) -> Tensor:

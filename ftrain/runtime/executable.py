@@ -63,7 +63,7 @@ class Executable:
         )
 
     @cached_property
-    def draws(self) -> bool:
+    def uses_keys(self) -> bool:
         """Whether any graph reads a random key, as dropout does."""
         graphs = [graph for piece in self.pieces for graph in (piece.forward, piece.backward) if graph]
         return any(("key", 0) in graph.reads for graph in graphs)

@@ -79,7 +79,7 @@ class ForwardBackward:
         batches.check_ids(batch, executable.id_ranges)
         own = batches.own_positions(plan, world, share)
         inputs: Inputs = {"batch": own, "tables": []}
-        if executable.draws:
+        if executable.uses_keys:
             inputs["key"] = torch.tensor(step_seed(state.seed, state.step))
         counts = np.zeros((share.microbatches, len(executable.tables)), np.int64)
         for column, (leaf, table) in zip(counts.T, executable.tables, strict=True):
@@ -104,7 +104,7 @@ class ForwardBackward:
         """
         executable, share, inputs = feed.fallback or feed.executable, feed.share, self.world.uploaded(feed.inputs)
         keys = None
-        if executable.draws:
+        if executable.uses_keys:
             rows = torch.arange(share.rows.start, share.rows.stop, device=self.world.device)
             keys = self.plan.model.row_keys(inputs["key"], rows).unflatten(1, (share.microbatches, -1))
         leaves = zip(*(x.chunk(share.microbatches) for x in inputs["batch"]), strict=True)

@@ -63,7 +63,7 @@ class GraphCache:
     def eagerly(self, graph: Graph, environment: Environment) -> Sequence[Tensor]:
         return graph.module.forward(*[environment[group][name] for group, name in graph.reads])
 
-    def has_made_graphs(self) -> bool:
+    def take_made_flag(self) -> bool:
         """Returns whether any graph has run for the first time since the last call of this method."""
         made, self._made = self._made, False
         return made

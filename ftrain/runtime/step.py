@@ -15,7 +15,7 @@ from ftrain.core.placements import local
 from ftrain.core.result import STATISTICS, is_averaged
 from ftrain.core.state import State
 from ftrain.core.tree import Tree
-from ftrain.objectives.targets import logits_in as logits_in
+from ftrain.objectives.targets import logits_in, score
 from ftrain.optim import Transform
 from ftrain.plan.plan import Plan
 from ftrain.primitives.logits import Logits
@@ -236,6 +236,10 @@ class Step:
         """
         return self._entering(self._output_passes, state, batch, len(self.plan.reads))
 
+    def log_probs(self, state: State, batch: Tree) -> Tensor:
+        """Returns [batch, seq], the log-probability of each of the batch's targets, without holding all logits."""
+        return cast(Tensor, self._entering(self._log_prob_passes, state, batch, len(self.plan.reads)))
+
     @_computes
     def _entering(self, passes: ForwardBackward, state: State, batch: Tree, piece: int) -> Tree[Tensor]:
         taps = Taps(passes, lambda index, gradient: index == piece)
@@ -248,6 +252,11 @@ class Step:
             return tree.map(lambda each: each.dense() if isinstance(each, Logits) else each, outputs)
 
         return ForwardBackward(self.plan.ending_in(computed), self.world, self.graphs)
+
+    @cached_property
+    def _log_prob_passes(self) -> ForwardBackward:
+        plan = self.plan.ending_in(lambda outputs, batch: score(outputs, batch["targets"]).log_probs)
+        return ForwardBackward(plan, self.world, self.graphs)
 
     @cached_property
     def _updater(self) -> Updater:

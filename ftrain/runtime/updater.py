@@ -99,7 +99,7 @@ class Updater:
                     shared = self._update(program, tensors, held, inputs["rounding"])
             if sharing:
                 buckets.finish(sharing)
-        if self._run.has_made_graphs():
+        if self._run.take_made_flag():
             self.plan.backend.after_compiling()
         return {name: shared[f"metrics.{name}"] for name in program.outputs["metrics"]}
 

@@ -1,5 +1,6 @@
 """`ft.from_spec`: a spec's model, optimizer, layout and data, for a loop of your own."""
 
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ftrain.data.mixture import Batch
 from ftrain.runtime.step import Step
 from ftrain.spec.job import Job
 from ftrain.spec.loading import load_spec
+from ftrain.spec.reference import Reference
 from ftrain.spec.resolving import resolve
 
 
@@ -26,13 +28,19 @@ class Recipe:
 
     def batches(self, step: int = 0) -> Iterator[Batch]:
         """Yields the training batches that come after `step` steps, to the run's end."""
+        self._complete_reference(range(step * self._job.batch, self._job.last_step * self._job.batch))
         return (self._job.train_batch(number * self._job.batch) for number in range(step, self._job.last_step))
 
     def valid_batches(self) -> Iterator[Batch]:
         """Yields one pass over the validation data, or raises if the spec has none."""
         if self._job.data.valid is None:
             raise UserError("The spec has no data.valid. Set it to a source, or to a share such as 0.01.")
+        self._complete_reference(None)
         return self._job.valid_batches()
+
+    def _complete_reference(self, positions: range | None) -> None:
+        if missing := (reference := Reference(self._job, self.step)).missing(positions):
+            deque(reference.compute(self._job.starting_weights(self.step), missing), 0)
 
 
 def from_spec(spec: str | Path, *overrides: str, donate: bool = False) -> Recipe:

@@ -20,6 +20,7 @@ from ftrain.plan.mesh import Mesh
 from ftrain.plan.plan import Plan, make_plan
 from ftrain.plan.schedule import Pipeline
 from ftrain.plan.sharding import Sharding
+from ftrain.spec.objective import with_objective
 from ftrain.spec.origin import Origin
 
 
@@ -36,12 +37,14 @@ class Architecture:
     model: Model
 
     @staticmethod
-    def of(origin: Origin, classes: tuple[str, ...] | None) -> "Architecture":
+    def of(origin: Origin, classes: tuple[str, ...] | None, has_pairs: bool = False) -> "Architecture":
         """Builds a spec's model. For a classifier, `classes` names the classes of the data."""
         config, trainable = _config(origin, classes), origin.spec.train.trainable
         lora, model = _lora(origin, config), config.build()
         model = model if trainable == ["*"] else replace(model, trainable=trainable)
-        return Architecture(origin, config, lora, lora.adapt(model) if lora else model)
+        return Architecture(
+            origin, config, lora, with_objective(lora.adapt(model) if lora else model, origin.spec, has_pairs)
+        )
 
     @cached_property
     def base_weights(self) -> Tensors:

@@ -8,6 +8,7 @@ from ftrain.core.keys import seed_of
 from ftrain.data.columns import Columns
 from ftrain.data.examples import Examples
 from ftrain.data.mixture import Mixture
+from ftrain.data.pair_rows import PairRows
 from ftrain.data.rows import ExampleRows, RandomRows, Rows, StreamRows
 from ftrain.data.sources import RANDOM, Source
 from ftrain.data.stream import Stream
@@ -89,7 +90,7 @@ class Datasets:
         return stored["data"].get("bos", False) if (stored := self.origin.stored_spec) else True
 
     @property
-    def largest(self) -> int:
+    def largest_id(self) -> int:
         """The largest token id in the training sources."""
         return max((each.largest for _, each in self.opened("train") if each is not None), default=0)
 
@@ -108,6 +109,11 @@ class Datasets:
                     f"{file} is in both data.train and data.valid. Name them apart, or give data.valid a share, "
                     "such as 0.01."
                 )
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the training data is preference pairs."""
+        return self._sources["train"][0].form == "pairs"
 
     @property
     def is_endless(self) -> bool:
@@ -159,6 +165,11 @@ class Datasets:
         if (source.form == "classes") != self._classifies:
             has = "no texts with labels" if self._classifies else "labels"
             raise UserError(f"{name} has {has}, unlike what the model is to learn. Set data.classify, or data.columns.")
+        if (source.form == "pairs") != self.has_pairs:
+            raise UserError(
+                f"{name} has {'no ' * self.has_pairs}`chosen` and `rejected`, unlike the first source of data.train. "
+                "Give all sources preference pairs, or none."
+            )
         if content is None:
             return RandomRows(
                 seed_of(spec.seed, key), vocab, data.seq_len, _RANDOM_VALID_ROWS if validating else 1 << 60
@@ -173,7 +184,8 @@ class Datasets:
         else:
             labels = Labels(content, self.classes)
             numbers = labels.numbers
-            rows = ExampleRows(labels.labelled, data.seq_len, data.pack, not data.shuffle, numbers)
+            kind = PairRows if self.has_pairs else ExampleRows
+            rows = kind(labels.labelled, data.seq_len, data.pack, not data.shuffle, numbers)
             lack = "no example with a target. Give it more, or labels other than -100"
             if rows.unanswered:
                 lack = f"no example whose reply begins within {data.seq_len:,} tokens. Raise data.seq_len"

@@ -40,6 +40,8 @@ class Job:
     data: Datasets
     plan: Plan
     pace: Pace
+    is_training: bool = True
+    """False for a job that only evaluates, whose training data is not read."""
 
     @property
     def batch(self) -> int:
@@ -137,11 +139,15 @@ class Job:
         train = self.spec.train
         world = join(self.plan.mesh, self.plan.backend, train.timeout)
         compiler = self.from_rank_zero(lambda: choose_compiler(train.compile, self.plan.backend))
-        return Step(self.plan, self.optimizer, world, compiler, donate, train.cuda_graphs)
+        return Step(self.plan, self.optimizer if self.is_training else None, world, compiler, donate, train.cuda_graphs)
 
     def first_state(self, step: Step) -> State:
         """Makes the state before step 1, from the spec's seed and starting weights."""
         return step.init(self.spec.seed, weights=self.architecture)
+
+    def starting_weights(self, step: Step) -> State:
+        """Makes the same state without the optimizer's part, which is enough for a forward pass."""
+        return Step(step.plan, None, step.world, None, False).init(self.spec.seed, weights=self.architecture)
 
     def train_batch(self, position: int) -> Batch:
         """Returns the batch that starts `position` rows into the run, or always the first with train.overfit."""
@@ -172,6 +178,7 @@ class Job:
             "data.train": self.data.train.fingerprint,
             "seed": spec.seed,
             "train.trainable": [path for path, tensor in self.plan.tensors.items() if tensor.is_frozen],
+            "objective.name": short_name(spec.objective.name) if spec.objective else None,
             "optimizer.name": short_name(name) if names_code(name := spec.optimizer.name) else name,
             "optimizer.groups": list(spec.optimizer.groups or ()),
             "optimizer.momentum": bool(spec.optimizer.momentum),

@@ -17,9 +17,19 @@ from ftrain.core.errors import UserError, unknown
 from ftrain.core.redaction import redacted
 from ftrain.files.hub import is_hub_dataset
 from ftrain.files.named_code import anchored_code, names_code
+from ftrain.files.run_names import BEST
 from ftrain.files.text import read_text
 from ftrain.spec.moving import Table, at_home, movable
-from ftrain.spec.schema import BATCH_SIZES, RUN_LENGTHS, ModelSpec, OptimizerSpec, Section, Spec, WeightedSource
+from ftrain.spec.schema import (
+    BATCH_SIZES,
+    RUN_LENGTHS,
+    ModelSpec,
+    ObjectiveSpec,
+    OptimizerSpec,
+    Section,
+    Spec,
+    WeightedSource,
+)
 
 _LIMIT = 1 << 20
 _PATHS = {
@@ -32,7 +42,14 @@ _PATHS = {
     "lora.weights": (),
 }
 """The spec keys that hold paths, each with the special values that are not paths."""
-_CODE = ("model", "name"), ("optimizer", "name"), ("hooks", "step"), ("hooks", "eval"), ("hooks", "checkpoint")
+_CODE = (
+    ("model", "name"),
+    ("optimizer", "name"),
+    ("objective", "name"),
+    ("hooks", "step"),
+    ("hooks", "eval"),
+    ("hooks", "checkpoint"),
+)
 
 
 def load_spec(file: str | Path, overrides: Sequence[str] = ()) -> Spec:
@@ -44,7 +61,7 @@ def spec_from(table: Table, overrides: Sequence[str]) -> Spec:
     """Applies key=value `overrides` to a parsed spec, validates it, and makes its `out` absolute."""
     layers = [_anchored(_override(text), Path.cwd()) for text in overrides]
     table = reduce(_merge, layers, table)
-    for name, section in (("model", ModelSpec), ("optimizer", OptimizerSpec)):
+    for name, section in (("model", ModelSpec), ("optimizer", OptimizerSpec), ("objective", ObjectiveSpec)):
         if isinstance(keys := table.get(name), dict) and names_code(keys.get("name")):
             own = {key: keys.pop(key) for key in list(keys) if key not in section.model_fields}
             keys["settings"] = _merge({"all": keys.get("settings", {})}, {"all": own})["all"]
@@ -120,7 +137,8 @@ def _anchored(table: Table, folder: Path) -> Table:
         if key == "data.template" and "{" in name:
             return name
         name = os.path.expanduser(name)
-        if os.path.exists(path := os.path.abspath(folder / name)):
+        path = os.path.abspath(folder / name)
+        if os.path.exists(path) or (os.path.basename(path) == BEST and Path(path).with_name("checkpoints").is_dir()):
             return path
         if key not in ("data.train", "data.valid"):
             return path if os.path.exists(name) or name.startswith(".") else name
@@ -185,7 +203,7 @@ def _explained(error: ValidationError, table: Table) -> UserError:
         for each in problems
         if key_of(each) == key
     )
-    if key.startswith("hooks."):
-        wishes = {'name a function, as "my_module:my_hook" does': None}
+    if key.startswith("hooks.") or key == "objective.name":
+        wishes = {'name a function, as "my_module:my_function" does': None}
     found = reduce(lambda inner, name: inner[name], key.split("."), table)
     return UserError(f"{key} is {found!r:.200}, but it should {', or '.join(wishes)}.")

@@ -44,14 +44,18 @@ def sketch(spec: Spec) -> tuple[Architecture, Transform, Estimator]:
     try:
         forms = Datasets(origin).local_forms
     except UserError:
-        forms = {"classes"} if spec.data.classify or origin.config.is_classifier else {"stream"}
-    architecture = Architecture.of(origin, origin.config.classes or (("0", "1") if "classes" in forms else None))
+        forms = {"classes" if spec.data.classify or origin.config.is_classifier else "pairs" if spec.dpo else "stream"}
+    classes = origin.config.classes or (("0", "1") if "classes" in forms else None)
+    architecture = Architecture.of(origin, classes, "pairs" in forms)
     optimizer = make_optimizer(spec.optimizer, spec.train.steps or 1, architecture.model, Pace(1, 1))
     shape, names = (
         (batch_rows(spec), spec.data.seq_len),
         ["tokens", "targets", *["documents"] * bool(forms - {"stream"})],
     )
     batch = dict.fromkeys(names, Value(shape, shape, torch.int64))
+    if "pairs" in forms:
+        batch |= dict.fromkeys(("branches", "positions", "ends"), batch["tokens"])
+        batch["reference"] = Value(shape, shape, torch.float32)
     return architecture, optimizer, Estimator(batch, fused=spec.train.compile in (True, "inductor"))
 
 

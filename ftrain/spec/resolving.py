@@ -18,7 +18,7 @@ from ftrain.spec.optimizer import own_settings
 from ftrain.spec.origin import Origin
 from ftrain.spec.pace import Pace
 from ftrain.spec.predicting import with_mesh
-from ftrain.spec.schema import MeshSpec, OptimizerSpec, Spec
+from ftrain.spec.schema import DpoSpec, MeshSpec, OptimizerSpec, Spec
 
 
 def resolve(spec: Spec, training: bool = True) -> Job:
@@ -33,17 +33,21 @@ def resolve(spec: Spec, training: bool = True) -> Job:
             f"data.seq_len is {spec.data.seq_len}, but the model has {positions} positions. Lower data.seq_len."
         )
     _require_tokenizer(origin, data := Datasets(origin))
-    architecture = Architecture.of(origin, data.classes)
+    architecture = Architecture.of(origin, data.classes, data.has_pairs)
     plan = architecture.plan(mesh, backend)
     if not training and not (spec.train.batch or spec.train.batch_tokens):
         batch = mesh.data_ranks * max(1, 4096 // spec.data.seq_len)
     plan.split(batch)
     plan.spans(spec.data.seq_len, 0)
-    job = Job(_filled_in(architecture, data, mesh, batch, settings), architecture, data, plan, Pace(batch, batch))
+    job = Job(
+        _filled_in(architecture, data, mesh, batch, settings), architecture, data, plan, Pace(batch, batch), training
+    )
     data.check(training)
     if training:
         _require_new_tokens_to_train(job)
         job.load_code()
+        if spec.eval.patience and not data.valid:
+            raise UserError("eval.patience goes by the validation loss, and there is no data.valid. Set that too.")
     for prompt in spec.eval.prompts:
         if len(job.prompting.encode(prompt)) > positions:
             raise UserError(
@@ -68,6 +72,8 @@ def _filled_in(architecture: Architecture, data: Datasets, mesh: Mesh, batch: in
     if lora := architecture.lora:
         changes["lora"] = asdict(lora) | {"targets": list(lora.targets)}
     sections = {name: getattr(spec, name).model_copy(update=keys) for name, keys in changes.items()}
+    if data.has_pairs and not spec.objective:
+        sections["dpo"] = spec.dpo or DpoSpec()
     return spec.model_copy(update=sections | {"mesh": MeshSpec(**vars(mesh))})
 
 
@@ -83,7 +89,7 @@ def _require_tokenizer(origin: Origin, data: Datasets) -> None:
 
 def _require_new_tokens_to_train(job: Job) -> None:
     pretrained, config = job.architecture.origin.pretrained, job.architecture.config
-    if pretrained and config.vocab > pretrained.config.vocab and job.data.largest >= pretrained.config.vocab:
+    if pretrained and config.vocab > pretrained.config.vocab and job.data.largest_id >= pretrained.config.vocab:
         by_token = [path for path in ("embed", "head") if path in job.plan.tensors]
         if not all(job.plan.tensors[path].trainable for path in by_token):
             raise UserError(

@@ -3,15 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ftrain.checkpoint.history import require_checkpoint
+from upath import UPath
+
+from ftrain.checkpoint.history import History, newest_checkpoint, require_checkpoint
 from ftrain.checkpoint.manifest import read_manifest
+from ftrain.checkpoint.storage import locate
 from ftrain.core.errors import UserError
 from ftrain.core.redaction import redacted
+from ftrain.data.sources import RANDOM
 from ftrain.files.run_names import home_of
+from ftrain.interop.importing import open_weights
+from ftrain.interop.trust import require_trusted
 from ftrain.spec.loading import spec_from
 from ftrain.spec.moving import as_moved
 from ftrain.spec.schema import Spec
 
+_LONGEST_TEXT = 2048
 _KEPT_BY_THE_RUN = ("tokenizer", "template", "template_arguments")
 
 
@@ -24,6 +31,15 @@ class TrainedOn(NamedTuple):
     has_same_name: bool
     """Whether the evaluation's data.train names the same sources as the run's."""
     has_same_tokenizer: bool
+
+
+class StoredReference(NamedTuple):
+    """What a preference run keeps of its reference."""
+
+    file: UPath
+    spec: dict[str, Any]
+    sample: str | None
+    """The checksum by which its starting weights are recognized."""
 
 
 def spec_for_evaluation(
@@ -52,11 +68,34 @@ def spec_for_evaluation(
         | {"classify": bool(classes), "bos": saved["data"].get("bos", False)},
         "train": {"steps": 1, "compile": False},
         "checkpoint": {"resume": "never"},
+        **{name: saved[name] for name in ("dpo", "objective") if name in saved},
     }
     spec = spec_from(table, [*([f"model.name={code}"] if code else []), *overrides])
+    if spec.objective and not any(each.startswith("objective.name=") for each in overrides):
+        require_trusted(spec.objective.name, checkpoint, "objective.name=FILE.py:NAME")
     if spec.data.valid is None:
         raise UserError(f"{run} has no validation data. Give some: data.valid=FILE.")
     is_own = redacted(spec.model_dump()["data"]["train"]) == saved["data"]["train"]
     share = saved["data"].get("valid") if isinstance(saved["data"].get("valid"), float) else None
     trained_on = TrainedOn(manifest.run["identity"]["data.train"], share, is_own, spec.data.tokenizer is None)
-    return spec, {"step_number": manifest.step, "trained_on": trained_on}
+    name, sample = manifest.run.get("reference"), (manifest.run.get("weights") or {}).get("sample")
+    reference = StoredReference(History(checkpoint.parent.parent).reference_at(name), saved, sample) if name else None
+    return spec, {"step_number": manifest.step, "trained_on": trained_on, "reference": reference}
+
+
+def spec_for_prediction(
+    run: str, overrides: Sequence[str], base: str | None, code: str | None
+) -> tuple[Spec, dict[str, str]]:
+    """Returns the spec that loads any trained model for `ftrain predict`, and the names of its run's columns."""
+    checkpoint = newest_checkpoint(locate(run))
+    data = (read_manifest(checkpoint).run if checkpoint else {}).get("spec", {}).get("data", {})
+    config = open_weights(run, base, code).config
+    table = {
+        "out": "unused",
+        "model": {"weights": str(checkpoint or run), **({"base": base} if base else {})},
+        "data": {"train": RANDOM, "seq_len": data.get("seq_len") or getattr(config, "context", _LONGEST_TEXT)},
+        "train": {"steps": 1, "compile": False},
+        "eval": {"max_tokens": 128},
+        "checkpoint": {"resume": "never"},
+    }
+    return spec_from(table, [*([f"model.name={code}"] if code else []), *overrides]), data.get("columns", {})

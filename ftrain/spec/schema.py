@@ -66,6 +66,15 @@ class LoraSpec(Section):
     weights: Text | None = None
 
 
+class DpoSpec(Section):
+    beta: PositiveFloat = 0.1
+
+
+class ObjectiveSpec(Section):
+    name: Code
+    settings: dict[str, Any] = {}
+
+
 class WeightedSource(Section):
     path: Text
     weight: PositiveFloat = 1.0
@@ -158,6 +167,7 @@ class PipelineSpec(Section):
 class CheckpointSpec(Section):
     every: NonNegativeInt | Literal["epoch"] = 500
     keep: NonNegativeInt = 3
+    best: bool = True
     resume: Literal["latest", "never"] | PositiveInt = "latest"
     _keep_was_given: bool = False
     """Whether `keep` was given on the command line, in which case it applies to existing checkpoints too."""
@@ -166,6 +176,7 @@ class CheckpointSpec(Section):
 class EvalSpec(Section):
     every: NonNegativeInt | Literal["epoch"] = 100
     rows: PositiveInt | None = None
+    patience: PositiveInt | None = None
     prompts: list[str] = []
     max_tokens: Annotated[int, Field(gt=0, le=1 << 20)] = 64
     temperature: NonNegativeFloat = 0.0
@@ -203,6 +214,8 @@ class Spec(Section):
     out: Text
     model: ModelSpec
     lora: LoraSpec | None = None
+    dpo: DpoSpec | None = None
+    objective: ObjectiveSpec | None = None
     data: DataSpec
     train: TrainSpec
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)

@@ -22,6 +22,8 @@ from ftrain.data.tokenizers import BYTES
 from ftrain.interop.pretrained import describe
 from ftrain.runtime.hosts import hosts
 from ftrain.spec.job import Job
+from ftrain.trainer.best import BestSoFar
+from ftrain.trainer.reference_pass import reference_name
 from ftrain.trainer.resume import Start
 from ftrain.trainer.run_folder import RunFolder
 
@@ -32,6 +34,7 @@ class Checkpoints:
     def __init__(self, job: Job, start: Start, folder: RunFolder | None) -> None:
         """Prepares to save, on every rank. `folder` is None on all but rank 0."""
         self.job, self.base, self.weights, self.folder = job, start.base, start.weights, folder
+        self.reference, self.best = reference_name(job, start), BestSoFar(job, start.run.get("best"))
         self.saved = start.state.step
         """The newest checkpoint's step."""
         self.history, wanted = History(storage.locate(job.spec.out)), job.spec.checkpoint
@@ -40,12 +43,15 @@ class Checkpoints:
         ranks.timeout = max(ranks.timeout, timedelta(seconds=job.spec.train.timeout))
         self._saver = Saver(ranks)
 
-    def save(self, state: State, rows: int, tokens: int, background: bool, is_sound: bool) -> None:
+    def save(
+        self, state: State, rows: int, tokens: int, background: bool, is_sound: bool, only_best: bool = False
+    ) -> None:
         """Saves `state`, unless its step is already saved.
 
         A checkpoint that is not sound, because it follows a failure or a skipped step, causes no other to be removed.
         """
-        step, base, terms = state.step, self.base, Terms(self._retention.keep, is_sound)
+        step, base, terms = state.step, self.base, Terms(self._retention.keep, is_sound, only_best)
+        best = self.best.step if self.job.spec.checkpoint.best else None
         check = self.folder.hold.check if self.folder else lambda: None
         if step > self.saved:
             if base and base.kept and not self.saved:
@@ -55,11 +61,11 @@ class Checkpoints:
             self._saver.save(
                 replace(state, params=_only(state.params, lambda path: path not in frozen)),
                 self.history.at(step),
-                self._record() | {"rows": rows, "tokens": tokens, "sound": is_sound},
+                self._record() | {"rows": rows, "tokens": tokens, "sound": is_sound, "only_best": only_best},
                 background=background,
                 check=check,
                 before_commit=self._commit,
-                after_commit=lambda: self._retention.prune(step, terms),
+                after_commit=lambda: self._retention.prune(step, terms, best),
             )
             self.saved = step
         self._saver.wait(block=not background)
@@ -83,6 +89,8 @@ class Checkpoints:
             "hints": job.hints,
             "first_batch": job.pace.first_batch,
             "weights": self.weights,
+            "best": self.best.record,
+            "reference": self.reference,
         }
 
     @cached_property

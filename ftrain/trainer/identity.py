@@ -16,7 +16,15 @@ from ftrain.spec.job import Job
 from ftrain.spec.moving import as_moved
 
 _TOLD_BY_CONTENT = ("data.train", "data.tokenizer", "train.trainable", "optimizer.momentum")
-_TRAINING = ("optimizer.*", "train.batch", "train.batch_tokens", "train.precision", "train.overfit")
+_TRAINING = (
+    "optimizer.*",
+    "dpo.*",
+    "objective.settings",
+    "train.batch",
+    "train.batch_tokens",
+    "train.precision",
+    "train.overfit",
+)
 _LENGTH = ("train.steps", "train.tokens", "train.epochs")
 
 

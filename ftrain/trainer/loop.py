@@ -26,10 +26,11 @@ from ftrain.trainer.identity import changes
 from ftrain.trainer.lock import hold
 from ftrain.trainer.memory_check import check_fit
 from ftrain.trainer.ownership import require_own
+from ftrain.trainer.reference_pass import complete_reference
 from ftrain.trainer.report.console import Report
 from ftrain.trainer.report.meter import Line, Meter
 from ftrain.trainer.report.profiling import check_profile, profiling
-from ftrain.trainer.report.summaries import final_facts, introduction
+from ftrain.trainer.report.summaries import ending, final_facts, introduction
 from ftrain.trainer.report.trackers import Track, check_trackers, tracking
 from ftrain.trainer.run_folder import RunFolder
 from ftrain.trainer.stopping import Stopping
@@ -97,24 +98,25 @@ class _Loop:
         self.first = self.current = self.state.step
         self.changes = ", ".join(changes(job, start.run)) if start.run else ""
         self.checkpoints = Checkpoints(job, start, folder)
+        self.best = self.checkpoints.best
         self.failures = hosts(job.plan.mesh.size > 1, "failures")
         self.failures.timeout = step.world.timeout
         self.stopper = Stopping(stop, meter)
-        self.validation = Validation(job, step, folder, report, self._record, self.stopper.ask)
+        self.validation = Validation(job, step, folder, report, self._record, self.best, self.stopper.ask)
         self.trackers: list[Track] = []
         self.reader = ThreadPoolExecutor(1, "batches")
-        self.next_batch: Future[Batch] = self.reader.submit(job.train_batch, self.rows)
         self.cut_short, self.skips = False, 0
 
     def run(self, stack: ExitStack) -> None:
         job, spec, first, out = self.job, self.job.spec, self.first, locate(self.job.spec.out)
-        if first >= job.last_step and job.from_rank_zero((out / RESULTS).exists):
+        if self._is_over and job.from_rank_zero((out / RESULTS).exists):
             if self.changes:
                 raise UserError(
                     f"{spec.out} has ended at step {first}, so changing {self.changes} would do nothing. Choose "
                     'another `out`, make the run longer, or set checkpoint.resume = "never" to start again.'
                 )
-            self.report.say(f"Nothing to do: the run is at step {first}. A longer run would carry on from there.")
+            more = "A larger eval.patience" if self.best.is_out_of_patience else "A longer run"
+            self.report.say(f"Nothing to do: the run is at step {first}. {more} would carry on from there.")
             return
         if self.changes:
             self.report.say(f"From here on, this changes: {self.changes}.")
@@ -125,10 +127,17 @@ class _Loop:
             self.report.say("Compiling, once for each distinct piece. Later runs find this in torch's cache.")
             self.report.busy("compiling")
             self.stop.then = _stop_compiling
-        self.validation.validate_at_start(self.state, first == 0 or self._is_due(spec.eval.every))
+        if name := self.checkpoints.reference:
+            mark = self.checkpoints.weights
+            complete_reference(job, self.step, self.state, self.rows, name, mark, self.report, self.stopper.ask)
+        self.next_batch: Future[Batch] = self.reader.submit(job.train_batch, self.rows)
+        if not self.stopper.is_agreed:
+            self.validation.validate_at_start(
+                self.state, first == 0 or self._is_due(spec.eval.every), self._validation_counts
+            )
         with profiling(spec.profile, job.plan, self.step.world.rank, out, first, self.report.say) as follow:
             self.meter.restart()
-            while self.state.step < job.last_step and not self.stopper.is_agreed:
+            while not self._is_over and not self.stopper.is_agreed:
                 self._train_step()
                 follow(self.state.step)
                 self._between_steps()
@@ -163,11 +172,15 @@ class _Loop:
         if self._is_due(spec.eval.every) and not self.stopper.is_agreed:
             self._read_meter(drain=True)
             with self.meter.paused():
-                self._guarded(partial(self.validation.validate, self.state))
+                self._guarded(partial(self.validation.validate, self.state, self._validation_counts))
                 self._guarded(partial(self.validation.sample, self.state))
-        if self._is_due(spec.checkpoint.every) and self.state.step < self.job.last_step and not self.stopper.is_agreed:
+        is_due, is_best = (
+            self._is_due(spec.checkpoint.every),
+            spec.checkpoint.best and self.best.step == self.state.step,
+        )
+        if (is_due or is_best) and not self._is_over and not self.stopper.is_agreed:
             self._read_meter(drain=True)
-            self._save(background=True)
+            self._save(background=True, only_best=not is_due)
         if self._ends_epoch() and (spec.train.epochs or "epoch" in (spec.checkpoint.every, spec.eval.every)):
             self._read_meter(drain=True)
             self.validation.sum_up_epoch(self.state.step, self.rows // self.job.data.train.count)
@@ -213,19 +226,29 @@ class _Loop:
         for track in self.trackers:
             track(line)
 
+    @property
+    def _is_over(self) -> bool:
+        return self.state.step >= self.job.last_step or self.best.is_out_of_patience
+
+    @property
+    def _validation_counts(self) -> bool:
+        """False at a `train.stop_at` off the schedule, where the straight run would not validate."""
+        return self.state.step == self.job.steps or self._is_on_schedule(self.job.spec.eval.every)
+
     def _is_due(self, every: int | str) -> bool:
-        if self.state.step == self.job.last_step:
-            return True
+        return self.state.step == self.job.last_step or self._is_on_schedule(every)
+
+    def _is_on_schedule(self, every: int | str) -> bool:
         return self._ends_epoch() if isinstance(every, str) else every > 0 and self.state.step % every == 0
 
     def _ends_epoch(self) -> bool:
         return self.rows % self.job.data.train.count < self.job.batch
 
-    def _save(self, background: bool) -> None:
+    def _save(self, background: bool, only_best: bool = False) -> None:
         # The checkpoint hook must see a complete checkpoint, so with one the save is not in the background.
-        is_new, hooked = self.state.step > self.checkpoints.saved, "checkpoint" in self.job.hooks
-        self.checkpoints.save(self.state, self.rows, self.tokens, background and not hooked, is_sound=not self.skips)
-        if is_new:
+        is_new, hooked = self.state.step > self.checkpoints.saved, "checkpoint" in self.job.hooks and not only_best
+        self.checkpoints.save(self.state, self.rows, self.tokens, background and not hooked, not self.skips, only_best)
+        if is_new and hooked:
             self.job.call_hook("checkpoint", self.state, {"path": str(self.checkpoints.history.at(self.state.step))})
 
     def _finish(self) -> None:
@@ -234,9 +257,9 @@ class _Loop:
             self.report.say(f"Stopped at step {step}, which is saved. The same command carries on from there.")
             return
         if self.folder:
-            self.folder.finish(final_facts(job, self.step, self.state, self.tokens))
+            self.folder.finish(final_facts(job, self.step, self.state, self.tokens, self.best.record))
             self.report.curve([line["loss"] for line in self.folder.lines() if line.get("loss") is not None])
-        self.report.say(f"{'Done' if step >= job.steps else 'Stopped'} at step {step}. The run is in {job.spec.out}.")
+        self.report.say(ending(job, step, self.best))
 
 
 def _stop_compiling() -> None:

@@ -45,7 +45,8 @@ def _needed(job: Job, found: Estimate) -> float:
     if not job.plan.backend.is_host:
         return found.memory_gib
     every, mesh = job.spec.checkpoint.every, found.plan.mesh
-    saves = every == "epoch" or 0 < int(every) < job.last_step
+    periods = [every, *[job.spec.eval.every] * bool(job.spec.checkpoint.best and job.data.valid)]
+    saves = any(each == "epoch" or 0 < int(each) < job.last_step for each in periods)
     tensors = found.plan.tensors.values()
     trained = sum(each.param.numel for each in tensors if each.trainable) / sum(each.param.numel for each in tensors)
     copies = (saves * (each.memory["weights"] * trained + each.memory["optimizer"]) / mesh.dp for each in found.ledgers)
@@ -80,7 +81,9 @@ def _mends(job: Job, hardware: Hardware, estimator: Estimator) -> Iterator[str]:
     mesh, backend, spec = job.plan.mesh, job.plan.backend, job.spec
 
     def needs(changed: Spec, on: Mesh) -> float:
-        architecture = Architecture.of(job.architecture.origin.changed_to(changed), job.architecture.config.classes)
+        architecture = Architecture.of(
+            job.architecture.origin.changed_to(changed), job.architecture.config.classes, job.data.has_pairs
+        )
         plan = architecture.plan(on, backend)
         return _needed(job, estimator(plan, replace(job, spec=changed, plan=plan).optimizer))
 

@@ -12,6 +12,7 @@ from ftrain.data.mixture import Batch
 from ftrain.generation import generate
 from ftrain.runtime.step import Step
 from ftrain.spec.job import Job
+from ftrain.trainer.best import BestSoFar
 from ftrain.trainer.report.console import Report
 from ftrain.trainer.report.meter import Line
 from ftrain.trainer.run_folder import RunFolder
@@ -26,10 +27,11 @@ class Validation:
     folder: RunFolder | None
     report: Report
     record: Callable[[Line], None]
+    best: BestSoFar
     is_stopped: Callable[[], bool]
     """A function that returns whether the run is to stop. All ranks must call it at the same points."""
 
-    def validate_at_start(self, state: State, is_due: bool) -> None:
+    def validate_at_start(self, state: State, is_due: bool, counts: bool) -> None:
         """Validates the starting state if that is due and not yet logged. Otherwise it only compiles the evaluation."""
 
         def is_missing() -> bool:
@@ -39,13 +41,16 @@ class Validation:
         if self.job.data.valid is None:
             return
         if is_due and self.job.from_rank_zero(is_missing):
-            self.validate(state)
+            self.validate(state, counts)
         elif self.step.compiler:
             # Compiles the evaluation now, so that no later step has to wait for that.
             self.step.evaluate(state, next(self.job.valid_batches()))
 
-    def validate(self, state: State) -> None:
-        """Runs the validation data and the eval hook, and logs their results unless the run is stopped meanwhile."""
+    def validate(self, state: State, counts: bool = True) -> None:
+        """Runs the validation data and the eval hook, and logs their results unless the run is stopped meanwhile.
+
+        Only a validation that `counts` can be the best, or use up patience.
+        """
         means = (
             validate(self.step, state, self.job.valid_batches(), self.is_stopped)
             if self.job.data.valid
@@ -54,6 +59,8 @@ class Validation:
         if means is None:
             return
         del means["count"]
+        if counts:
+            self.best.note(state.step, means.get("loss"))
         means |= self.job.call_hook("eval", state, dict(means))
         if means:
             self.record({"step": state.step, **{f"valid_{name}": x for name, x in means.items()}})

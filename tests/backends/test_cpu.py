@@ -12,9 +12,9 @@ from ftrain.backends.cpu.attention import attend_in_blocks
 from ftrain.backends.cpu.head import TILED
 from ftrain.backends.cpu.host import fastest_products
 from ftrain.backends.cpu.loops import FASTER_LOOPS
-from ftrain.primitives.masks import AttentionOptions as AttentionOptions
-from ftrain.primitives.masks import attend
+from ftrain.primitives.masks import AttentionOptions, attend
 from tests.support.kernels import attention_by_definition, with_gradients
+from tests.support.pairs import PairsCase
 
 ALONE = Group("", 1)
 
@@ -86,6 +86,8 @@ def test_attention_equals_its_definition(kernel, seed):
     k, v = (torch.randn(2, length, 2, 8, requires_grad=True) for _ in "kv")
 
     dy, options = torch.randn_like(q), AttentionOptions(causal=causal, window=window, documents=documents)
+    if causal and seed % 3 == 0:
+        options = AttentionOptions(window=window, ends=PairsCase(rows=2, length=length).batch(seed)["ends"])
     found = with_gradients(lambda *xs: kernel(*xs, spans, options), (q, k, v), dy)
     expected = with_gradients(lambda *xs: attention_by_definition(*xs, spans, options), (q, k, v), dy)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

@@ -14,14 +14,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ftrain.backends import backend_for
 from ftrain.backends.collectives import Group
 from ftrain.backends.cuda import products
-from ftrain.backends.cuda.attention import DocumentEdges, attend_by_edges
+from ftrain.backends.cuda.attention import attend_by_edges
+from ftrain.backends.cuda.edges import DocumentEdges
 from ftrain.backends.row_head import plain_softmax
 from ftrain.backends.tables import Listed, RowsWithLoss
 from ftrain.core.torch_internals import flash_backward, flash_forward
-from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.masks import AttentionOptions
 from ftrain.runtime.batches import tabulate
 from tests.support.gpu import INTERPRETS, ON_A_CARD, GpuOnCpu
 from tests.support.kernels import attention_by_definition, with_gradients
+from tests.support.pairs import PairsCase
 from tests.support.runs import ROOT
 
 
@@ -65,6 +67,21 @@ def test_attention_by_edges_equals_its_definition(cuda):
             (spans, AttentionOptions(causal=causal, window=window, documents=documents)),
             lister_of(documents, cuda.device, spare=1),
         )
+        found = with_gradients(lambda *x, rest=(*mask, lister): attend_by_edges(*x, *rest), ours, dy)
+        expected = with_gradients(lambda *x, mask=mask: attention_by_definition(*x, *mask), wide, wide_dy)
+        assert error(found, expected) < 0.02, seed
+
+
+def test_attention_over_shared_prompts_equals_its_definition(cuda):
+    for seed in range(8):
+        r = random.Random(seed)
+        length, window = r.choice([16, 200]), r.choice([None, 5])
+        ends = PairsCase(rows=3, length=length).batch(seed)["ends"]
+        quarters = [range(n * length // 4, (n + 1) * length // 4) for n in range(4)]
+        spans = r.choice([[range(length)], [quarters[0], quarters[3]], quarters[1:3]])
+        heads = [(sum(map(len, spans)), 4), (length, 2), (length, 2), (sum(map(len, spans)), 4)]
+        (*ours, dy), (*wide, wide_dy) = zip(*(narrow(cuda, 3, *each, 8) for each in heads), strict=True)
+        mask, lister = (spans, AttentionOptions(window=window, ends=ends)), lister_of(ends, cuda.device, spare=1)
         found = with_gradients(lambda *x, rest=(*mask, lister): attend_by_edges(*x, *rest), ours, dy)
         expected = with_gradients(lambda *x, mask=mask: attention_by_definition(*x, *mask), wide, wide_dy)
         assert error(found, expected) < 0.02, seed

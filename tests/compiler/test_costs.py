@@ -8,7 +8,7 @@ import ftrain as ft
 from ftrain.backends import backend_for, hardware
 from ftrain.commands.inspect import inspect
 from ftrain.commands.plan import rank_layouts
-from ftrain.spec.loading import load_spec
+from ftrain.spec.loading import load_spec, spec_from
 from ftrain.spec.predicting import sketch
 from tests.support.accounts import LAYOUTS, SPEC, predicted_and_measured
 
@@ -86,3 +86,14 @@ def test_a_users_figures_are_checked(tmp_path, content, message):
     (tmp_path / "a.toml").write_text(content)
     with pytest.raises(ft.UserError, match=message):
         hardware.hardware_named(str(tmp_path / "a.toml"))
+
+
+def test_what_a_change_in_place_costs_under_tp_is_listed(tmp_path):
+    (tmp_path / "changing.py").write_text(
+        "import ftrain as ft\n"
+        "def loss(p, batch): return ft.nn.linear(batch['tokens'].float(), p['w']).relu_().sum(), 1\n"
+        "model = ft.Model.from_loss({'w': ft.Param(mlp=8, embed=8)}, loss)"
+    )
+    table = {"out": "run", "model": {"name": f"{tmp_path}/changing.py:model"}, "train": {"steps": 1}}
+    found = inspect(spec_from(table, ["data.train=random", "data.seq_len=8", "mesh.tp=2"]))
+    assert "a piece that tp cannot split" in {each["cause"] for each in found["collectives"]}

@@ -7,7 +7,7 @@ import datasets.load
 import pytest
 
 import ftrain as ft
-from ftrain.data.finding import find_files
+from ftrain.data.locating import find_files
 from tests.support.sources import tokens
 
 STEMS = [

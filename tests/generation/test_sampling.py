@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ import ftrain as ft
 from ftrain.data.tokenizers import load_tokenizer
 from ftrain.generation import Sampling
 from ftrain.generation.prompting import Prompting
-from tests.support import on_each_rank
+from tests.support import library, on_each_rank
+from tests.support.layouts import draw
 from tests.support.outside import random_transformers_model
 from tests.support.parity import Case
 from tests.support.ranks import on_ranks
+from tests.support.runs import ROOT
 
 
 @pytest.mark.parametrize(
@@ -39,7 +42,7 @@ def test_greedy_sampling_equals_transformers(tmp_path, name, backend):
             log_probs[range(len(log_probs)), completion.ids].tolist(), abs=1e-4
         )
     expected = theirs.generate(torch.tensor(prompts[:1]), max_new_tokens=30, do_sample=False, eos_token_id=None)
-    assert list(ft.generate(step, state, prompts[0], 30)) == expected[0, 3:].tolist()
+    assert list(ft.generate(step, state, prompts[0], 30, stop=())) == expected[0, 3:].tolist()
 
 
 @pytest.mark.parametrize("mesh", [{"tp": 2, "cp": 2}, {"fsdp": 2, "pp": 2}])
@@ -69,3 +72,21 @@ def test_draws_follow_transformers_distribution(top_k, top_p):
 
 def test_a_character_that_spans_tokens_is_streamed_whole():
     assert list(Prompting(load_tokenizer("bytes"), False, 259, {}).spell([65], "é😀a".encode())) == ["é", "😀", "a"]
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.thorough) if seed else 0 for seed in range(30)])
+def test_a_random_layout_samples_what_one_process_does(seed):
+    case = draw(seed, ranks=(2, 3, 4, 6, 8) if seed else (2,))
+    options = case.options | {"pipeline": None}
+    ids, log_probs, scored = on_each_rank.sampled(replace(case, mesh={}, options=options))
+    assert len(set(map(len, ids))) > 1 and log_probs == pytest.approx(scored, abs=1e-4)
+    for found in on_ranks(case.ranks, on_each_rank.sampled, case):
+        assert found[0] == ids and found[1] == pytest.approx(log_probs, abs=1e-4)
+
+
+def test_the_grpo_example_is_the_same_run_on_fsdp(thorough):
+    rounds = 100 if thorough else 3
+    alone = library.example_losses("grpo", {}, rounds)
+    assert on_ranks(2, library.example_losses, "grpo", {"fsdp": 2}, 3)[0] == pytest.approx(alone[:3], abs=1e-6)
+    assert len((ROOT / "examples/grpo.py").read_text().splitlines()) < 100
+    assert not thorough or sum(alone[-10:]) > 2 * sum(alone[:3]) * 10 / 3

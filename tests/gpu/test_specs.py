@@ -17,6 +17,7 @@ OVERRIDES = {
     "llama_7b": "train.precision=bf16-pure train.remat=selective train.batch=2 checkpoint.every=0",
     "chat": "model.weights={folder}/llama",
     "instructions_lora": "model.weights={folder}/llama",
+    "preferences": "model.weights={folder}/llama data.seq_len=256",
     "classify": "model.weights={folder}/bert",
 }
 
@@ -27,7 +28,10 @@ def write_stand_ins(folder):
     llama = random_transformers_model("llama2")
     llama.resize_token_embeddings(259, mean_resizing=False)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
-    for name, model in (("llama", llama), ("bert", transformers.BertModel(transformers.BertConfig(259, **sizes)))):
+    for name, model in (
+        ("llama", llama),
+        ("bert", transformers.BertModel(transformers.BertConfig(vocab_size=259, **sizes))),
+    ):
         chat_tokenizer(folder / name)
         model.save_pretrained(folder / name)
 
@@ -40,7 +44,10 @@ def test_every_shipped_spec_is_listed():
     ("name", "device"),
     [
         *(pytest.param(name, "cuda", marks=ON_A_CARD) for name in OVERRIDES),
-        *(pytest.param(name, "cpu", marks=pytest.mark.thorough) for name in ("chat", "instructions_lora", "classify")),
+        *(
+            pytest.param(name, "cpu", marks=pytest.mark.thorough)
+            for name in ("chat", "instructions_lora", "preferences", "classify")
+        ),
     ],
 )
 def test_a_shipped_spec_trains_without_a_warning(name, device, tmp_path):

@@ -10,7 +10,9 @@ import torch
 
 import ftrain as ft
 from ftrain.backends.cuda import Cuda
-from tests.support.gpu import ON_A_CARD
+from tests.support.gpu import ON_A_CARD, GpuOnCpu, Tape
+from tests.support.outside import our_logits
+from tests.support.pairs import PairsCase
 from tests.support.parity import Case, assert_close_updates, assert_parity
 from tests.support.replaying import Changing, counting_replays
 from tests.support.runs import ROOT
@@ -53,11 +55,12 @@ def test_fp32_equals_a_cpu_eagerly_and_replayed(replays):
         (changing("gpt2"), {"precision": "bf16", "donate": False}),
         (changing(settings={"window": 37}), {"precision": "fp16", "remat": "full"}),
         (changing(lora={"targets": ["all"]}), {"precision": "bf16"}),
+        (PairsCase(settings=SIZES, rows=4, length=256, steps=6, clip=1.0), {"precision": "bf16"}),
         (changing(), {"precision": "bf16-pure"}),
         (changing(), {"precision": "fp8", "microbatch": 2}),
         (Case("gpt2", SIZES | {"ffn": 2048}, rows=32, length=64, steps=4), {"precision": "bf16"}),
     ],
-    ids=["packed", "pure", "window", "lora", "bf16-pure", "fp8", "plain rows"],
+    ids=["packed", "pure", "window", "lora", "dpo", "bf16-pure", "fp8", "plain rows"],
 )
 def test_a_compiled_and_replayed_run_follows_fp32(case, options, caplog, replays):
     assert_close_updates(on_card(case, **options))
@@ -75,6 +78,25 @@ def test_replayed_evaluation_equals_the_plain_sums(replays):
         )
         assert (float(sums["loss"]), int(sums["count"])) == (pytest.approx(float(total), rel=2e-4), int(count))
     assert replays.called
+
+
+@pytest.mark.parametrize(
+    "device", [GpuOnCpu(interprets=False), pytest.param("cuda", marks=ON_A_CARD)], ids=["cpu", "card"]
+)
+def test_replayed_decoding_has_the_log_probabilities_of_a_plain_pass(device, caplog):
+    model = Case(settings={"window": 40}).model()
+    params = ft.tree.map(lambda x: 8 * x if x.ndim > 1 else x, model.init())
+    init, step = ft.compile(model, device=device, precision="fp16", compile=device == "cuda", cuda_graphs=True)
+    # The longest passes 256 tokens on its way, which takes a second recording.
+    prompts = [[1, 2, 3], [7] * 248, [9], [4, 5]]
+    with counting_replays(torch.cuda.CUDAGraph if device == "cuda" else Tape) as replay:
+        completions = ft.sample(step, init(params=params), prompts, 14, batch=3)
+    for prompt, each in zip(prompts, completions, strict=True):
+        log_probs = our_logits(model, params, torch.tensor([prompt + each.ids]))[0, len(prompt) - 1 : -1].log_softmax(
+            -1
+        )
+        assert each.log_probs == pytest.approx(log_probs[range(14), each.ids].tolist(), abs=0.03)
+    assert replay.call_count > 15 and "could not be captured" not in caplog.text
 
 
 @only_on_a_card

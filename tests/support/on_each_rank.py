@@ -169,3 +169,16 @@ def talk_and_count_connections():
     failure = ranks.attempt(lambda: 1 / (ranks.rank - 6))[1]
     # A rank that left would close its connections.
     return heard, type(failure), ranks.largest(connections() - before)
+
+
+def sampled(case):
+    """The ids and log-probabilities of several texts, and in one process, what a training pass gives those ids."""
+    init, step = case.compile()
+    state, prompts = init(seed=1), [[1, 2, 3], [4], list(range(17)), [5, 5], [6] * 7]
+    found = ft.sample(step, state, prompts, 7, 0.1, seed=3, stop=range(0, 30, 4), batch=2)
+    scored = []
+    for prompt, each in zip(prompts, found, strict=True) if case.ranks == 1 else ():
+        row = torch.tensor([(prompt + each.ids + [0] * 25)[:25]])
+        log_probs = step.log_probs(state, {"tokens": row[:, :-1], "targets": row[:, 1:]})
+        scored += log_probs[0, len(prompt) - 1 :][: len(each.ids)].tolist()
+    return [each.ids for each in found], [x for each in found for x in each.log_probs], scored

@@ -1,6 +1,7 @@
 """Small random pieces made of ordinary torch operators. Each maps [batch, seq, embed] to the same shape."""
 
 import random
+import warnings
 from unittest import mock
 
 import torch
@@ -163,6 +164,11 @@ def under_tp(names, sizes, sequence_parallel):
     """The loss and gradients, and whether the piece had to be traced with everything whole."""
     sharding = ft.Sharding(sequence_parallel=sequence_parallel)
     init, step = ft.compile(model_of(names, sizes), mesh=ft.mesh(tp=-1), sharding=sharding, compile=False, device="cpu")
-    with mock.patch.object(joint, "Joint", side_effect=joint.Joint) as traces:
+    with (
+        mock.patch.object(joint, "Joint", side_effect=joint.Joint) as traces,
+        warnings.catch_warnings(record=True) as seen,
+    ):
+        warnings.simplefilter("always", UserWarning)
         metrics, grads = step.value_and_grad(init(), batch_of(sizes))
+    assert not seen, seen[0]
     return arrays([metrics["loss"], grads]), any(call.kwargs.get("gathers_all") for call in traces.call_args_list)

@@ -136,10 +136,10 @@ def assert_same_run(found, expected, tolerance=0.0):
     torch.testing.assert_close(saved(found), saved(expected), rtol=0, atol=tolerance)
 
 
-def invoke(*arguments, status=0):
+def invoke(*arguments, status=0, input=None):
     """A command's output, from this process. Signals stay pytest's."""
     with mock.patch("ftrain.launch.tasks.StopRequest", NoSignals):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        result = CliRunner().invoke(app, list(map(str, arguments)), input, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.stdout
 

@@ -6,8 +6,6 @@ import shutil
 import pytest
 
 import ftrain as ft
-from ftrain.commands.generate import continue_text
-from ftrain.generation import Sampling
 from tests.support.runs import assert_same_run, checkpoints, invoke, lines, run
 from tests.support.sources import TEMPLATE, chat_tokenizer, write_records
 
@@ -37,7 +35,9 @@ def overfitted(tmp_path_factory):
 
 
 def test_an_overfitted_model_answers_and_stops_though_its_padding_is_the_end_token(overfitted):
-    assert {q: "".join(continue_text(str(overfitted), q, Sampling(20))) for q in ANSWERS} == ANSWERS
+    records = [{"prompt": "", "completion": "x"}, *({"prompt": q, "completion": "unread"} for q in ANSWERS)]
+    printed = invoke("predict", overfitted, write_records(overfitted.parent / "asked.jsonl", records))
+    assert [json.loads(line) for line in printed.splitlines()] == [{"completion": a} for a in (None, *ANSWERS.values())]
     assert json.loads((overfitted / "samples.jsonl").read_text()) == {"step": 120, "prompt": "6+6", "text": "twelve"}
     assert invoke("generate", overfitted, "--prompt", "2+2") == "four\n"
 

@@ -97,7 +97,7 @@ class Cpu(Backend):
     def decompositions(self, compiled: bool) -> dict[Any, Callable[..., Any]]:
         return BY_SEND_RECEIVE | (FASTER_LOOPS if compiled else {})
 
-    def row_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
+    def decoding_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
         """Computes `linear` in decoding, by calling oneDNN directly where that is the faster library.
 
         For one row, torch's own route to oneDNN reads the weight at two thirds of this speed, and MKL at a third.

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from ftrain.backends.operators import Work, attention_work, operator
 from ftrain.core.nodes import USEFUL, noting, value
 from ftrain.core.torch_internals import softmax_backward
-from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.masks import AttentionOptions
 
 # The scores that exist at once: about what a last-level cache holds.
 _SCORES = 1 << 20
@@ -31,22 +31,21 @@ def _future(size: int) -> Tensor:
 
 
 def _weights(
-    q: Tensor, k: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
+    q: Tensor, k: Tensor, documents: Tensor | None, ends: Tensor | None, edges: list[int], causal: bool, window: int
 ) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], Tensor, Tensor, Tensor]]:
     """Yields, for each block: the indices of its queries and of its keys, those two tensors, and its softmax."""
     batch, heads, _, group, _ = q.shape
     length, every = k.shape[2], slice(None)
     spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-    start, options = 0, AttentionOptions(causal=causal, window=window or None)
+    start, options = 0, AttentionOptions(causal=causal, window=window or None, ends=ends)
     for block, seen in options.blocks(spans, _BLOCK, length):
         queries, start = slice(start, start + len(block)), start + len(block)
         step = max(1, _SCORES // (heads * len(block) * group * len(seen)))
         for rows in (slice(first, first + step) for first in range(0, batch, step)):
             mask, keys = None, seen
-            if window or documents is not None:
-                mask = replace(options, documents=None if documents is None else documents[rows]).visible(
-                    block, seen, q.device
-                )
+            if window or documents is not None or ends is not None:
+                own, own_ends = (None if each is None else each[rows] for each in (documents, ends))
+                mask = replace(options, documents=own, ends=own_ends).visible(block, seen, q.device)
                 # In a packed row, most keys belong to documents that none of these queries is in.
                 wanted = mask.flatten(0, 2).any(0).nonzero()
                 cut = slice(int(wanted[0]), int(wanted[-1]) + 1)
@@ -68,10 +67,17 @@ def _stacked(x: Tensor) -> Tensor:
 
 
 def _attention_forward(
-    q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, edges: list[int], causal: bool, window: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Tensor | None,
+    ends: Tensor | None,
+    edges: list[int],
+    causal: bool,
+    window: int,
 ) -> Tensor:
     y = q.new_empty(*q.shape[:-1], v.shape[-1])
-    for at_q, at_k, _, _, weights in _weights(q, k, documents, edges, causal, window):
+    for at_q, at_k, _, _, weights in _weights(q, k, documents, ends, edges, causal, window):
         part = y[at_q]
         part.copy_((weights @ _stacked(v[at_k])).view(part.shape))
     return y
@@ -83,12 +89,13 @@ def _attention_backward(
     k: Tensor,
     v: Tensor,
     documents: Tensor | None,
+    ends: Tensor | None,
     edges: list[int],
     causal: bool,
     window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-    for at_q, at_k, own_q, own_k, weights in _weights(q, k, documents, edges, causal, window):
+    for at_q, at_k, own_q, own_k, weights in _weights(q, k, documents, ends, edges, causal, window):
         d_out, queries, keys, values = _stacked(dy[at_q]), dq[at_q], dk[at_k], dv[at_k]
         d_scores = softmax_backward(d_out @ _stacked(v[at_k]).mT, weights)
         queries.copy_((d_scores @ own_k).view(queries.shape))
@@ -104,7 +111,7 @@ def _work(node: fx.Node) -> Work:
     one_row = q[1] * min(q[2], _BLOCK) * q[3] * k[2]
     scores = 4 * one_row * max(1, min(q[0], _SCORES // one_row))
     work = attention_work(
-        prod(q) * AttentionOptions(causal=arguments[-2], window=arguments[-1]).keys_seen(k[2]), is_backward
+        prod(q) * AttentionOptions(causal=arguments[-2], window=arguments[-1] or None).keys_seen(k[2]), is_backward
     )
     return work._replace(workspace=scores * (1 + is_backward))
 
@@ -171,6 +178,6 @@ def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], op
         y = _written_out(q, k, v, spans, options)
     else:
         edges = [edge for span in spans for edge in (span.start, span.stop)]
-        mask = options.documents, edges, options.causal, options.window or 0
+        mask = options.documents, options.ends, edges, options.causal, options.window or 0
         y = _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), *mask)
     return rearrange(y, "batch heads seq group dim -> batch seq (heads group) dim")

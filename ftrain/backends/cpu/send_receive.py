@@ -22,14 +22,14 @@ class SendReceiveGroup(Group):
     def start_all_gather(self, x: Tensor, stacked: Tensor | None = None) -> Finish:
         x = x.contiguous()
         rows = x.new_empty(self.size, *x.shape) if stacked is None else stacked
-        own, wait = self._start_swaps([x] * self.size, lambda peer, _: rows[peer])
+        own, wait = self._start_transfers([x] * self.size, lambda peer, _: rows[peer])
         rows[own].copy_(x)
         return lambda: wait() or rows
 
     def start_reduce_scatter(self, parts: Tensor) -> Finish:
         parts = parts.contiguous()
         theirs = parts.new_empty(self.size - 1, *parts.shape[1:])
-        own, wait = self._start_swaps(parts.unbind(), lambda _, number: theirs[number])
+        own, wait = self._start_transfers(parts.unbind(), lambda _, number: theirs[number])
         return lambda: wait() or (theirs[0] if self.size == 2 else theirs.sum(0)).add_(parts[own])
 
     def start_all_reduce(self, x: Tensor) -> Finish:
@@ -48,7 +48,7 @@ class SendReceiveGroup(Group):
         is_small = numel * (self.size - 1) <= _SMALL
         return Wire(SWAP, numel, numel * (1 + self.size), self.size - 1) if is_small else super().all_reduce_wire(numel)
 
-    def _start_swaps(
+    def _start_transfers(
         self, outgoing: Sequence[Tensor], place: Callable[[int, int], Tensor]
     ) -> tuple[int, Callable[[], Any]]:
         """Starts a send to and a receive from every peer. Returns this rank's index and a function that waits.
@@ -68,7 +68,7 @@ class SendReceiveGroup(Group):
         return own, wait
 
 
-def _by_swaps(x: Tensor, kind: str, reduction: str, size: int, name: str, after: Tensor | None = None) -> Tensor:
+def _by_send_receive(x: Tensor, kind: str, reduction: str, size: int, name: str, after: Tensor | None = None) -> Tensor:
     """Runs a blocking collective in a graph. `after` is the previous one's result, which fixes their order."""
     group = SendReceiveGroup(name, size)
     if kind == "gather":
@@ -101,12 +101,12 @@ def _work(node: fx.Node) -> Work:
     return Work(wires=[(wire, x.itemsize)])
 
 
-by_swaps = operator(_by_swaps, _result_like, work=_work, is_product=False)
-BLOCKING_COLLECTIVES.add(by_swaps)
+by_send_receive = operator(_by_send_receive, _result_like, work=_work, is_product=False)
+BLOCKING_COLLECTIVES.add(by_send_receive)
 
 BY_SEND_RECEIVE: dict[Any, Callable[..., Any]] = {
-    collectives.all_gather_into_tensor.default: lambda x, size, name: by_swaps(x, "gather", "", size, name),
-    collectives.reduce_scatter_tensor.default: lambda x, op, size, name: by_swaps(x, "scatter", op, size, name),
-    collectives.all_reduce.default: lambda x, op, name: by_swaps(x, "sum", op, process_group(name).size(), name),
+    collectives.all_gather_into_tensor.default: lambda x, size, name: by_send_receive(x, "gather", "", size, name),
+    collectives.reduce_scatter_tensor.default: lambda x, op, size, name: by_send_receive(x, "scatter", op, size, name),
+    collectives.all_reduce.default: lambda x, op, name: by_send_receive(x, "sum", op, process_group(name).size(), name),
 }
 """The decompositions that turn a traced graph's collectives into sends and receives."""

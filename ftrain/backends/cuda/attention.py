@@ -1,53 +1,19 @@
 """Packed rows, windows and cp through FlashAttention's variable-length kernel, which is told where documents end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 
+from ftrain.backends.cuda.edges import BranchEdges, BranchKeys, DocumentEdges
 from ftrain.backends.operators import Work, attention_work, operator
-from ftrain.backends.tables import Lister, Table
+from ftrain.backends.tables import Lister
 from ftrain.core.nodes import value
 from ftrain.core.torch_internals import flash_backward, flash_forward
-from ftrain.primitives.masks import AttentionOptions as AttentionOptions
+from ftrain.primitives.masks import AttentionOptions
 
-# The kernel's grid has room for 65,535 documents.
-_MOST_DOCUMENTS, _FEWEST_DOCUMENTS = 1 << 15, 8
 _LARGEST_HEAD = 256
-
-
-@dataclass(frozen=True)
-class DocumentEdges(Table):
-    """A table, [2, documents + 1], of where each document starts among all rows' `queries`, and among their `keys`.
-
-    A document may have no queries or no keys there. Empty documents pad the table.
-    """
-
-    dtype: ClassVar = torch.int32
-    reads_whole_rows: ClassVar = True
-
-    queries: range
-    keys: range
-
-    def shape(self, values: tuple[int, ...]) -> tuple[int, ...]:
-        # Each microbatch's table then starts at an aligned address.
-        return 2, min(1 << (values[0] * values[1]).bit_length(), _MOST_DOCUMENTS) + 2
-
-    def fill(self, table: np.ndarray, values: np.ndarray) -> int | None:
-        is_first = np.ones(values.shape, bool)
-        is_first[:, 1:] = values[:, 1:] != values[:, :-1]
-        rows, places = np.nonzero(is_first)
-        documents = set(zip(rows.tolist(), values[is_first].tolist(), strict=True))
-        # Edges cannot tell of a document whose number comes back later in its row.
-        if len(rows) > min(len(documents), _MOST_DOCUMENTS):
-            return None
-        for edges, span in zip(table, (self.queries, self.keys), strict=True):
-            edges[: len(rows)] = rows * len(span) + places.clip(span.start, span.stop) - span.start
-            edges[len(rows) :] = len(values) * len(span)
-        return min(max(_FEWEST_DOCUMENTS, 1 << (len(rows) - 1).bit_length()), table.shape[1] - 2)
 
 
 def attend_by_edges(
@@ -70,12 +36,20 @@ def attend_by_edges(
     # The kernel aligns a document's last query with its last key, so each span gets the keys up to its own end.
     blocks = list(options.blocks(spans, length, length))
     for (span, seen), queries in zip(blocks, q.split([len(span) for span in spans], 1), strict=True):
-        if options.documents is None:
+        keys, values = k[:, seen.start : seen.stop], v[:, seen.start : seen.stop]
+        if options.ends is not None:
+            edges: Any = lister(BranchEdges(span))
+            if edges is None or (order := lister(BranchKeys(span))) is None:
+                return None
+            keys, values = (
+                x.flatten(0, 1).index_select(0, order.entries.flatten()).unflatten(0, (len(q), -1)) for x in (k, v)
+            )
+        elif options.documents is None:
             rows = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
-            edges: Any = torch.stack([rows * len(span), rows * len(seen)]), None
+            edges = torch.stack([rows * len(span), rows * len(seen)]), None
         elif (edges := lister(DocumentEdges(span, seen))) is None:
             return None
-        operands = (x.contiguous() for x in (queries, k[:, seen.start : seen.stop], v[:, seen.start : seen.stop]))
+        operands = (x.contiguous() for x in (queries, keys, values))
         parts.append(_Attention.apply(*operands, *edges, causal, window or 0))
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
@@ -109,7 +83,7 @@ def _work(node: fx.Node) -> Work:
     is_backward, q, keys = node.target is edged_backward, value(arguments[0]), value(arguments[1]).shape[1]
     earlier, (causal, window) = keys - q.shape[1], arguments[-2:]
     # The queries are the last of a row of `keys`.
-    keys_seen = AttentionOptions(causal=causal, window=window).keys_seen
+    keys_seen = AttentionOptions(causal=causal, window=window or None).keys_seen
     pairs = keys * keys_seen(keys) - (earlier and earlier * keys_seen(earlier))
     work = attention_work(q.numel() * (pairs / q.shape[1] if causal else keys), is_backward)
     return work._replace(workspace=4 * q.numel() * is_backward)

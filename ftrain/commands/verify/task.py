@@ -81,6 +81,8 @@ def conclude(comparison: Comparison, say: Callable[[str], None]) -> None:
     """Raises the comparison's first fault, or else reports how closely the tensors agree."""
     if comparison.fault:
         raise RunError(comparison.fault)
+    if not comparison.compared:
+        raise UserError("There was no tensor to compare. Give folders that `ftrain verify --save` has filled.")
     worst = ", ".join(f"{kind} {distance:.1g}" for kind, distance in comparison.worst.items())
     closeness = f"within their tolerance (of their norms, at most: {worst})" if worst else "to the bit"
     say(f"Verified: all {comparison.compared:,} tensors agree {closeness}.")

@@ -1,0 +1,52 @@
+"""Rows of preference pairs, with what tells attention that the two replies share a prompt and do not see each other."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ftrain.data.rows import ExampleRows, Row
+from ftrain.objectives.preferences import CHOSEN, PROMPT, REJECTED
+
+
+@dataclass(frozen=True)
+class PairRows(ExampleRows):
+    """A pair that is longer than a row keeps its prompt and the start of each reply, the longer giving way first."""
+
+    @property
+    def more(self) -> dict[str, int | float]:
+        return {"branches": PROMPT, "positions": 0, "ends": self.seq_len, "reference": 0.0}
+
+    @cached_property
+    def reference(self) -> np.ndarray:
+        """[pair, 2]: the reference's log-probabilities of the two replies. They are NaN until they are computed."""
+        return np.full((len(self._answered), 2), np.nan, np.float32)
+
+    def fill(self, row: Row, number: int) -> None:
+        at = 0
+        for document, member in enumerate(self.members(number)):
+            start, stop = self._pieces[member]
+            sizes = np.bincount(self.examples.types[start:stop], minlength=3)
+            prompt, room = sizes[PROMPT], self.seq_len - sizes[PROMPT]
+            chosen = min(sizes[CHOSEN], max(room - sizes[REJECTED], -(-room // 2)))
+            kept = prompt, chosen, min(sizes[REJECTED], room - chosen)
+            places = start + np.concatenate([np.arange(prompt + chosen), prompt + sizes[CHOSEN] + np.arange(kept[2])])
+            row.put(at, self.examples.tokens[places], self.examples.targets[places], document)
+            own = {name: array[at : at + len(places)] for name, array in row.more.items()}
+            own["branches"][:] = self.examples.types[places]
+            own["positions"][:] = np.concatenate([np.arange(prompt + chosen), prompt + np.arange(kept[2])])
+            own["ends"][:] = at + np.repeat([len(places), prompt + chosen, len(places)], kept)
+            own["reference"][[prompt, prompt + chosen]] = np.nan_to_num(self.reference[member])
+            at += len(places)
+
+    @cached_property
+    def _answered(self) -> np.ndarray:
+        spans = self.examples.spans
+        overlong = np.flatnonzero(spans[:, 1] - spans[:, 0] > self.seq_len)
+        # Two tokens must be left, one for each reply.
+        lost = [n for n in overlong if self.examples.types[spans[n, 0] + max(0, self.seq_len - 2)] == PROMPT]
+        return np.delete(spans, lost if self.seq_len > 1 else overlong, 0)
+
+    @cached_property
+    def _pieces(self) -> np.ndarray:
+        return self._answered[:, :2]
