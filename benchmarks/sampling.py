@@ -61,13 +61,12 @@ def sampling(options):
 
 
 def predicting(options):
-    """Whole commands, with their start-up. The run is a classifier, and the file has a text and a label on each line."""
+    """Whole commands, with their start-up. The file has a text and a label on each line."""
     peer = [sys.executable, "-c", PIPELINE, options.export, options.file]
     commands = {
         "ftrain predict": [sys.executable, "-m", "ftrain_cli", "predict", options.run, options.file],
-        "pipeline, 32 at a time": [*peer, "32", "ieee", "as given"],
-        "pipeline, 8 at a time, our host settings": [*peer, "8", PRODUCTS, "as given"],
-        "pipeline, 32 at a time, our host settings": [*peer, "32", PRODUCTS, "as given"],
+        "pipeline, 8 at a time": [*peer, "8", PRODUCTS, "as given"],
+        "pipeline, 32 at a time": [*peer, "32", PRODUCTS, "as given"],
         "the same, sorted by length": [*peer, "32", PRODUCTS, "sorted"],
     }
     expected = None

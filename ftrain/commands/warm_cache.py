@@ -4,6 +4,7 @@ import time
 
 from ftrain.launch.signals import StopRequest
 from ftrain.spec.job import Job
+from ftrain.spec.reference import Reference
 from ftrain.trainer.memory_check import check_fit
 from ftrain.trainer.report.console import Report
 
@@ -14,6 +15,8 @@ def warm_cache(job: Job, stop: StopRequest) -> None:
     step, started = job.make_step(), time.perf_counter()
     check_fit(job, step)
     state = step(step.init(), job.train_batch(0))
+    if Reference(job, step).is_needed:
+        step.log_probs(state, job.train_batch(0))
     if job.data.valid:
         step.evaluate(state, next(job.valid_batches()))
     done = "Compiled" if step.compiler else "Compiling is off, so nothing is cached. Traced"

@@ -1,7 +1,7 @@
 """Moves tensors between placements on the tp axis, and states where each one's gradient lies."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -50,14 +50,14 @@ class TensorParallel:
 
     def wrap(self, local: Tensor, placement: Placement, shape: Sequence[int]) -> Tensor:
         """Makes a DTensor of `shape` from this rank's shard. `placed` does that with an explicit gradient."""
-        return as_dtensor(local.contiguous(), self.mesh, [placement], shape) if self.mesh else local
+        return as_dtensor(local.contiguous().detach(), self.mesh, [placement], shape) if self.mesh else local
 
     def unwrap(self, x: Tensor, placement: Placement) -> Tensor:
         """Redistributes `x` and returns this rank's shard. `local` does that with an explicit gradient."""
         if self.mesh is None:
             return x
-        placed = x if isinstance(x, DTensor) else as_dtensor(x, self.mesh, [REPLICATED], x.shape)
-        return placed.redistribute(placements=[placement]).to_local()
+        placed = x if isinstance(x, DTensor) else self.wrap(x, REPLICATED, x.shape)
+        return cast(DTensor, placed).redistribute(placements=[placement]).to_local()
 
     def local(self, x: Tensor, placement: Placement, gradient: Placement | None = None, defer: bool = False) -> Tensor:
         """Redistributes `x` to `placement`, and returns this rank's shard as a plain tensor.

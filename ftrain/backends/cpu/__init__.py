@@ -30,17 +30,17 @@ from ftrain.primitives.logits import Scores, plain_scores
 from ftrain.primitives.masks import AttentionOptions as AttentionOptions
 from ftrain.primitives.masks import attend
 
-_HEAD_ROWS = 512
+_HEAD_ROWS, _FEW_ROWS = 512, 64
 # Up to this many logits, a compiled plain loss is faster than the tiled one.
 _FEW_LOGITS = 1 << 20
 
 
-def _one_row_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return onednn_linear(x, weight, bias)
+def _few_rows_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return onednn_linear(x, weight, None)
 
 
 # It is wrapped in an operator of our own, since Inductor would otherwise treat the weight as a constant.
-one_row_linear = operator(_one_row_linear, lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
+few_rows_linear = operator(_few_rows_linear, lambda x, weight: x.new_empty(*x.shape[:-1], len(weight)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,12 +101,17 @@ class Cpu(Backend):
         """Computes `linear` in decoding, by calling oneDNN directly where that is the faster library.
 
         For one row, torch's own route to oneDNN reads the weight at two thirds of this speed, and MKL at a third.
+        For a few rows, MKL is up to twice as fast with the weight on the left, where it does not repack it.
         """
-        if weight.dtype != torch.float32 or not host.onednn_is_faster_and_exact():
+        matrix, rows = weight.flatten(-inputs).flatten(0, -2), x.flatten(-inputs).to(weight.dtype)
+        if weight.dtype == torch.float32 and host.onednn_is_faster_and_exact():
+            y = few_rows_linear(rows, matrix)
+        elif weight.dtype == torch.float32 and 1 < rows.numel() // rows.shape[-1] <= _FEW_ROWS:
+            y = (matrix @ rows.reshape(-1, rows.shape[-1]).T).T.contiguous()
+        else:
             return nn.linear(x, weight, bias, inputs=inputs)
-        matrix = weight.flatten(-inputs).flatten(0, -2)
-        y = one_row_linear(x.flatten(-inputs), matrix, None if bias is None else bias.flatten())
-        return y.unflatten(-1, weight.shape[:-inputs]) if weight.ndim - inputs > 1 else y
+        y = y.view(*x.shape[:-inputs], *weight.shape[:-inputs])
+        return y if bias is None else y + bias
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions, lister: Lister
