@@ -162,7 +162,7 @@ def peer(job):
 
 
 def main():
-    every = JOBS | SHIPPED
+    every = {name: job for name, job in JOBS.items() if job.task == "train"} | SHIPPED
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(every), help=f"of: {', '.join(every)}")
     parser.add_argument("--list", action="store_true", help="show the launches by kind")

@@ -106,8 +106,8 @@ async def run_contender(card, job, way):
             while (line := await child.stdout.readline()) and not line.startswith(b'{"tokens_per_second"'):
                 pass
     figures = json.loads(line) if line else None
-    # A contender that does not learn is not doing the work.
-    return figures if figures and figures["losses"][1] < figures["losses"][0] else None
+    # A contender that does not learn is not doing the work. A sampler reports its count of tokens instead.
+    return figures if figures and (JOBS[job].task == "sample" or figures["losses"][1] < figures["losses"][0]) else None
 
 
 def gpu_tests():

@@ -15,15 +15,14 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ftrain as ft
-from benchmarks.gpu import plain
 from benchmarks.gpu.jobs import JOBS, SPECS
+from benchmarks.gpu.peers import DEVICE, plain_peer, transformers_peer
+from benchmarks.gpu.tuning import CONTENDERS
 from ftrain.launch.tasks import Task, run
 from ftrain.spec.loading import load_spec
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Enough for each of the batches to be captured.
 _BATCHES, _WARM_UP = 2, 8
 _ROUND_SECONDS = 0.5
@@ -36,66 +35,6 @@ def ours(job):
     def train(batch):
         states.append(step(states.pop(), batch))
         return states[0].metrics["loss"]
-
-    return train
-
-
-def plain_peer(job, way):
-    """By blocks, which is quick to compile; whole; or whole and as CUDA graphs."""
-    with torch.device(DEVICE):
-        model = plain.Model(job)
-    if way == "plain":
-        for part in (*model.blocks, model.head):
-            part.compile()
-    else:
-        model.compile(mode="reduce-overhead" if way == "plain-graphs" else None)
-    return _loop(job, model.parameters(), model)
-
-
-def transformers_peer(job, way):
-    """With Liger's kernels, or with compiled blocks and loss. Its rows attend across examples."""
-    import transformers
-
-    c = job.config
-    if way == "liger":
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
-
-        apply_liger_kernel_to_llama()
-    sizes = {"hidden_size": c.width, "intermediate_size": c.ffn_size, "num_hidden_layers": c.layers}
-    heads = {"num_attention_heads": c.heads, "num_key_value_heads": c.kv_head_count}
-    config = transformers.LlamaConfig(vocab_size=c.vocab, tie_word_embeddings=c.tie, use_cache=False, **sizes, **heads)
-    with torch.device(DEVICE):
-        model = transformers.LlamaForCausalLM(config)
-    if job.lora_rank:
-        import peft
-
-        adapter = peft.LoraConfig(r=job.lora_rank, lora_alpha=job.lora_rank, target_modules="all-linear")
-        peft.get_peft_model(model.bfloat16(), adapter)
-    model.train()
-    if way == "liger":
-        return _loop(job, model.parameters(), lambda tokens, targets: model(tokens, labels=targets).loss)
-    head = plain.Head(torch.nn.Identity(), model.lm_head.weight)
-    for part in (*model.model.layers, head):
-        part.compile()
-    return _loop(job, model.parameters(), lambda tokens, targets: head(model.model(tokens)[0], targets))
-
-
-def _loop(job, parameters, loss_of):
-    trained = [each for each in parameters if each.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 3e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
-    kernels = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
-
-    def train(batch):
-        torch.compiler.cudagraph_mark_step_begin()
-        on_device = (batch[name].to(DEVICE, non_blocking=True) for name in ("tokens", "targets"))
-        for tokens, targets in zip(*(x.split(job.microbatch) for x in on_device), strict=True):
-            with torch.autocast(DEVICE, torch.bfloat16), sdpa_kernel(kernels, set_priority=True):
-                loss = loss_of(tokens, targets)
-            (loss * (job.microbatch / job.rows)).backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
 
     return train
 
@@ -128,11 +67,17 @@ def through_a_spec(name, overrides):
     return timed, [lines[0]["loss"], lines[-1]["loss"]], float(os.environ["FIRST_STEP_AT"])
 
 
+def contender(job, way):
+    if job.task != "train":
+        return CONTENDERS[job.task, way](job)
+    return ours(job) if way == "ours" else (plain_peer if way.startswith("plain") else transformers_peer)(job, way)
+
+
 def through_a_loop(job, way):
-    train = ours(job) if way == "ours" else (plain_peer if way.startswith("plain") else transformers_peer)(job, way)
+    train = contender(job, way)
     batches = [job.batch(seed) for seed in range(_BATCHES)]
     batches = cycle(ft.tree.map(torch.Tensor.pin_memory, batches) if DEVICE == "cuda" else batches)
-    losses = [float(train(next(batches))) for _ in range(_WARM_UP)]
+    losses = [float(train(next(batches))) for _ in range(2 if job.task == "sample" else _WARM_UP)]
     ready = time.time()
 
     def seconds_a_step(steps):
@@ -144,8 +89,13 @@ def through_a_loop(job, way):
         return (time.perf_counter() - started) / steps
 
     take_turn()
-    steps = max(2, round(_ROUND_SECONDS / seconds_a_step(2)))
-    return job.rows * job.length / median(seconds_a_step(steps) for _ in range(3)), [losses[0], losses[-1]], ready
+    # In whole cycles, so that the two losses are of the same batch.
+    steps = _BATCHES * max(1, round(_ROUND_SECONDS / seconds_a_step(_BATCHES) / _BATCHES))
+    return (
+        job.rows * job.length / median(seconds_a_step(steps) for _ in range(3)),
+        [losses[_BATCHES - 1], losses[-1]],
+        ready,
+    )
 
 
 def main():

@@ -20,6 +20,8 @@ class Job:
     peers: tuple[str, ...] = ()
     target: float = 0
     """Our speed over the fastest peer's."""
+    task: str = "train"
+    """Or "dpo"; or "sample", which continues `rows` prompts by `length` tokens each."""
 
     @property
     def config(self):
@@ -60,25 +62,25 @@ def _llama(layers, width, heads, kv_heads, ffn, vocab, tie):
     }
 
 
+_SMOLLM2, _LLAMA_1B = _llama(30, 576, 9, 3, 1536, 49152, True), _llama(16, 2048, 32, 8, 8192, 128256, True)
 _BLOCKS = Job("llama2-7b", {"layers": 4}, 8, 4096, {"microbatch": 1}, peers=("plain",), target=1.16)
 
 JOBS = {
     "tiny": Job("llama", _llama(4, 128, 4, 4, 384, 259, False), 16, 128, peers=("plain-graphs",), target=3),
-    "smollm2": Job(
-        "llama", _llama(30, 576, 9, 3, 1536, 49152, True), 8, 512, peers=("plain-graphs", "liger"), target=1.2
-    ),
+    "smollm2": Job("llama", _SMOLLM2, 8, 512, peers=("plain-graphs", "liger"), target=1.2),
     "gpt2": Job("gpt2", {"vocab": 50257}, 32, 1024, peers=("plain-whole", "plain-graphs"), target=1.15),
     "7b-blocks": _BLOCKS,
     "7b-blocks-fp8": replace(_BLOCKS, options={"microbatch": 1, "precision": "fp8"}, peers=(), target=1.6),
-    "lora-1b": Job(
-        "llama", _llama(16, 2048, 32, 8, 8192, 128256, True), 4, 2048, {}, 16, True, ("compiled", "liger"), 1.4
-    ),
+    "lora-1b": Job("llama", _LLAMA_1B, 4, 2048, {}, 16, True, ("compiled", "liger"), 1.4),
+    "dpo": Job("llama", _SMOLLM2, 4, 2048, lora_rank=16, peers=("peft",), target=2, task="dpo"),
+    "sample": Job("llama", _SMOLLM2, 32, 128, peers=("generate", "generate-compiled"), target=1.5, task="sample"),
 }
 
 SPECS = {"tiny": ("specs/tiny.toml", 150), "gpt2": ("specs/gpt2_124m.toml", 2)}
 """The jobs that are also timed through `ftrain run`, and over how many steps."""
 
 GIB = {"tiny": 2, "smollm2": 10, "gpt2": 26, "7b-blocks": 26, "7b-blocks-fp8": 28, "lora-1b": 19}
+GIB |= {"dpo": 26, "sample": 3}
 """The room on the card that each contender is given."""
 
 _SMALL = {"layers": 2, "width": 512, "heads": 8, "vocab": 32000, "dropout": 0.1}
