@@ -16,6 +16,8 @@ from torch import Tensor, fx
 from ftrain import nn
 from ftrain.backends.adding import add_product_
 from ftrain.backends.collectives import Group
+from ftrain.backends.dispatch import DispatchedExperts
+from ftrain.backends.experts import AllExperts, Layer
 from ftrain.backends.hardware import KNOWN, LOCAL, Hardware
 from ftrain.backends.head import HeadKernel
 from ftrain.backends.row_head import PLAIN
@@ -136,6 +138,19 @@ class Backend:
     ) -> Tensor:
         """Computes what `primitives.masks.attend` does. `lister` gives tables of the documents."""
         return attend(q, k, v, spans, options)
+
+    def experts(
+        self, x: Tensor, gates: Tensor, choices: Tensor, layers: Sequence[Layer], group: Group | None, compiled: bool
+    ) -> Tensor:
+        """Computes `ft.nn.experts` on [tokens, width]. With a `group`, `layers` are this rank's experts alone."""
+        settings = [len(layer) for layer in layers], self.has_grouped_kernel, group or (compiled and self.fuses)
+        weights = (stack for layer in layers for stack in layer)
+        return (DispatchedExperts if group else AllExperts).apply(x, gates, choices, settings, *weights)
+
+    @property
+    def has_grouped_kernel(self) -> bool:
+        """Whether `F.grouped_mm` multiplies all experts' rows in one launch, in bf16."""
+        return False
 
     def score(
         self, x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, cap: float | None, rows: int, group: Group,

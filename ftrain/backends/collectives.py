@@ -1,4 +1,4 @@
-"""All-gather, reduce-scatter and all-reduce, in graphs or outside them. Each returns a function that waits for it."""
+"""Collectives, in graphs or outside them. Each returns a function that waits for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,6 +55,11 @@ class Group:
         It may overwrite `x`.
         """
         pending = collectives.all_reduce_(x, "sum", self.name)
+        return lambda: collectives.wait_tensor(pending)
+
+    def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Finish:
+        """Starts an all-to-all, in which `sent[i]` rows of `x` go to rank i, and `received[i]` come from it."""
+        pending = collectives.all_to_all_single(x.contiguous(), received, sent, self.name)
         return lambda: collectives.wait_tensor(pending)
 
     def all_gather_wire(self, numel: int) -> Wire:

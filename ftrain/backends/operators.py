@@ -34,6 +34,8 @@ PRODUCTS: set[Any] = set()
 """The operators whose results are too expensive to recompute in a backward pass."""
 BLOCKING_COLLECTIVES: set[Any] = set()
 """The operators that run a collective to its end. Each takes its group's name last, and the previous as `after`."""
+WAITING: set[Any] = set()
+"""The operators in which the host waits for a value from the device."""
 
 _library = torch.library.Library("ftrain", "FRAGMENT")
 

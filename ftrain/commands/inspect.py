@@ -9,7 +9,7 @@ from ftrain.backends.hardware import LOCAL
 from ftrain.core import tree
 from ftrain.core.errors import unknown
 from ftrain.costs.estimate import Estimate, pretend_ranks
-from ftrain.plan.mesh import NESTING, Layout, split_dim
+from ftrain.plan.mesh import Layout, nesting, split_dim
 from ftrain.plan.plan import Plan
 from ftrain.plan.sharding import require_matches
 from ftrain.spec.layout import batch_rows, mesh_for, stated_mesh
@@ -81,7 +81,7 @@ def _tensor(plan: Plan, path: str) -> dict[str, Any]:
 
 
 def _placements(plan: Plan, layout: Layout) -> dict[str, str]:
-    dims = {axis: split_dim(layout, axis) for axis in NESTING if axis != "pp" and plan.mesh[axis] > 1}
+    dims = {axis: split_dim(layout, axis) for axis in nesting(layout) if axis != "pp" and plan.mesh[axis] > 1}
     return {axis: "Replicate()" if dim is None else f"Shard({dim})" for axis, dim in dims.items()}
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from operator import getitem
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ftrain.backends.operators import BLOCKING_COLLECTIVES
 from ftrain.core.errors import UserError
-from ftrain.core.nodes import CAUSE, PREPARED, REDONE, USEFUL, ancestors, aten, noting, value
+from ftrain.core.nodes import CAUSE, PREPARED, REDONE, USEFUL, ancestors, aten, call, noting, value
 from ftrain.core.torch_internals import FakeTensorMode, collectives, mutates
 
 Source = tuple[str, Any]
@@ -106,6 +107,8 @@ class Trace:
         graph.output([copy(node) for node in outputs])
         # Inductor keeps only torch's own collectives in order, and ranks' graphs may differ in their shapes.
         for earlier, later in pairwise(node for node in graph.nodes if node.target in BLOCKING_COLLECTIVES):
+            if not isinstance(value(earlier), Tensor):
+                earlier = call(getitem, earlier, 0, before=earlier.next, like=value(earlier)[0])
             later.update_kwarg("after", earlier)
         return Graph(graph, self.module, tuple(sources.values()))
 

@@ -35,6 +35,8 @@ class Value:
     dtype: torch.dtype
     placement: Placement = REPLICATED
     differentiable: bool = False
+    is_ep_share: bool = False
+    """Whether it is only this ep rank's experts of a stack."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ class Joint:
         weights, fused = self._members(tp, leaves[len(local_x) :])
         stacker, batch_tree = Stacker(tp, weights, fused), tree.refill(call.batch, batch)
         lowering = call.lowering(call.plan, call.context, tp, batch_tree, stacker, self.gathers_all)
+        weights = [lowering.all_experts(w) if v.is_ep_share else w for w, v in zip(weights, call.weights, strict=True)]
         params, x = tree.map(weights.__getitem__, call.slots), tree.refill(call.x, leaves)
         wanted = [index for index, like in enumerate(likes) if like.differentiable]
         found: Sequence[Tensor | None] = [None] * len(wanted)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from ftrain.backends.collectives import Group
 from ftrain.backends.tables import Listed, Lister, Table
@@ -18,7 +18,7 @@ from ftrain.compiler.stacks import Stacker
 from ftrain.compiler.tensor_parallel import TensorParallel
 from ftrain.core import tree
 from ftrain.core.nodes import because
-from ftrain.core.placements import REPLICATED
+from ftrain.core.placements import REPLICATED, placement_of
 from ftrain.core.primitive import Interpreter, Primitive
 from ftrain.core.torch_internals import pytree, version
 from ftrain.core.tree import Tree
@@ -32,9 +32,15 @@ class TraceContext:
     tp: DeviceMesh | None = None
     cp: Group | None = None
     cp_index: int = 0
+    ep: Group | None = None
     compiled: bool = False
     has_tables: bool = True
     """Whether kernels may ask the host for tables of the batch (see `backends/tables.py`)."""
+
+    @property
+    def axes(self) -> dict[str, str]:
+        """The mesh axis of each process group that is not tp's, by the group's name."""
+        return {group.name: axis for axis, group in (("cp", self.cp), ("ep", self.ep)) if group}
 
 
 @dataclass(frozen=True)
@@ -52,18 +58,18 @@ class TableOf(NamedTuple):
     table: Table
 
 
-class _GatherRows(torch.autograd.Function):
-    """An all-gather over cp, whose gradient is a reduce-scatter in fp32."""
+class _Gather(torch.autograd.Function):
+    """An all-gather over cp or ep, whose gradient is a reduce-scatter in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, x: Tensor, group: Group, cause: str) -> Tensor:
+        ctx.group, ctx.cause = group, cause
         return group.start_all_gather(x)()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        with because("the gradient of attention"):
-            return ctx.group.start_reduce_scatter(gradient.float())(), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        with because(f"the gradient of {ctx.cause}"):
+            return ctx.group.start_reduce_scatter(gradient.float())(), None, None
 
 
 class Lowering(Interpreter):
@@ -87,6 +93,8 @@ class Lowering(Interpreter):
         self.id_ranges: list[tuple[int, IdRange]] = []
         self.placeholders: dict[Source, Tensor] = {}
         """The empty tensors that rules have asked for, which become inputs of the graphs."""
+        self.own_experts: dict[int, Tensor] = {}
+        """This ep rank's part of each stack of experts, by the id of the whole stack that the piece sees."""
         self._leaves = {id(x): (index, version(x)) for index, x in enumerate(tree.leaves(batch))}
 
     def primitive(self, primitive: Primitive, arguments: Mapping[str, Any]) -> Any:
@@ -114,10 +122,21 @@ class Lowering(Interpreter):
             return pytree.tree_map_only(DTensor, lambda x: self.tp.local(x, REPLICATED).clone(), values)
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
-        """Computes `linear` on local tensors."""
-        if self.plan.precision.fp8_products:
+        """Computes `linear` on local tensors. A weight that the model has widened, as a router's, stays wide."""
+        if self.plan.precision.fp8_products and weight.dtype == self.plan.precision.compute:
             return fp8_linear(self.backend, x, weight, bias, inputs)
         return self.backend.linear(x, weight, bias, inputs)
+
+    def all_experts(self, own: Tensor) -> Tensor:
+        """Returns a whole stack of experts from this ep rank's. The gather is dropped unless something reads it."""
+        assert self.context.ep is not None
+        tp, cause = self.tp, "experts that are used outside ft.nn.experts"
+        split = REPLICATED if placement_of(own) == Shard(0) else placement_of(own)
+        with self.because(cause):
+            every = _Gather.apply(tp.local(own, split), self.context.ep, cause).flatten(0, 1)
+            whole = tp.placed(every, split, (len(every), *own.shape[1:]))
+        self.own_experts[id(whole)] = own
+        return whole
 
     def spans(self, length: int) -> list[range]:
         """Returns this cp rank's positions in a row of `length`."""
@@ -170,7 +189,7 @@ def whole_row(plan: Plan, cp: Group | None, x: Tensor) -> Tensor:
         return x
     length = x.shape[1] * plan.mesh.cp
     parts: dict[int, Tensor] = {}
-    for index, share in enumerate(_GatherRows.apply(x, cp)):
+    for index, share in enumerate(_Gather.apply(x, cp, "attention")):
         spans = plan.spans(length, index)
         parts |= dict(zip((span.start for span in spans), share.chunk(len(spans), 1), strict=True))
     return torch.cat([parts[start] for start in sorted(parts)], 1)

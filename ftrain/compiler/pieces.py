@@ -19,7 +19,7 @@ from ftrain.core.model import Model
 from ftrain.core.nodes import PREPARED, ancestors, aten, is_view, producer, sort_topologically, value
 from ftrain.core.placements import REPLICATED
 from ftrain.core.tree import Tree
-from ftrain.plan.mesh import split_dim
+from ftrain.plan.mesh import split_dim, without
 from ftrain.plan.plan import Plan, TensorPlan
 
 # Larger values are recomputed at each call: a fused loop makes a mask faster than memory delivers it.
@@ -88,7 +88,7 @@ def trace_pieces(
     graphs, x = [], None
     for index, (piece, reads) in enumerate(zip(plan.model.pieces, plan.reads, strict=True)):
         tp, tensors = TensorParallel(context.tp), [plan.tensors[path] for path in reads]
-        weights = [_weight(tp, tensor, train) for tensor in tensors]
+        weights = [_weight(plan, tp, tensor, train) for tensor in tensors]
         summed = [microbatches > 1 or len(tensor.readers) > 1 for tensor in tensors]
         kinds, ruled = [stacking_kind(plan, tensor) for tensor in tensors], [bool(t.param.update) for t in tensors]
         slots = tree.map(reads.index, piece.select(plan.model.paths))
@@ -109,11 +109,12 @@ def stacking_kind(plan: Plan, tensor: TensorPlan) -> Hashable:
     return tensor.trainable, tensor.storage == tensor.compute, tensor.storage == tensor.optimizer
 
 
-def _weight(tp: TensorParallel, tensor: TensorPlan, train: bool) -> Value:
+def _weight(plan: Plan, tp: TensorParallel, tensor: TensorPlan, train: bool) -> Value:
     dim = split_dim(tensor.compute, "tp")
     placement = REPLICATED if dim is None else Shard(dim)
-    local = tp.box(tensor.shape, placement).sizes
-    return Value(tensor.shape, local, tensor.compute_dtype, placement, train and tensor.trainable)
+    shape = plan.mesh.box(tensor.shape, without(tensor.compute, "tp"), plan.mesh.coordinates(0)).sizes
+    local, is_trained = tp.box(shape, placement).sizes, train and tensor.trainable
+    return Value(shape, local, tensor.compute_dtype, placement, is_trained, is_ep_share=shape != tensor.shape)
 
 
 def _graphs(joint: Joint, summed: Sequence[bool]) -> PieceGraphs:

@@ -100,7 +100,9 @@ class _Noise:
         return values if like.dtype.is_floating_point else (values > 0).to(like.dtype)
 
     def weight(self, param: Param) -> Tensor:
-        return self(param.shape).div_(prod(param.shape[1:]) ** 0.5)
+        # A layer's experts may be too large for one rank, so here they are all the same.
+        shape = param.shape[param.holds_experts :]
+        return self(shape).div_(prod(shape[1:]) ** 0.5).expand(param.shape)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from ftrain.compiler.graph import Graph
 from ftrain.core.nodes import because
@@ -31,11 +31,24 @@ def run_sharing(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
                     shared.append(node)
                 else:
                     values[node] = interpreter.run_node(node)
-        calls: list[Any] = [interpreter.fetch_args_kwargs_from_env(node)[0] for node in shared]
-        results = _shared_out(*([call[n][0] for call in calls] for n in range(3))) if shared else []
-        values.update((node, [result]) for node, result in zip(shared, results, strict=True))
+        calls: Any = {node: [x for (x,) in interpreter.fetch_args_kwargs_from_env(node)[0][:3]] for node in shared}
+        for node, (x, rows, columns) in list(calls.items()):
+            if isinstance(x, DTensor) and x.numel() > rows * columns:
+                values[node] = [_stack_shared_out(*calls.pop(node))]
+        results = _shared_out(*map(list, zip(*calls.values(), strict=True))) if calls else []
+        values.update((node, [result]) for node, result in zip(calls, results, strict=True))
         waiting = [node for node in waiting if node not in values]
     return [values[node] for node in output.args[0]]
+
+
+def _stack_shared_out(stack: DTensor, rows: int, columns: int) -> Tensor:
+    """Has each rank orthogonalize some of a stack's matrices, such as experts. None gathers those of other ep ranks."""
+    mesh = stack.device_mesh
+    gathered, shared = [on if on == Shard(0) else Replicate() for on in stack.placements], [Shard(0)] * mesh.ndim
+    with because("Muon's matrices"):
+        own = stack.redistribute(placements=gathered).redistribute(placements=shared).to_local()
+        (result,) = orthogonalize([own], [rows], [columns], [True])
+        return as_dtensor(result, mesh, shared, stack.shape).redistribute(placements=gathered)
 
 
 def _shared_out(tensors: list[Tensor], rows: list[int], columns: list[int]) -> list[Tensor]:

@@ -25,7 +25,7 @@ from ftrain.core.errors import UserError
 from ftrain.core.nodes import ancestors, value
 from ftrain.core.placements import as_dtensor
 from ftrain.core.tree import Tree
-from ftrain.plan.mesh import Layout, Mesh, split_dim
+from ftrain.plan.mesh import Layout, Mesh, nesting, split_dim
 
 Unit = tuple[int, ...]
 """A group of tensors, named by the pieces that read them. The empty unit is for what every rank holds in full."""
@@ -80,8 +80,8 @@ class RankPlace:
     mesh: Mesh
     place: Mapping[str, int]
     backend: Backend
-    device_mesh: Callable[[tuple[int, ...]], DeviceMesh | None]
-    """A function that returns the DeviceMesh of the ranks at the given pp coordinates."""
+    device_mesh: Callable[[tuple[int, ...], tuple[str, ...]], DeviceMesh | None]
+    """A function that returns the DeviceMesh of the ranks at some pp coordinates, with its axes in some order."""
 
     @property
     def device(self) -> str:
@@ -242,12 +242,13 @@ class _Cutter:
         extras = tuple(map(reads.index, extra))
         identity = (logical.signature, *slots, extras, kind)
         if identity not in self.lowered:
-            mesh = self.where.device_mesh(self.owners[unit]) if unit else None
+            # A tensor without a layout stays plain, and so combines with those on either view of the mesh.
+            meshes = [self.where.device_mesh(s.owners, nesting(s.layout)) if s.layout else None for s in slots]
 
             def local_work(*local: Tensor) -> list[Tensor]:
                 arguments = [
-                    as_dtensor(x, mesh, placements(slot.layout, mesh), slot.shape) if mesh and slot.unit else x
-                    for x, slot in zip(local[: len(logical.reads)], slots, strict=False)
+                    as_dtensor(x, mesh, placements(slot.layout, mesh), slot.shape) if mesh else x
+                    for x, slot, mesh in zip(local[: len(logical.reads)], slots, meshes, strict=False)
                 ]
                 with implicit_replication():
                     return finish(run_sharing(logical, arguments), [local[index] for index in extras])

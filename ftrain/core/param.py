@@ -122,6 +122,11 @@ class Param:
         return prod(self.shape)
 
     @property
+    def holds_experts(self) -> bool:
+        """Whether this is a stack of matrices along a first axis named "expert", which ep splits."""
+        return len(self.axes) > 2 and self.axes[0] == "expert"
+
+    @property
     def sides(self) -> Sides:
         """The dimensions that are this tensor's inputs and outputs, as `maps` declared them or else by convention.
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from ftrain.costs.ledger import Bookkeeper, Ledger, PieceCost, piece_costs
 from ftrain.costs.optimizer import update_cost
 from ftrain.costs.timing import Timing, step_timing
 from ftrain.optim import Transform
-from ftrain.plan.mesh import NESTING
+from ftrain.plan.mesh import Mesh
 from ftrain.plan.plan import Plan
 
 
@@ -58,7 +58,7 @@ class Estimate:
 class Estimator:
     """A maker of Estimates for many layouts of one model.
 
-    Those with equal tp, cp, microbatch and remat share a trace.
+    Those with equal tp, cp, ep, microbatch and remat share a trace.
     """
 
     def __init__(self, batch: Tree[Value], fused: bool, context: TraceContext | None = None) -> None:
@@ -74,21 +74,23 @@ class Estimator:
         plan = plan if self.context else plan.traced_on_host()
         microbatches, rows = plan.split(tree.leaves(self.batch)[0].shape[0])
         trained = tuple((tensor.trainable, stacking_kind(plan, tensor)) for tensor in plan.tensors.values())
-        kind = plan.mesh.tp, plan.mesh.cp, rows, microbatches > 1, plan.remat, plan.precision, trained
+        kind = plan.mesh.tp, plan.mesh.cp, plan.mesh.ep, rows, microbatches > 1, plan.remat, plan.precision, trained
         if kind not in self._traced:
-            cp = Group("cp", plan.mesh.cp) if plan.mesh.cp > 1 else None
-            context = self.context or TraceContext(self._mesh((("tp", plan.mesh.tp),)), cp, compiled=self.fused)
+            cp, ep = (Group(axis, plan.mesh[axis]) if plan.mesh[axis] > 1 else None for axis in ("cp", "ep"))
+            context = self.context or TraceContext(self._mesh((("tp", plan.mesh.tp),)), cp, 0, ep, self.fused)
             pieces = pieces or trace_pieces(plan, context, microbatch_like(plan, self.batch, rows), microbatches, True)
-            self._traced[kind] = pieces, piece_costs(pieces, context.cp.name if context.cp else "", self.fused)
+            self._traced[kind] = pieces, piece_costs(pieces, context.axes, self.fused)
         pieces, costs = self._traced[kind]
         if trace_update:
             terms = term_shapes(plan.model, pieces)
-            stage = tuple((axis, plan.mesh[axis]) for axis in NESTING if axis != "pp")
-            update = update_cost(plan, optimizer, terms, lambda: self._mesh(stage), self.fused)
+            update = update_cost(plan, optimizer, terms, partial(self._stage, plan.mesh), self.fused)
         else:
             update = update_cost(plan, optimizer)
         keeper = Bookkeeper(plan, pieces, costs, update, microbatches)
         return Estimate(plan, microbatches, costs, [keeper.ledger(index) for index in range(plan.mesh.pp)])
+
+    def _stage(self, mesh: Mesh, order: tuple[str, ...]) -> DeviceMesh | None:
+        return self._mesh(tuple((axis, mesh[axis]) for axis in order if axis != "pp"))
 
 
 @contextmanager

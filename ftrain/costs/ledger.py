@@ -1,7 +1,7 @@
 """A simulation of one rank's program, which counts its memory and its collectives."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -56,10 +56,10 @@ class PieceCost:
     """The bytes that are computed from the piece's weights and kept beside them, such as fp8 copies."""
 
 
-def piece_costs(pieces: Sequence[PieceGraphs], cp_group: str, fused: bool) -> list[PieceCost]:
+def piece_costs(pieces: Sequence[PieceGraphs], axes: Mapping[str, str], fused: bool) -> list[PieceCost]:
     @cache
     def cost(graph: Graph | None) -> GraphCost:
-        return graph_cost(graph, {cp_group: "cp"}, fused) if graph else GraphCost()
+        return graph_cost(graph, axes, fused) if graph else GraphCost()
 
     return [PieceCost(cost(p.forward), cost(p.backward), sum(cost(p.prepare).outputs)) for p in pieces]
 

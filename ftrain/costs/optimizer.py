@@ -12,6 +12,7 @@ from ftrain.compiler.update import compile_update, optimizer_slots
 from ftrain.core import tree
 from ftrain.costs.graphs import GraphCost, graph_cost
 from ftrain.optim import Transform
+from ftrain.plan.mesh import nesting
 from ftrain.plan.plan import Plan
 
 
@@ -30,7 +31,7 @@ def update_cost(
     plan: Plan,
     optimizer: Transform,
     terms: Mapping[str, tuple[int, ...]] | None = None,
-    device_mesh: Callable[[], DeviceMesh | None] = lambda: None,
+    device_mesh: Callable[[tuple[str, ...]], DeviceMesh | None] = lambda _: None,
     fused: bool = True,
 ) -> UpdateCost:
     """Returns the optimizer's costs. Without the loss's `terms` it gives only the state, and needs no `device_mesh`."""
@@ -46,8 +47,7 @@ def update_cost(
         for is_first in [like[each.readers] == each.readers]
     }
     sample = replace(plan.traced_on_host(), mesh=replace(plan.mesh, pp=1), tensors=tensors)
-    mesh = device_mesh()
-    where = RankPlace(sample.mesh, sample.mesh.coordinates(0), sample.backend, lambda _: mesh)
+    where = RankPlace(sample.mesh, sample.mesh.coordinates(0), sample.backend, lambda _, order: device_mesh(order))
     opt = optimizer_slots(sample, optimizer)
     state = dict.fromkeys((*units, ()), 0)
     for slot in tree.leaves(opt):
@@ -56,7 +56,8 @@ def update_cost(
     if terms is None:
         return UpdateCost(state)
     program = compile_update(sample, optimizer, opt, terms, where, writes_copies=False)
-    axes = {str(mesh.get_group(axis).group_name): axis for axis in mesh.mesh_dim_names or ()} if mesh else {}
+    meshes = filter(None, map(device_mesh, {nesting(each.optimizer) for each in tensors.values()}))
+    axes = {str(mesh.get_group(axis).group_name): axis for mesh in meshes for axis in mesh.mesh_dim_names or ()}
     slots = tree.flatten(program.outputs)
     work: dict[Unit, list[GraphCost]] = {unit: [] for unit in state}
     for graph in (graph for phase in program.phases for graph in phase.units):

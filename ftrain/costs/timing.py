@@ -3,13 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
 
 from ftrain.backends.collectives import SWAP
 from ftrain.backends.hardware import Hardware
 from ftrain.costs.graphs import Collective, GraphCost
 from ftrain.costs.ledger import Ledger, PieceCost, simulated
-from ftrain.plan.mesh import AXES
 from ftrain.plan.plan import Plan
 from ftrain.plan.schedule import Work, timeline
 
@@ -96,7 +94,7 @@ def _seconds(plan: Plan, collectives: Mapping[Collective, int] | Counter, hardwa
     for (op, axis, size, _), count in collectives.items():
         ranks = plan.mesh.size if axis == "all" else plan.mesh[axis]
         # Neighbours along an axis lie `stride` ranks apart, and those in one node pool their network links.
-        stride = 1 if axis == "all" else prod(plan.mesh[each] for each in AXES[AXES.index(axis) + 1 :])
+        stride = 1 if axis == "all" else plan.mesh.stride(axis)
         together = 1 if axis == "pp" else max(1, hardware.node // stride)
         rate = (
             hardware.link_gbps

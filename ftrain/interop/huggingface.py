@@ -71,6 +71,7 @@ def _tensors(source: str, config: Transformer) -> Mapping[str, Stored] | None:
         for name, fetch in open_tensors(file).items()
         if not tree.matches(name, _BUFFERS) and not (config.is_encoder and tree.matches(name, _OTHER_HEADS))
     }
+    found = {name: fetch for name, fetch in found.items() if not tree.matches(name, form_of(config).unused(config))}
     if getattr(config, "roberta", False):
         found = {name: fetch for name, fetch in found.items() if not name.startswith("pooler.")}
     if config.tie and HEAD in found:
@@ -121,11 +122,14 @@ def write_huggingface(
     # ftrain's own dropout was a setting of the run, and the source's belongs to the model.
     settings = carried | settings | {name: each for name, each in carried.items() if "drop" in name}
     foreign = by_full_name(config)
-    sizes = {name: prod(each.shape) * dtype.itemsize for name, each in foreign.items()}
+    # A router's bias decides by small differences, and transformers too keeps it in fp32.
+    dtypes = {name: torch.float32 if any(p.update for p in x.params.values()) else dtype for name, x in foreign.items()}
+    sizes = {name: prod(each.shape) * dtypes[name].itemsize for name, each in foreign.items()}
     groups: list[list[str]] = [[]]
+    filled = 0
     for name in foreign:
-        if groups[-1] and sum(sizes[each] for each in [*groups[-1], name]) > _FILE_BYTES:
-            groups.append([])
+        if (filled := filled + sizes[name]) > _FILE_BYTES and groups[-1]:
+            groups, filled = [*groups, []], sizes[name]
         groups[-1].append(name)
     files = {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
     if len(groups) == 1:
@@ -136,9 +140,9 @@ def write_huggingface(
         (folder / f"{_WEIGHTS[0]}.index.json").write_text(json.dumps(index, indent=2))
     for file, group in files.items():
         with (folder / file).open("wb") as out:
-            out.write(header({name: (foreign[name].shape, dtype) for name in group}))
+            out.write(header({name: (foreign[name].shape, dtypes[name]) for name in group}))
             for name in group:
-                out.write(raw(foreign[name].join(tensors, dtype)))
+                out.write(raw(foreign[name].join(tensors, dtypes[name])))
     number_format = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
     special_ids = {name: written.get(name, hints.get(name)) for name in _HINTS[1:]}
     (folder / "config.json").write_text(json.dumps(settings | number_format | special_ids, indent=2))

@@ -51,7 +51,7 @@ _KEYS = Keys(
 
 def our_targets(config: Transformer, names: Iterable[str]) -> tuple[str, ...]:
     """Translates Hugging Face's module names, such as q_proj, into our LoRA targets. Other names are unchanged."""
-    modules, targets = _modules(config), []
+    modules, targets = _modules(config, with_experts=True), []
     own = {path.rpartition(".")[2] for each in modules.values() for path in each.params}
     for name in names:
         named = [each for module, each in modules.items() if f".{module}".endswith(f".{name}") and name not in own]
@@ -209,12 +209,13 @@ def _embedding(config: Transformer) -> str:
     return next(name for name, each in by_full_name(config).items() if "embed" in each.params).removesuffix(".weight")
 
 
-def _modules(config: Transformer) -> dict[str, Foreign]:
-    """Returns the model's linear modules, by their full Hugging Face names."""
+def _modules(config: Transformer, with_experts: bool = False) -> dict[str, Foreign]:
+    """Returns the model's linear modules, by their full Hugging Face names. transformers makes none of experts."""
     return {
         name.removesuffix(".weight"): each
         for name, each in by_full_name(config).items()
         if len(each.shape) == 2 and next(iter(each.params)) not in ("embed", "positions", "types")
+        if with_experts or not any("expert" in param.axes for param in each.params.values())
     }
 
 

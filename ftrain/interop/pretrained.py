@@ -56,12 +56,19 @@ class Pretrained:
         def tensors() -> Tensors:
             found = {**(self.tensors() or {}), **adapter.tensors()}
 
-            def merge(path: str, factors: Factors) -> Tensor:
-                weight, a, b = (found[each].whole() for each in (path, *factors))
-                return adapter.lora.merged(weight, a, b, model.declared[path].sides)
+            def merge(path: str, factors: Factors, box: Box, out: Tensor) -> None:
+                # Of a stack, it reads only the experts that are asked for.
+                param, parts = model.declared[path], [found[each] for each in (path, *factors)]
+                boxes = [Box.whole(each.shape) for each in parts]
+                boxes = [b.narrow(0, box.offsets[0], box.sizes[0]) if param.holds_experts else b for b in boxes]
+                weight, a, b = (each.read(own, torch.empty(own.sizes)) for each, own in zip(parts, boxes, strict=True))
+                out.copy_(adapter.lora.merged(weight, a, b, param.sides)[box.within(boxes[0]).slices])
 
             targets = adapter.lora.factors((model := self.config.build()).params)
-            merged = {path: Stored.of(found[path].shape, partial(merge, path, each)) for path, each in targets.items()}
+            merged = {
+                path: Stored(found[path].shape, [(Box.whole(found[path].shape), partial(merge, path, each))])
+                for path, each in targets.items()
+            }
             return {path: each for path, each in (found | merged).items() if not path.startswith(f"{ADAPTERS}.")}
 
         return replace(self, tensors=tensors, source=adapter.source, adapter=None)

@@ -7,6 +7,8 @@ from ftrain.core.errors import unknown
 from ftrain.core.model import Model
 from ftrain.models.adapters import lora as lora
 from ftrain.models.bert import Bert as Bert
+from ftrain.models.deepseek import DeepSeek as DeepSeek
+from ftrain.models.gemma import Gemma as Gemma
 from ftrain.models.gpt2 import Gpt2 as Gpt2
 from ftrain.models.llama import Llama as Llama
 from ftrain.models.pairs import on_pairs as on_pairs
@@ -14,6 +16,7 @@ from ftrain.models.regression import mlp as mlp
 from ftrain.models.transformer import FAMILIES as FAMILIES
 from ftrain.models.transformer import Config as Config
 from ftrain.models.transformer import Transformer as Transformer
+from ftrain.nn import RopeScaling
 
 
 def presets() -> dict[str, Transformer]:
@@ -39,8 +42,8 @@ def configure(config: Transformer, **settings: Any) -> Transformer:
     """Changes a config's settings, and raises for one that its family lacks.
 
     Args:
-        config: A `Llama`, a `Gpt2`, a `Bert` or another `Transformer`.
-        **settings: New values for its fields. Lists become tuples.
+        config: A `Llama`, a `Gpt2` or another `Transformer`.
+        **settings: New values for its fields. Lists become tuples, and a dict a `RopeScaling`.
 
     Returns:
         A new config of the same family.
@@ -49,6 +52,8 @@ def configure(config: Transformer, **settings: Any) -> Transformer:
     for name in settings.keys() - known:
         raise unknown(f"{type(config).__name__} setting", name, known)
     settings = {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}
+    if isinstance(scaling := settings.get("rope_scaling"), dict):
+        settings["rope_scaling"] = RopeScaling(**scaling)
     return replace(config, **settings)
 
 

@@ -18,6 +18,7 @@ from ftrain.core.param import Param, Sides, uniform
 from ftrain.core.primitive import Interpreter, Primitive
 from ftrain.core.torch_internals import pytree
 from ftrain.core.tree import Tree
+from ftrain.primitives.experts import LowRank
 
 ALL = "all"
 
@@ -58,7 +59,8 @@ class Lora:
         for target in self.targets:
             first, *others = target.split("+")
             globs = ["*.[0-9]*.*"] if first == ALL else [first, f"*.{first}"]
-            if not (paths := [path for path in matrices if tree.matches(path, globs)]):
+            spared = ["*.router"] * (first == ALL)
+            if not (paths := [p for p in matrices if tree.matches(p, globs) and not tree.matches(p, spared)]):
                 names = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in matrices))
                 raise UserError(f'The LoRA target {target!r} matches no matrix. Choose from: {names}; or "{ALL}".')
             for path in paths:
@@ -162,6 +164,9 @@ class _Adapting(Interpreter):
         is_linear = primitive is nn.linear and self._is_plain(arguments["weight"], arguments["inputs"])
         if is_linear:
             return primitive(**arguments) + self._change(arguments["x"], arguments["weight"])
+        if primitive is nn.experts and not self.settings.dropout:
+            arguments = {name: self._low_rank(x) for name, x in arguments.items()}
+            return primitive(**arguments)
         return self._with_merged(primitive, (), arguments)
 
     def operator(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -187,9 +192,15 @@ class _Adapting(Interpreter):
         result = func(*merged_args, **merged_kwargs)
         if self.settings.dropout and isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
             raise UserError(
-                "LoRA's dropout acts on the input of a linear layer, and a target is used otherwise. Set it to 0."
+                "LoRA's dropout acts on the input of a linear layer, and a target is used otherwise, as experts are. "
+                "Set it to 0."
             )
         return result
+
+    def _low_rank(self, x: Any) -> Any:
+        if id(x) in self.targets and (target := self.targets[id(x)]).sides == ((0,), (1,), (2,)):
+            return LowRank(x, target.a, target.b, self.settings.scale)
+        return self._merged(x)
 
     def _merged(self, x: Any) -> Any:
         return self.settings.merged(x, *self.targets[id(x)]) if id(x) in self.targets else x

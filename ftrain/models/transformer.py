@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 from ftrain import objectives
+from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model, Piece
 from ftrain.core.param import Param
@@ -60,6 +61,7 @@ class Transformer(Config):
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """The settings of each of the family's published sizes, by its name."""
+    may_be_zero: ClassVar[tuple[str, ...]] = ("dropout",)
 
     layers: int = 4
     width: int = 256
@@ -77,13 +79,17 @@ class Transformer(Config):
         return self
 
     def __post_init__(self) -> None:
+        if not 0 <= self.dropout < 1:
+            raise UserError(f"dropout must be at least 0 and below 1, not {self.dropout}.")
         for name, value in vars(self).items():
-            if name != "dropout" and type(value) in (int, float) and not value > 0:
+            if type(value) in (int, float) and not (value > 0 or (value == 0 and name in self.may_be_zero)):
                 raise UserError(f"The model's {name} must be above 0, not {value}.")
         if self.layers > MAX_LAYERS:
             raise UserError(f"layers = {self.layers} is past the limit of {MAX_LAYERS}.")
-        if not 0 <= self.dropout < 1:
-            raise UserError(f"dropout must be at least 0 and below 1, not {self.dropout}.")
+
+    def work(self, param: Param) -> float:
+        """Returns how many of a block's tensor's elements one token meets, by which pipeline stages are balanced."""
+        return param.numel
 
     @property
     def head_size(self) -> int:
@@ -93,13 +99,16 @@ class Transformer(Config):
 
 
 def chain(
-    c: Transformer, params: dict[str, Tree[Param]], embed: Callable, block: Callable, head: Callable, ending: Tree[str]
+    c: Transformer, params: dict[str, Tree], embed: Callable, block: Callable, head: Callable, ending: Tree[str]
 ) -> Model:
     """Joins a family's functions into a model. `head` reads `ending`, and `embed` all params before "blocks"."""
     tables = {name: name for name in list(params)[: list(params).index("blocks")]}
     pieces = [
         Piece(partial(embed, c), tables, cost=0),
-        *(Piece(partial(block, c.at_layer(layer)), f"blocks.{layer}") for layer in range(c.layers)),
+        *(
+            Piece(partial(block, c.at_layer(layer)), f"blocks.{layer}", sum(map(c.work, tree.leaves(own))))
+            for layer, own in enumerate(params["blocks"])
+        ),
         Piece(partial(head, c), ending),
     ]
     return Model(params, pieces, config=c, objective=objectives.classes if c.is_classifier else objectives.next_token)

@@ -5,11 +5,17 @@ from ftrain.nn.norms import layer_norm as layer_norm
 from ftrain.nn.norms import rms_norm as rms_norm
 from ftrain.nn.rotary import RopeScaling as RopeScaling
 from ftrain.nn.rotary import rotary as rotary
+from ftrain.nn.routing import Balance as Balance
+from ftrain.nn.routing import Routing as Routing
+from ftrain.nn.routing import balance as balance
+from ftrain.nn.routing import balancing_bias as balancing_bias
+from ftrain.nn.routing import route as route
 from ftrain.primitives.along_row import along_row as along_row
 from ftrain.primitives.attention import attention as attention
 from ftrain.primitives.classify import classify as classify
 from ftrain.primitives.constrain import constrain as constrain
 from ftrain.primitives.embedding import embedding as embedding
+from ftrain.primitives.experts import experts as experts
 from ftrain.primitives.linear import linear as linear
 from ftrain.primitives.logits import Logits as Logits
 from ftrain.primitives.logits import Scores as Scores

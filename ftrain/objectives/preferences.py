@@ -1,5 +1,7 @@
 """Objectives on preference pairs, DPO among them."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -34,7 +36,7 @@ class Pairs:
                 "ft.models.on_pairs(model, objective)."
             )
         self._batch, self._log_probs = batch, score(outputs, batch["targets"]).log_probs
-        self._is_last = along_row(_ends_a_document, batch["documents"]) & (batch["branches"] == REJECTED)
+        self._is_last = cast(Tensor, counted(batch))
 
     @property
     def log_probs(self) -> tuple[Tensor, Tensor]:
@@ -88,6 +90,13 @@ def dpo(outputs: Tree, batch: Tree, beta: float = 0.1) -> Tree:
         pairs.count,
         {"accuracy": pairs.sum(margin > 0), "margin": pairs.sum(margin)},
     )
+
+
+def counted(batch: Tree) -> Tensor | None:
+    """Returns [batch, seq], true for each unit of the batch's count: a pair's last token, or else a target."""
+    if SHARES_PROMPTS in batch:
+        return along_row(_ends_a_document, batch["documents"]) & (batch["branches"] == REJECTED)
+    return batch["targets"] != IGNORED if "targets" in batch else None
 
 
 def _ends_a_document(documents: Tensor) -> Tensor:

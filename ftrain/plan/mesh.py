@@ -14,6 +14,9 @@ AXES = ("pp", "dp", "fsdp", "cp", "tp")
 NESTING = ("pp", "fsdp", "cp", "dp", "tp")
 """The order in which axes cut one dimension: ZeRO-1's dp cuts a shard that fsdp has made."""
 
+EXPERT_NESTING = ("pp", "ep", "efsdp", "cp", "dp", "tp")
+"""The same for a tensor that ep splits. It sees fsdp as two axes: ep, and efsdp, the ranks that hold equal experts."""
+
 MAX_RANKS = 1 << 20
 
 Layout = tuple[tuple[str, ...], ...]
@@ -30,6 +33,7 @@ class Mesh:
         fsdp: Fully sharded data parallelism, which splits the rows, weights, gradients and optimizer state.
         cp: Context parallelism, which splits the positions of each row.
         tp: Tensor parallelism, which splits heads, feed-forward units and the vocabulary.
+        ep: Expert parallelism: of the fsdp ranks, this many share the experts out. It adds no ranks.
     """
 
     pp: int = 1
@@ -37,9 +41,12 @@ class Mesh:
     fsdp: int = 1
     cp: int = 1
     tp: int = 1
+    ep: int = 1
 
     def __post_init__(self) -> None:
         sizes = asdict(self)
+        if not isinstance(ep := sizes.pop("ep"), int) or ep < 1:
+            raise UserError(f"mesh.ep is {ep!r}. Give a positive integer.")
         for axis, size in sizes.items():
             if not isinstance(size, int) or (size < 1 and size != -1):
                 raise UserError(f"mesh.{axis} is {size!r}. Give a positive integer, or -1 for the rest.")
@@ -52,7 +59,12 @@ class Mesh:
         return getattr(self, axis)
 
     def __str__(self) -> str:
-        return " x ".join(f"{axis} {self[axis]}" for axis in AXES if self[axis] != 1) or "one process"
+        axes = " x ".join(f"{axis} {self[axis]}" for axis in AXES if self[axis] != 1) or "one process"
+        return f"{axes} with ep {self.ep}" if self.ep > 1 else axes
+
+    @property
+    def efsdp(self) -> int:
+        return self.fsdp // self.ep
 
     @property
     def size(self) -> int:
@@ -73,7 +85,14 @@ class Mesh:
         place = {}
         for axis in reversed(AXES):
             rank, place[axis] = divmod(rank, self[axis])
+        place["efsdp"], place["ep"] = divmod(place["fsdp"], self.ep)
         return place
+
+    def stride(self, axis: str) -> int:
+        """Returns how far apart the numbers of two ranks are that are neighbours along `axis`."""
+        if axis in ("ep", "efsdp"):
+            return self.stride("fsdp") * (self.ep if axis == "efsdp" else 1)
+        return prod(self[each] for each in AXES[AXES.index(axis) + 1 :])
 
     def box(self, shape: Sequence[int], layout: Layout, place: Mapping[str, int]) -> Box:
         """Returns the shard of a tensor that the rank at the coordinates `place` holds."""
@@ -88,6 +107,11 @@ class Mesh:
 def split_dim(layout: Layout, axis: str) -> int | None:
     """Returns the dimension that the mesh axis `axis` splits, or None."""
     return next((dim for dim, axes in enumerate(layout) if axis in axes), None)
+
+
+def nesting(layout: Layout) -> tuple[str, ...]:
+    """Returns the mesh axes as a tensor in this layout sees them."""
+    return NESTING if split_dim(layout, "ep") is None else EXPERT_NESTING
 
 
 def without(layout: Layout, *dropped: str) -> Layout:

@@ -18,9 +18,9 @@ from ftrain.core.param import Param
 from ftrain.core.precision import Precision, precision_named
 from ftrain.core.tree import Tree
 from ftrain.plan import stages
-from ftrain.plan.mesh import AXES, Layout, Mesh
+from ftrain.plan.mesh import Layout, Mesh
 from ftrain.plan.schedule import Pipeline
-from ftrain.plan.sharding import STORAGE, Sharding, compute_layout, require_matches
+from ftrain.plan.sharding import STORAGE, Sharding, compute_layout, expert_parallel_sizes, require_matches
 
 REMATS = ("none", "selective", "full")
 
@@ -59,7 +59,7 @@ class TensorPlan:
 
     @cached_property
     def compute(self) -> Layout:
-        """The layout during the forward and backward passes, in which only tp splits the tensor."""
+        """The layout during the forward and backward passes, in which only tp and ep split the tensor."""
         return compute_layout(self.storage)
 
 
@@ -110,7 +110,7 @@ class Plan:
 
     def shard_shape(self, path: str, layout: Layout) -> tuple[int, ...]:
         """Returns the shape of the largest shard of a tensor in this layout."""
-        return self.mesh.box(self.tensors[path].shape, layout, dict.fromkeys(AXES, 0)).sizes
+        return self.mesh.box(self.tensors[path].shape, layout, self.mesh.coordinates(0)).sizes
 
     def numel(self, paths: Iterable[str], layout: str) -> int:
         """Counts the elements on the fullest rank. `layout` is "storage", "compute" or "optimizer"."""
@@ -187,6 +187,12 @@ def make_plan(
         if not isinstance(param, Param):
             raise UserError(f"The model's {path} is a {type(param).__name__}. Declare it as a Param.")
     sharding.check(params)
+    if mesh.ep not in (fitting := expert_parallel_sizes(params.values(), mesh.fsdp)):
+        experts = {f" and the {param.shape[0]} experts" for param in params.values() if param.holds_experts}
+        raise UserError(
+            f"ep = {mesh.ep} must divide fsdp = {mesh.fsdp}, whose ranks it uses,{''.join(sorted(experts))}".rstrip(",")
+            + f". Sizes of ep that work with this fsdp: {', '.join(map(str, fitting))}."
+        )
     require_matches("trainable", model.trainable, params)
 
     reads = model.reads

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
-from ftrain.plan.mesh import NESTING, Layout, split_dim, without
+from ftrain.plan.mesh import Layout, nesting, split_dim, without
 from ftrain.plan.plan import Plan
 from ftrain.plan.sharding import GATHERED
 
+_SUMMED = ("fsdp", "efsdp", "cp", "dp", "tp")
+"""The axes along which gradients may be partial sums, in the order in which they cut a dimension."""
 # Compiled kernels expect their arguments to be aligned.
 _ALIGN = 16
 
@@ -54,8 +56,8 @@ def reductions(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
     """Yields the reduce-scatters from storage to the optimizer's layout, then the all-reduces over its replicas."""
     yield from _scatters(plan, paths, "storage", "optimizer")
     layouts = {path: plan.tensors[path].optimizer for path in paths}
-    for axis in (axis for axis in NESTING if axis != "pp" and plan.mesh[axis] > 1):
-        if whole := {path: 0 for path in paths if split_dim(layouts[path], axis) is None}:
+    for axis in (axis for axis in _SUMMED if plan.mesh[axis] > 1):
+        if whole := {path: 0 for path, on in layouts.items() if axis in nesting(on) and split_dim(on, axis) is None}:
             yield Exchange("all_reduce", axis, whole, _numel(plan, layouts, whole))
 
 
@@ -76,11 +78,11 @@ def shared_updates(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
 
 def _scatters(plan: Plan, paths: Sequence[str], source: str, target: str) -> Iterator[Exchange]:
     before, after = ({path: getattr(plan.tensors[path], name) for path in paths} for name in (source, target))
-    for place, axis in enumerate(NESTING):
+    for place, axis in enumerate(_SUMMED):
         dims = {path: dim for path, dim in _split_by(axis, after).items() if split_dim(before[path], axis) is None}
         if dims:
             later = {
-                path: [each for each in NESTING[place + 1 :] if split_dim(before[path], each) is None] for path in dims
+                path: [each for each in _SUMMED[place + 1 :] if split_dim(before[path], each) is None] for path in dims
             }
             layouts = {path: without(after[path], *later[path]) for path in dims}
             yield Exchange("reduce_scatter", axis, dims, _numel(plan, layouts, dims))

@@ -1,17 +1,18 @@
 """Rule tables: which mesh axis each logical axis is stored on, and which it is computed on."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import gcd
 
 from ftrain.core import tree
 from ftrain.core.box import leaves_a_rank_empty
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.param import Param
-from ftrain.plan.mesh import NESTING, Layout, Mesh, without
+from ftrain.plan.mesh import Layout, Mesh, nesting, without
 
 STORAGE = {"embed": "fsdp", "heads": "tp", "kv_heads": "tp", "mlp": "tp", "vocab": "tp"}
 SPLITTING = ("dp", "fsdp", "cp", "tp", "")
-GATHERED = ("dp", "fsdp", "cp")
+GATHERED = ("dp", "fsdp", "efsdp", "cp")
 """The mesh axes that split the batch. A weight stored on one of them is all-gathered for compute."""
 
 EVEN_ONLY = ("kv_heads",)
@@ -62,6 +63,13 @@ class Sharding:
 
     def storage(self, path: str, param: Param, mesh: Mesh) -> Layout:
         """Returns the layout in which a parameter is stored. Raises if that would leave a tp rank none of it."""
+        if param.holds_experts and mesh.ep > 1:
+            own = Param(**param.sizes(range(len(param.axes))) | {"expert": param.shape[0] // mesh.ep})
+            first, *rest = (
+                tuple("efsdp" if axis == "fsdp" else axis for axis in on)
+                for on in self.storage(path, own, replace(mesh, fsdp=mesh.efsdp, ep=1))
+            )
+            return ("ep", *first), *rest
         explicit = next((axes for glob, axes in self.tensors.items() if tree.matches(path, [glob])), None)
         if explicit is None:
             layout = self._by_rules(param, mesh)
@@ -100,8 +108,14 @@ class Sharding:
 
 
 def compute_layout(storage: Layout) -> Layout:
-    """Returns a stored weight's layout during compute, where it is all-gathered over every axis but tp."""
+    """Returns a stored weight's layout during compute, where it is all-gathered over every axis but tp and ep."""
     return without(storage, *GATHERED)
+
+
+def expert_parallel_sizes(params: Iterable[Param], fsdp: int) -> list[int]:
+    """Returns the values of ep that divide both fsdp and the experts of each of these tensors."""
+    most = gcd(fsdp, *(param.shape[0] for param in params if param.holds_experts))
+    return [size for size in range(1, most + 1) if most % size == 0]
 
 
 def require_matches(setting: str, globs: Iterable[str], paths: Iterable[str]) -> None:
@@ -114,5 +128,5 @@ def require_matches(setting: str, globs: Iterable[str], paths: Iterable[str]) ->
 def _split_longest(param: Param, layout: Layout, axis: str, dims: Sequence[int]) -> Layout:
     longest = max(dims, key=lambda dim: param.shape[dim], default=None)
     return tuple(
-        tuple(sorted((*on, axis), key=NESTING.index)) if dim == longest else on for dim, on in enumerate(layout)
+        tuple(sorted((*on, axis), key=nesting(layout).index)) if dim == longest else on for dim, on in enumerate(layout)
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
@@ -76,7 +77,11 @@ def _over_rows(low: "Lowering", options: AttentionOptions, q: Tensor, k: Tensor,
     lister = low.lister(only if only is not None and only.shape == q.shape[:2] else None)
     whole: dict[str, Any] = {name: low.whole_row(low.tp.unwrap(x, REPLICATED)) for name, x in masks.items()}
     spans, options = low.spans(q.shape[1] * low.plan.mesh.cp), replace(options, **whole)
-    return low.backend.attention(q, low.whole_row(k), low.whole_row(v), spans, options, lister)
+    # Fused kernels want values as wide as the keys, and latent attention's are narrower.
+    values, narrower = low.whole_row(v), k.shape[3] - v.shape[3]
+    values = F.pad(values, (0, narrower)) if narrower > 0 else values
+    y = low.backend.attention(q, low.whole_row(k), values, spans, options, lister)
+    return y[..., : v.shape[3]] if narrower > 0 else y
 
 
 def _by_heads(low: "Lowering", kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

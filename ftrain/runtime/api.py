@@ -16,7 +16,7 @@ from ftrain.runtime.step import Step
 from ftrain.runtime.world import join, started_ranks
 
 
-def mesh(*, dp: int = 1, fsdp: int = 1, tp: int = 1, cp: int = 1, pp: int = 1) -> Mesh:
+def mesh(*, dp: int = 1, fsdp: int = 1, tp: int = 1, cp: int = 1, pp: int = 1, ep: int = 1) -> Mesh:
     """Describes how the ranks are arranged. One axis may be -1, and takes the rest of those that were started.
 
     Args:
@@ -25,11 +25,12 @@ def mesh(*, dp: int = 1, fsdp: int = 1, tp: int = 1, cp: int = 1, pp: int = 1) -
         tp: Ranks that split each layer's heads, feed-forward units and vocabulary.
         cp: Ranks that split the positions of each row.
         pp: Ranks that split the chain of pieces.
+        ep: How many of the fsdp ranks share the experts out. It adds no ranks.
 
     Returns:
         A Mesh, which is plain data.
     """
-    return Mesh(dp=dp, fsdp=fsdp, tp=tp, cp=cp, pp=pp).over(started_ranks() or 1)
+    return Mesh(dp=dp, fsdp=fsdp, tp=tp, cp=cp, pp=pp, ep=ep).over(started_ranks() or 1)
 
 
 def compile(

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from ftrain.backends.operators import WAITING
 from ftrain.compiler.lowering import IdRange, TableOf
 from ftrain.compiler.pieces import PieceGraphs, term_shapes
 from ftrain.costs.ledger import piece_costs
@@ -69,6 +70,12 @@ class Executable:
         return any(("key", 0) in graph.reads for graph in graphs)
 
     @cached_property
+    def waits_for_device(self) -> bool:
+        """Whether the host reads a result in the middle of a step, which then cannot be recorded."""
+        graphs = {graph for piece in self.pieces for graph in (piece.forward, piece.backward) if graph}
+        return any(node.target in WAITING for graph in graphs for node in graph.nodes.nodes)
+
+    @cached_property
     def flops_per_launch(self) -> float:
-        costs = [each for cost in piece_costs(self.pieces, "", fused=True) for each in (cost.forward, cost.backward)]
+        costs = [each for cost in piece_costs(self.pieces, {}, fused=True) for each in (cost.forward, cost.backward)]
         return sum(each.flops + each.attention_flops for each in costs) / max(1, sum(each.calls for each in costs))

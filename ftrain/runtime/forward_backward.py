@@ -63,9 +63,9 @@ class ForwardBackward:
     @cached_property
     def context(self) -> TraceContext:
         world = self.world
-        # It is traced as torch's own collectives, which a backend may then replace.
-        cp = Group(world.group("cp").name, self.plan.mesh.cp) if self.plan.mesh.cp > 1 else None
-        return TraceContext(world.along("tp"), cp, world.place["cp"], compiled=self._run.compiler == "inductor")
+        # They are traced as torch's own collectives, which a backend may then replace.
+        cp, ep = (Group(world.group(on).name, world.mesh[on]) if world.mesh[on] > 1 else None for on in ("cp", "ep"))
+        return TraceContext(world.along("tp"), cp, world.place["cp"], ep, compiled=self._run.compiler == "inductor")
 
     def feed(self, state: State, batch: Tree, train: bool) -> Feed:
         """Does the host's part of a step: checks the batch, takes this rank's share, and makes its tables."""

@@ -13,6 +13,7 @@ from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.placements import local
 from ftrain.core.tree import Tree
+from ftrain.plan.mesh import nesting
 from ftrain.plan.plan import Plan
 from ftrain.runtime.world import World
 
@@ -59,7 +60,7 @@ class Parameters:
         def adopt(path: str, slot: Slot) -> Tensor:
             x = _checked(given, path, slot, "init(params=...)")
             if isinstance(x, DTensor):
-                mesh = self.world.device_mesh(slot.owners)
+                mesh = self.world.device_mesh(slot.owners, nesting(slot.layout))
                 if not mesh or x.device_mesh != mesh or list(x.placements) != placements(slot.layout, mesh):
                     raise UserError(f"init(params=...) has {path} from another layout. Give ft.whole(params).")
                 return self.world.placed(local(x).to(slot.dtype, copy=True), slot)

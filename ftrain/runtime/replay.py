@@ -61,7 +61,8 @@ class Replayer:
         if self._is_on and executable not in self._tracks:
             backend = self.world.backend
             pays = executable.flops_per_launch < backend.replay_flops and 4 * copied() < backend.free_memory()
-            self._tracks[executable] = None if self._agreed(not (pays or self._is_forced))[0] else _Track()
+            is_unfit = executable.waits_for_device or not (pays or self._is_forced)
+            self._tracks[executable] = None if self._agreed(is_unfit)[0] else _Track()
         return self._is_on and self._tracks[executable] is not None
 
     def __call__(self, feed: Feed, state: Sequence[Tensor], work: Callable[[Feed], Sums]) -> Sums:

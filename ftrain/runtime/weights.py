@@ -86,7 +86,7 @@ class Weights:
         for axis, dims in ((each.axis, each.dims) for each in exchanges):
             wholes = {}
             for path, dim in dims.items():
-                shape = (*found[path].shape[:dim], plan.tensors[path].shape[dim], *found[path].shape[dim + 1 :])
+                shape = (*found[path].shape[:dim], copies[path].shape[dim], *found[path].shape[dim + 1 :])
                 wholes[path] = copies[path] if shape == copies[path].shape else self._empty(shape)
             yield from buckets.all_gather(found, dims, wholes, self.world.group(axis), self.world.place[axis])
             found |= wholes

@@ -20,7 +20,7 @@ from ftrain.core.errors import UserError
 from ftrain.core.placements import as_dtensor
 from ftrain.core.torch_internals import set_timeout
 from ftrain.core.tree import Tree
-from ftrain.plan.mesh import AXES, NESTING, Mesh
+from ftrain.plan.mesh import EXPERT_NESTING, NESTING, Mesh, nesting
 from ftrain.runtime import rendezvous
 from ftrain.runtime.hosts import LAZY_GLOO, TIMEOUT_SECONDS, Hosts, forget_hosts, hosts
 
@@ -96,7 +96,6 @@ class World:
         self.backend, self.device = backend, _take_device(backend)
         self.rank = dist.get_rank() if mesh.size > 1 else 0
         self.place = mesh.coordinates(self.rank)
-        self.ranks = torch.arange(mesh.size).view([mesh[axis] for axis in AXES])
         self.where = RankPlace(mesh, self.place, backend, self.device_mesh)
         self._meshes: dict[tuple[tuple[int, ...], tuple[str, ...]], DeviceMesh] = {}
         self.form((stage,) for stage in range(mesh.pp))
@@ -111,13 +110,16 @@ class World:
     def form(self, owners: Iterable[tuple[int, ...]]) -> None:
         """Makes the DeviceMesh for each tuple of pp coordinates. That is a collective, so all ranks make them all."""
         for each in sorted(set(owners)):
-            self.device_mesh(each)
+            for order in (NESTING, EXPERT_NESTING) if self.mesh.ep > 1 else (NESTING,):
+                self.device_mesh(each, order)
 
     def device_mesh(self, owners: tuple[int, ...], order: tuple[str, ...] = NESTING) -> DeviceMesh | None:
         """Returns the DeviceMesh of the ranks at these pp coordinates, without axes of size 1; None in one process."""
         if self.mesh.size > 1 and (owners, order) not in self._meshes:
             names = tuple(axis for axis in order if self.mesh[axis] > 1)
-            ranks = self.ranks[list(owners)].permute([AXES.index(axis) for axis in order])
+            ranks = torch.arange(self.mesh.size).as_strided(
+                [self.mesh[axis] for axis in order], [self.mesh.stride(axis) for axis in order]
+            )[list(owners)]
             shape = [len(owners) if axis == "pp" else self.mesh[axis] for axis in names]
             mesh = DeviceMesh(self.device.type, ranks.reshape(shape).contiguous(), mesh_dim_names=names)
             if mesh.get_coordinate() is not None:
@@ -133,7 +135,7 @@ class World:
 
     def group(self, axis: str | None = None, owners: tuple[int, ...] | None = None) -> Group:
         """Returns the collectives of the ranks along `axis`, or with no axis, of all ranks."""
-        mesh = self.device_mesh(owners or (self.place["pp"],))
+        mesh = self.device_mesh(owners or (self.place["pp"],), EXPERT_NESTING if axis in ("ep", "efsdp") else NESTING)
         assert mesh is not None and dist.group.WORLD is not None
         group = mesh.get_group(axis) if axis else dist.group.WORLD
         return self.backend.group(group.group_name, group.size())
@@ -161,5 +163,5 @@ class World:
 
     def placed(self, part: Tensor, slot: Slot) -> Tensor:
         """Wraps this rank's shard of `slot` as a DTensor. It stays plain in one process, or if the slot has no unit."""
-        mesh = self.device_mesh(slot.owners) if slot.unit else None
+        mesh = self.device_mesh(slot.owners, nesting(slot.layout)) if slot.unit else None
         return as_dtensor(part, mesh, placements(slot.layout, mesh), slot.shape) if mesh else part

@@ -1,5 +1,6 @@
 """What a spec's model starts from: its weights, its tokenizer, and its config before the data's classes are known."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,21 +22,11 @@ from ftrain.interop.pretrained import Pretrained, family_of
 from ftrain.interop.trust import trust
 from ftrain.models import Config, Transformer
 from ftrain.models.own import OwnModel
-from ftrain.nn import RopeScaling
 from ftrain.spec.moving import Table, as_moved, stored_spec
 from ftrain.spec.schema import Spec
 
-_FIXED_BY_WEIGHTS = (
-    "layers",
-    "width",
-    "heads",
-    "kv_heads",
-    "head_dim",
-    "ffn",
-    "context",
-    "qkv_bias",
-    "qk_norm",
-)
+_FREE = ("vocab", "tie", "classes")
+"""The settings that may change the shapes of a trained model."""
 
 
 @dataclass(frozen=True)
@@ -120,8 +111,6 @@ class Origin:
         if names_code(name) or (self.pretrained and isinstance(self.pretrained.config, OwnModel)):
             return self._own(name, settings)
         settings = settings.pop("settings", {}) | settings
-        if "rope_scaling" in settings:
-            settings["rope_scaling"] = RopeScaling(**settings["rope_scaling"])
         if self.pretrained:
             return self._adjusted(self.pretrained, settings)
         assert name is not None
@@ -148,6 +137,11 @@ class Origin:
         def shapes(config: Transformer) -> dict[str, tuple[int, ...]]:
             return {path: param.shape for path, param in tree.flatten(config.build().params).items()}
 
+        def reshapes(key: str) -> bool:
+            with suppress(UserError):
+                return shapes(models.configure(own, **{key: settings[key]})) != shapes(own)
+            return False
+
         if settings.get("vocab", own.vocab) < own.vocab and pretrained.tensors() is not None:
             raise UserError(
                 f"model.vocab is less than the {own.vocab:,} of the weights at {source}. Remove model.vocab."
@@ -157,9 +151,10 @@ class Origin:
             settings["vocab"] = size if self.tokenizer.added >= set(range(own.vocab, size)) else own.vocab
             if self.stored_spec:
                 settings["vocab"] = self.stored_spec["model"].get("vocab", own.vocab)
-        for key in (key for key in _FIXED_BY_WEIGHTS if key in settings and hasattr(own, key)):
-            if shapes(replace(own, **{key: settings[key]})) != shapes(own) and pretrained.tensors() is not None:
-                raise UserError(
-                    f"model.{key} is {settings[key]}, but the weights at {source} bring their own. Remove model.{key}."
-                )
+        changed = {key: x for key, x in settings.items() if key not in _FREE and x != getattr(own, key, None)}
+        if changed and shapes(models.configure(own, **changed)) != shapes(own) and pretrained.tensors() is not None:
+            key = next(filter(reshapes, changed), next(iter(changed)))
+            raise UserError(
+                f"model.{key} is {settings[key]}, but the weights at {source} bring their own. Remove model.{key}."
+            )
         return models.configure(own, **settings)

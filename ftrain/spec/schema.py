@@ -30,8 +30,10 @@ class Section(BaseModel):
 class RopeScalingSpec(Section):
     factor: PositiveFloat = 8.0
     low: PositiveFloat = 1.0
-    high: PositiveFloat = 4.0
+    high: PositiveFloat | None = None
     context: PositiveInt = 8192
+    kind: Literal["llama3", "linear", "yarn"] = "llama3"
+    amplitude: PositiveFloat | None = None
 
 
 class ModelSpec(Section):
@@ -52,8 +54,21 @@ class ModelSpec(Section):
     rope_base: PositiveFloat | None = None
     rope_scaling: RopeScalingSpec | None = None
     window: PositiveInt | None = None
+    global_layers: list[NonNegativeInt] | None = None
     qkv_bias: bool | None = None
     qk_norm: bool | None = None
+    experts: PositiveInt | None = None
+    experts_per_token: PositiveInt | None = None
+    expert_ffn: PositiveInt | None = None
+    shared_experts: NonNegativeInt | None = None
+    dense_layers: list[NonNegativeInt] | None = None
+    router: Literal["softmax", "sigmoid"] | None = None
+    expert_groups: PositiveInt | None = None
+    groups_per_token: PositiveInt | None = None
+    normalize_gates: bool | None = None
+    gate_scale: PositiveFloat | None = None
+    balance: NonNegativeFloat | None = None
+    bias_rate: NonNegativeFloat | None = None
     classes: Annotated[list[Text], Field(min_length=2)] | None = None
     settings: dict[str, Any] | None = None
 
@@ -149,6 +164,7 @@ class MeshSpec(Section):
     tp: int = 1
     cp: int = 1
     pp: int = 1
+    ep: int = 1
 
 
 class ShardingSpec(Section):

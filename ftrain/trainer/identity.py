@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from ftrain.checkpoint.storage import locate
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.redaction import redacted
+from ftrain.interop.pretrained import config_from
+from ftrain.models import Transformer
 from ftrain.spec.job import Job
 from ftrain.spec.moving import as_moved
 
@@ -31,6 +34,9 @@ _LENGTH = ("train.steps", "train.tokens", "train.epochs")
 def require_same_run(job: Job, run: RunRecord) -> None:
     """Raises if the checkpoint whose record is `run` belongs to another run than `job`."""
     saved, began_with = as_moved(run, job.spec.out).get("identity", {}), run.get("weights") or {}
+    if "model" in run and isinstance(config := config_from(run["model"]), Transformer):
+        # A setting that is newer than the run had its default.
+        saved |= _as_stored({f"model.{key}": value for key, value in asdict(config).items()})
     mark = weights_mark(job) if began_with else None
     is_same_place = saved.get("model.weights") == redacted(job.spec.model.weights)
     if mark and mark["sample"] != began_with["sample"] and is_same_place and mark["at"] == began_with["at"]:

@@ -37,6 +37,7 @@ LAYOUTS = [
 _OPS = {
     "all_gather": "all_gather",
     "all_reduce": "all_reduce",
+    "all_to_all": "all_to_all",
     "send": "send",
     "recv": "receive",
 }
@@ -90,6 +91,6 @@ def predicted_and_measured(folder, layout, steps=0):
     for each in found["collectives"]:
         for op in ("send", "receive") if each["op"] == "swap" else (each["op"],):
             listed[each["pp"]][op, each["bytes"]] += each["count"]
-    ranks = on_ranks(math.prod(found["mesh"].values()), measure, file, layout.split(), steps)
+    ranks = on_ranks(ft.Mesh(**found["mesh"]).size, measure, file, layout.split(), steps)
     issued = [counts for counts, _, place in ranks if sum(place.values()) == place["pp"]]
     return (listed, found["memory_gib"] * 2**30), (issued, max(peak for _, peak, _ in ranks))

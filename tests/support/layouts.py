@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import ftrain as ft
 from tests.support.parity import Case
@@ -72,4 +73,38 @@ def draw(seed, ranks=(2, 3, 4, 6, 8), compile=False):
         rows=mesh["dp"] * mesh["fsdp"] * r.choice([1, 2, 3, 5]),
         length=2 * mesh["cp"] * r.choice([1, 3, 5]) + (r.randrange(2) if mesh["cp"] == 1 else 0),
         documents=r.random() < 0.3,
+    )
+
+
+def draw_with_experts(seed, ranks=(2, 4, 4, 6, 8, 8), **options):
+    r, case = random.Random(f"experts {seed}"), draw(seed, ranks)
+    # Without this, few meshes would have room for ep.
+    mesh = case.mesh | {"dp": 1, "fsdp": case.mesh["dp"] * case.mesh["fsdp"]} if r.random() < 0.7 else case.mesh
+    ep = r.choice([n for n in range(min(2, mesh["fsdp"]), mesh["fsdp"] + 1) if mesh["fsdp"] % n == 0] * 4 + [1])
+    groups = r.choice([1, 1, 2])
+    experts = ep * groups * r.choice([1, 2, 3])
+    shared = {key: case.settings[key] for key in ("layers", "heads", "width", "ffn", "vocab", "tie", "dropout")}
+    family, own = r.choice(
+        [("llama", {"kv_heads": 1}), ("deepseek", {"q_latent": r.choice([None, 7]), "value_dim": 3})]
+    )
+    settings = {
+        "experts": experts,
+        "experts_per_token": r.randint(1, min(3, experts // groups)),
+        "expert_ffn": r.choice([8, 19]),
+        "shared_experts": r.choice([0, 1]),
+        "dense_layers": r.choice([(), (1,)]),
+        "router": r.choice(["softmax", "sigmoid"]),
+        "expert_groups": groups,
+        "normalize_gates": r.random() < 0.5,
+        "balance": 0.1,
+        "bias_rate": r.choice([None, 0.01]),
+    }
+    lora = {"rank": 3, "targets": ["all"]} if r.random() < 0.2 else None
+    return replace(
+        case,
+        family=family,
+        settings=shared | own | settings,
+        mesh=mesh | {"ep": ep},
+        options=case.options | options,
+        lora=lora,
     )

@@ -14,6 +14,8 @@ from tests.support.ranks import on_ranks
 SIZES = {
     "llama": {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "ffn": 42, "vocab": 101},
     "gpt2": {"layers": 2, "width": 32, "heads": 4, "ffn": 42, "vocab": 101, "context": 64},
+    "gemma": {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "ffn": 42, "vocab": 101},
+    "deepseek": {"layers": 2, "width": 32, "heads": 4, "ffn": 42, "vocab": 101, "kv_latent": 10, "rope_dim": 4},
     "bert": {"layers": 2, "width": 32, "heads": 4, "ffn": 42, "vocab": 101, "classes": ("a", "b", "c")},
 }
 
@@ -105,7 +107,9 @@ def train_with_cache(case, folder):
 def reference(case):
     model = case.model()
     params = model.init(seed=1)
-    named = {p: x.requires_grad_() for p, x in ft.tree.flatten(params).items() if ft.tree.matches(p, model.trainable)}
+    named = {p: x for p, x in ft.tree.flatten(params).items() if ft.tree.matches(p, model.trainable)}
+    tracked = {path: named.pop(path) for path in list(named) if model.declared[path].update}
+    named = {path: x.requires_grad_() for path, x in named.items()}
     groups = [
         {"params": [x], "weight_decay": 0.0 if "norm" in path or "bias" in path else 0.1} for path, x in named.items()
     ]
@@ -115,7 +119,7 @@ def reference(case):
         optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-5)
     metrics = []
     for number in range(case.steps):
-        total, count, *_ = model.apply(params, case.batch(number), seed=1, step=number)
+        total, count, *terms = model.apply(params, case.batch(number), seed=1, step=number)
         loss = total / count.clamp(min=1)
         optimizer.zero_grad()
         loss.backward()
@@ -123,7 +127,10 @@ def reference(case):
         for group in optimizer.param_groups:
             group["lr"] = case.rate(number)
         optimizer.step()
-        metrics.append([loss.item(), norm.item()])
+        for path, x in tracked.items():
+            x.copy_(model.declared[path].update(x, terms[0][f"statistics/{path}"]))
+        added = terms[0].get("balance_loss", 0) if terms else 0
+        metrics.append([(loss - added / count.clamp(min=1)).item(), norm.item()])
     return metrics, whole_tensors(params)
 
 

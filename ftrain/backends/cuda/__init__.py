@@ -94,6 +94,10 @@ class Cuda(Backend):
         with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
             return attend(q, k, v, spans, options)
 
+    @property
+    def has_grouped_kernel(self) -> bool:
+        return self.capability[0] in (9, 10)
+
     def head_kernel(self, compiled: bool) -> HeadKernel:
         """Returns the Triton head only for compiled runs, since eager runs may lack the C compiler that it needs."""
         return TRITON if compiled and self._has_ampere_kernels else super().head_kernel(compiled)

@@ -41,9 +41,14 @@ class Form(ABC):
     blocks: ClassVar[str]
     """The prefix of the layers' names, which the layer's number follows."""
     block: ClassVar[Mapping[str, str]]
-    """For each Hugging Face tensor of a layer, the space-separated paths of our tensors that are stacked in it."""
+    """For each Hugging Face tensor of a layer, the space-separated paths of our tensors that are stacked in it.
+
+    In the name of an expert's tensor, "{}" stands for its number.
+    """
 
     def __init_subclass__(cls) -> None:
+        if any(each.family is cls.family for each in FORMS):
+            raise TypeError(f"{cls.family.__name__} has a Form already. Extend that one, or subclass the family.")
         FORMS.append(cls())
 
     @abstractmethod
@@ -62,6 +67,14 @@ class Form(ABC):
     def ends(self, c: Any) -> Mapping[str, str]:
         """Returns our path for each tensor outside the layers, the embedding first."""
 
+    def layer(self, c: Any) -> Mapping[str, str]:
+        """Returns `block`, for a family whose names depend on its settings."""
+        return self.block
+
+    def unused(self, c: Any) -> tuple[str, ...]:
+        """Returns globs of the tensors that published weights may have, and that transformers does not use either."""
+        return ()
+
     def is_transposed(self, name: str) -> bool:
         """Returns whether the matrix `name` is stored as [inputs, outputs]."""
         return False
@@ -76,6 +89,40 @@ def task_keys(c: Transformer, name: str, language_model: str = "ForCausalLM") ->
         "id2label": dict(enumerate(c.classes)),
         "label2id": {label: number for number, label in enumerate(c.classes)},
     }
+
+
+def stated(config: Json, source: str, defaults: Json, **keys: str) -> dict[str, Any]:
+    """Returns the values of some of a config's `keys` under our names. Each must be of its default's kind."""
+    found = {ours: config.get(theirs, defaults[ours]) for ours, theirs in keys.items()}
+    for name, value in found.items():
+        kinds = (bool,) if isinstance(defaults[name], bool) else (int, float, type(defaults[name]))
+        if type(value) not in kinds:
+            raise UserError(f"The config of {source} gives {value!r} as the model's {name}. Mend it.")
+    return found
+
+
+def global_layers(config: Json, otherwise: Sequence[int]) -> tuple[int, ...]:
+    """Returns the layers without a window, by a config's `layer_types` if it has any."""
+    kinds = config.get("layer_types")
+    return tuple([n for n, kind in enumerate(kinds) if kind != "sliding_attention"] if kinds else otherwise)
+
+
+def layer_types(c: Any) -> list[str]:
+    return ["sliding_attention" if c.at_layer(layer).window else "full_attention" for layer in range(c.layers)]
+
+
+def mlp_names(theirs: str, ours: str) -> dict[str, str]:
+    return {f"{theirs}.{name}_proj.weight": f"{ours}.{name}" for name in ("gate", "up", "down")}
+
+
+def require_defaults(c: Transformer, kind: str, **fixed: object) -> None:
+    """Raises if a model has a setting that the Hugging Face model `kind` cannot have."""
+    for name, value in fixed.items():
+        if getattr(c, name) != value:
+            raise UserError(
+                f"This model has {name} = {getattr(c, name)}, and Hugging Face's nearest, {kind}, always has {value}. "
+                "So it cannot be exported to that."
+            )
 
 
 def decoder_head(c: Transformer) -> dict[str, str]:

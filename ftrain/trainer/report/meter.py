@@ -1,7 +1,7 @@
 """A step's line of metrics. On an accelerator it is read one step late, so that the device never waits."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,8 +47,16 @@ class Meter:
         self._pending: deque[_Pending] = deque()
 
     def add(self, metrics: Mapping[str, Tensor], facts: Line, tokens: int) -> None:
-        """Ends a step's timing, and starts to copy its scalar metrics to the host without waiting for them."""
+        """Ends a step's timing, and starts to copy its metrics to the host without waiting for them.
+
+        Of those that are no scalars, it keeps the extremes, over all whose names agree up to a slash.
+        """
         scalars = {name: x for name, x in metrics.items() if x.ndim == 0 and name not in _INNER}
+        arrays: dict[str, list[Tensor]] = defaultdict(list)
+        for name, x in metrics.items():
+            arrays[name.partition("/")[0]] += [x.flatten()] * bool(x.ndim and x.numel())
+        for name, parts in arrays.items():
+            scalars |= zip((f"{name}_min", f"{name}_max"), torch.cat(parts).aminmax(), strict=True) if parts else ()
         values = torch.stack(list(scalars.values())).to("cpu", non_blocking=True)
         now = self.plan.backend.moment()
         self._pending.append(_Pending(list(scalars), values, [*self._spans, (self._since, now)], facts, tokens))

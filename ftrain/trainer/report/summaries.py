@@ -35,6 +35,7 @@ def final_facts(job: Job, step: Step, state: State, tokens: int, best: Best | No
     """Returns the entries of results.json that the metrics do not give. The mesh is read off the process groups."""
     formed = {axis: step.world.group(axis).size if job.plan.mesh[axis] > 1 else 1 for axis in AXES if axis != "pp"}
     formed["pp"] = (dist.get_world_size() if dist.is_initialized() else 1) // prod(formed.values())
+    formed["ep"] = step.world.group("ep").size if job.plan.mesh.ep > 1 else 1
     return {
         "steps": state.step,
         "tokens": tokens,
