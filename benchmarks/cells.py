@@ -24,6 +24,8 @@ class Cell:
     """For each weight: 1 with no gradient, and 2 if it is frozen."""
     targets: float = 1.0
     """The share of the tokens that carry a loss."""
+    experts: int = 0
+    """With these, it is a Qwen3-MoE whose tokens take 8 experts each, of 3/8 of the width as in Qwen3-30B-A3B."""
 
     @property
     def heads(self) -> int:
@@ -31,11 +33,13 @@ class Cell:
 
     @property
     def ffn(self) -> int:
+        if self.experts:
+            return self.width * 3 // 8
         return 4 * self.width if self.family == "gpt2" else 64 * math.ceil(self.width * 8 / 3 / 64)
 
     @property
     def ranks(self) -> int:
-        return math.prod(self.mesh.values())
+        return math.prod(self.mesh.values()) // self.mesh.get("ep", 1)
 
     @property
     def data_ranks(self) -> int:
@@ -52,7 +56,8 @@ class Cell:
     def __str__(self) -> str:
         layout = " x ".join(f"{axis} {size}" for axis, size in self.mesh.items()) or "one rank"
         rows = f"{self.rows} x {self.length:,}" + f" in {self.microbatches}" * (self.microbatches > 1)
-        return f"{'GPT-2 ' * (self.family == 'gpt2')}{self.width} x {self.layers}, {self.vocab:,}; {rows}; {layout}"
+        kind = f"{self.experts} experts, " if self.experts else "GPT-2 " * (self.family == "gpt2")
+        return f"{kind}{self.width} x {self.layers}, {self.vocab:,}; {rows}; {layout}"
 
 
 def on(cell, *axes):
@@ -75,4 +80,9 @@ SUITES = {
         *on(Cell(576, 30, 49152, 4, 256, kv_heads=3, tie=True), "", "fsdp"),
     ],
     "fresh": [drawn(seed) for seed in range(100, 105)],
+    "experts": [
+        replace(cell, mesh=mesh)
+        for cell in (Cell(256, 4, 8192, 8, 256, experts=64), Cell(512, 2, 8192, 8, 512, experts=64))
+        for mesh in ({}, {"fsdp": 2, "ep": 2})
+    ],
 }

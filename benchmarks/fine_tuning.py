@@ -90,7 +90,7 @@ def products_alone(options):
         "train": {"steps": options.steps, "batch": 2},
     }
     job = resolve(spec_from(spec, ()))
-    batches = [job.train_batch(2 * step) for step in range(options.steps)]
+    batches = [job.train_batch(step) for step in range(options.steps)]
     tokens, targets = sum(map(real_tokens, batches)), sum(int((each["targets"] >= 0).sum()) for each in batches)
     cell = Cell(576, 30, 49152, 8, tokens // options.steps // 8, kv_heads=3, products=2, targets=targets / tokens)
     seconds = median_seconds({"floor": partial(floor.build(cell, ""), None, None)}, 5)["floor"]

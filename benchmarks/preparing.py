@@ -59,7 +59,7 @@ def first_batch(scratch):
     spec = spec_from({"out": "unused", "model": {"name": "gpt2"}, "data": data, "train": {"steps": 2 * 10**6}}, ())
     started = time.perf_counter()
     job = resolve(spec)
-    _ = job.identity, job.train_batch(10**6 * job.batch)
+    _ = job.identity, job.train_batch(10**6)
     return time.perf_counter() - started
 
 

@@ -11,7 +11,19 @@ from ftrain.core.errors import RunError, UserError
 from ftrain.core.redaction import redacted
 from ftrain.trainer.report.console import printable
 
-COMMANDS = ("init", "run", "inspect-sharding", "plan", "verify", "prepare", "eval", "predict", "generate", "export")
+COMMANDS = (
+    "init",
+    "run",
+    "inspect-sharding",
+    "plan",
+    "verify",
+    "prepare",
+    "eval",
+    "compare",
+    "predict",
+    "generate",
+    "export",
+)
 app = typer.Typer(
     help="Train models on any mesh: change the mesh, keep the run.",
     no_args_is_help=True,

@@ -33,19 +33,19 @@ def tiling(tiles: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield rule
 
 
-def timeline(spans: Sequence[dict[str, Any]], ranks: int, width: int = 72) -> Iterator[str]:
+def timeline(spans: Sequence[dict[str, Any]], stages: Sequence[dict[str, Any]], width: int = 72) -> Iterator[str]:
     """Yields a line of text for each pipeline rank.
 
-    A microbatch's forward pass is its digit, its backward pass its letter, and idle time a dot.
+    A microbatch's forward pass is its digit, its backward pass its letter, and that for the weights its capital.
+    Idle time is a dot.
     """
     end = max(span["end"] for span in spans) or 1
-    for rank in range(ranks):
+    for rank in range(1 + max(stage["pp"] for stage in stages)):
         line = ["."] * width
-        for span in (span for span in spans if span["stage"] % ranks == rank):
+        for span in (span for span in spans if (at := stages[span["stage"]])["shared"] or at["pp"] == rank):
             start, stop = (round(span[edge] / end * width) for edge in ("start", "end"))
-            line[start:stop] = ("abcdefghij" if span["backward"] else "0123456789")[span["microbatch"] % 10] * (
-                stop - start
-            )
+            marks = ("0123456789", "abcdefghij", "ABCDEFGHIJ")[span["backward"] + span["weights"]]
+            line[start:stop] = marks[span["microbatch"] % 10] * (stop - start)
         yield f"pp {rank:<3} {''.join(line)}"
 
 

@@ -20,9 +20,14 @@ def build(cell, variant):
         (rows, cell.width, 2 * cell.layers),
         (rows, kv, 2 * cell.layers),
         (rows, cell.length // 2, 2 * cell.layers),
-        (rows, cell.ffn, (2 if cell.family == "gpt2" else 3) * cell.layers),
+        (rows, cell.ffn, (2 if cell.family == "gpt2" else 3) * cell.layers * (not cell.experts)),
         (round(rows * cell.targets), 8 * -(-cell.vocab // (8 * tiles)), tiles),
     ]
+    if cell.experts:
+        repeats += [
+            (rows * 8 // cell.experts, cell.ffn, 3 * cell.experts * cell.layers),
+            (rows, cell.experts, cell.layers),
+        ]
     work = []
     for tokens, size, count in repeats:
         shapes = (tokens, cell.width, size), (tokens, size, cell.width), (size, tokens, cell.width)

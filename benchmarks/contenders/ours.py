@@ -5,6 +5,8 @@ import ftrain as ft
 
 def compiled(cell, compile=True):
     sizes = {name: getattr(cell, name) for name in ("layers", "width", "heads", "ffn", "vocab", "tie")}
+    if cell.experts:
+        sizes |= {"experts": cell.experts, "experts_per_token": 8, "qk_norm": True}
     model = ft.models.preset(cell.family, **sizes, **({"kv_heads": cell.kv_heads} if cell.kv_heads else {}))
     optimizer = ft.optim.chain(ft.optim.clip_by_global_norm(1.0), ft.optim.adamw(3e-4))
     options = {"microbatch": cell.microbatch, "remat": cell.remat, "device": "cpu", "donate": True}

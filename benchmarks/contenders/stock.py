@@ -1,6 +1,7 @@
-"""transformers' Llama or GPT-2 under torch's own FSDP2, DDP, tensor parallelism or pipelining.
+"""transformers' Llama, Qwen3-MoE or GPT-2 under torch's own FSDP2, DDP, tensor parallelism or pipelining.
 
-The variant "compiled" compiles each block, and the head with its loss.
+The variant "compiled" compiles each block, and the head with its loss. Experts are grouped, as by default, and under ep
+are sharded by FSDP2 like any other weights.
 """
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, parallel
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 from benchmarks.contenders.recipe import accumulating, microbatches, updater
 
@@ -42,18 +43,21 @@ def _gpt2(cell):
 
 
 def _llama(cell):
-    config = LlamaConfig(
+    experts = {"num_experts": cell.experts, "moe_intermediate_size": cell.ffn, "norm_topk_prob": True}
+    config = AutoConfig.for_model(
+        "qwen3_moe" if cell.experts else "llama",
+        **experts if cell.experts else {},
         vocab_size=cell.vocab,
         hidden_size=cell.width,
         intermediate_size=cell.ffn,
         num_hidden_layers=cell.layers,
         num_attention_heads=cell.heads,
-        num_key_value_heads=cell.kv_heads,
+        num_key_value_heads=cell.kv_heads or cell.heads,
         max_position_embeddings=cell.length,
         tie_word_embeddings=cell.tie,
         use_cache=False,
     )
-    whole = LlamaForCausalLM(config)
+    whole = AutoModelForCausalLM.from_config(config)
     return whole, whole.model.layers
 
 

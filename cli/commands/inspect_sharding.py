@@ -52,6 +52,7 @@ def print_sharding(found: dict[str, Any]) -> None:
         len(found["stages"]) > 1 and _stages(found),
         found["collectives"] and _collectives(found),
         _memory(found),
+        [*timing(found), *assumptions(found["assumed"])],
     ]
     for number, section in enumerate(filter(None, sections)):
         for part in [*[""] * bool(number), *section]:
@@ -87,12 +88,13 @@ def _tensors(found: dict[str, Any]) -> Table:
 def _stages(found: dict[str, Any]) -> Iterator[str]:
     for number, stage in enumerate(found["stages"]):
         pieces = ", ".join(f"{len(list(same))} x {name}" for name, same in groupby(stage["pieces"]))
-        yield f"stage {number} at pp {stage['pp']}: {pieces}"
+        place = f"pp {stage['pp']}"
+        yield f"stage {number} at {'every pp, by vocabulary' if stage['shared'] else place}: {pieces}"
     drawn = 1 + max(span["microbatch"] for span in found["timeline"])
     part = f", for {drawn} of the microbatches" if drawn < found["microbatches"] else ""
-    yield f"\n{found['schedule']}{part}. Digits go forward, letters backward."
-    yield from timeline(found["timeline"], found["mesh"]["pp"])
-    yield f"The bubble is {found['bubble']:.1%} of the step."
+    weights = ", and capitals to the weights" * any(span["weights"] for span in found["timeline"])
+    yield f"\n{found['schedule']}{part}. Digits go forward, letters backward{weights}."
+    yield from timeline(found["timeline"], found["stages"])
 
 
 def _collectives(found: dict[str, Any]) -> Iterator[str | Table]:
@@ -102,11 +104,15 @@ def _collectives(found: dict[str, Any]) -> Iterator[str | Table]:
     for each in found["collectives"]:
         totals[each["op"], each["axis"], each["cause"]] += [each] * (each["pp"] == pp)
     shown = table("collective", "axis", "count", "bytes", "cause", whole=("collective", "count", "bytes"))
-    sizes = {kind: sum(each["bytes"] * each["count"] for each in calls) for kind, calls in totals.items() if calls}
+    sizes = {
+        kind: sum(each["whole_bytes"] * each["count"] for each in calls) for kind, calls in totals.items() if calls
+    }
     for op, axis, cause in sorted(sizes, key=lambda kind: -sizes[kind]):
         count = sum(each["count"] for each in totals[op, axis, cause])
         shown.add_row(op, axis, f"{count:,}", decimal(sizes[op, axis, cause]), printable(cause))
-    yield "What one rank hands to collectives in a step" + (f", at pp {pp}:" if found["mesh"]["pp"] > 1 else ":")
+    yield "One rank's collectives in a step, by the size of the whole tensors" + (
+        f", at pp {pp}:" if found["mesh"]["pp"] > 1 else ":"
+    )
     yield shown
 
 
@@ -116,6 +122,28 @@ def _memory(found: dict[str, Any]) -> Iterator[str]:
     yield f"The fullest rank peaks at {need:,.3g} GiB{verdict * (usable > 0)}:"
     for kind, size in found["memory"].items():
         yield f"  {kind:12}{size:9.3f} {'#' * round(40 * size / found['memory_gib'])}".rstrip()
+
+
+def timing(found: dict[str, Any]) -> Iterator[str]:
+    """Yields a layout's predicted time in words."""
+    seconds, days = found["step_seconds"], found["days"]
+    yield (
+        f"A step takes {seconds:.3g} s: {found['compute_seconds'] / seconds:.0%} compute, "
+        f"{found['traffic_seconds'] / seconds:.0%} exposed traffic and a bubble of {found['bubble']:.1%}."
+    )
+    whole = f", and {days:,.3g} days for the run" if days else ""
+    yield f"That is {found['tokens_per_second_per_device']:,.0f} tokens/s a device, MFU {found['mfu']:.0%}{whole}."
+
+
+def assumptions(assumed: dict[str, Any]) -> Iterator[str]:
+    if assumed["is_guess"]:
+        yield "This device's speeds are unknown, so these times are another's. Give its own with --hardware FILE."
+    among = f" ({assumed['cluster_efficiency']:.0%} of that among others)" * (assumed["cluster_efficiency"] < 1)
+    yield (
+        f"Assumed: products at {assumed['efficiency']:.0%} of {assumed['tflops']:.3g} TFLOP/s{among}, and GB/s of "
+        f"{assumed['memory_gbps']:,.0f} to memory, {assumed['link_gbps']:.3g} within a machine of {assumed['node']:g}, "
+        f"and {assumed['network_gbps']:.3g} a device between machines."
+    )
 
 
 def _folded(tensors: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
-from ftrain_cli.commands.inspect_sharding import table
+from ftrain_cli.commands.inspect_sharding import assumptions, table, timing
 from ftrain_cli.options import AsJson, Hardware, Overrides, SpecFile
 
 from ftrain.trainer.report.console import plain_console, printable
@@ -40,18 +40,23 @@ def print_layouts(entries: Sequence[dict[str, Any]]) -> None:
     from ftrain.plan.mesh import Mesh
 
     console, measured = plain_console(), "measured_seconds" in entries[0]
-    shown = table("mesh", "rows", "remat", "GiB", "step, s", "tokens/s/device", *["measured, s"] * measured)
+    shown = table("mesh", "rows", "remat", "GiB", "step, s", "MFU", "days", *["measured, s"] * measured)
     for entry in entries[:_SHOWN]:
         shown.add_row(
-            f"{Mesh(**entry['mesh'])}{', ZeRO-1' * entry['zero1']}",
+            f"{Mesh(**entry['mesh'])}{', ZeRO-1' * entry['zero1']}{', ZB' * (entry['schedule'] == 'zero-bubble')}",
             str(entry["microbatch"]),
             entry["remat"],
             f"{entry['memory_gib']:.3g}",
             f"{entry['step_seconds']:.3g}",
-            f"{entry['tokens_per_second_per_device']:,.0f}",
+            f"{entry['mfu']:.0%}",
+            f"{entry['days']:,.3g}" if entry["days"] else "",
             *([f"{entry['measured_seconds']:.3g}"] if measured else []),
         )
     console.print(shown, soft_wrap=False)
-    more = f" --json lists all {len(entries)} that fit." if len(entries) > _SHOWN else ""
-    console.print(f"\nRows are a microbatch's. Memory and speed are predictions.{more}", soft_wrap=False)
-    console.print(f"For the first:\n\n  {' '.join(entries[0]['overrides'])}")
+    more = f" --json lists all {len(entries)} that were examined and fit." if len(entries) > _SHOWN else ""
+    console.print(
+        f"\nRows are a microbatch's, and ZB is zero-bubble. Memory and speed are predictions.{more}", soft_wrap=False
+    )
+    console.print(*assumptions(entries[0]["assumed"]), soft_wrap=False)
+    console.print(f"For the first:\n\n  {' '.join(entries[0]['overrides'])}\n")
+    console.print(*timing(entries[0]), soft_wrap=False)

@@ -215,7 +215,7 @@ class Backend:
     def hardware(self, ranks: int) -> Hardware:
         """Returns the speeds and memory that one rank has, when `ranks` ranks run on this machine."""
         memory = torch.get_device_module(self.device).get_device_properties(0).total_memory / 2**30
-        like = self.known_hardware() or KNOWN["a100"]
+        like = self.known_hardware() or replace(KNOWN["a100"], is_guess=True)
         return replace(like, name=LOCAL, device=self.device, memory_gib=memory, node=self.device_count())
 
     def known_hardware(self) -> Hardware | None:

@@ -11,6 +11,7 @@ from ftrain.core.precision import Precision
 from ftrain.files.text import read_text
 
 LOCAL = "local"
+_NOT_FIGURES = ("name", "device", "is_guess")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +33,19 @@ class Hardware:
     """The number of devices in one machine."""
     efficiency: float = 0.68
     """The share of the peak that large products reach."""
+    attention_efficiency: float = 0.41
+    """The same for attention."""
+    cluster_efficiency: float = 1.0
+    """The share of its speed alone that a device keeps among others, with stragglers and collectives beside it."""
     reserved_gib: float = 3.0
     """The memory set aside for the runtime, the collectives' buffers and fragmentation."""
     latency: float = 2e-5
     """The seconds that a collective takes with no data."""
-    call: float = 8e-6
-    """The seconds that the host takes to launch one operator."""
+    call: float = 2e-6
+    """The seconds that each operator takes beside its work."""
     device: str = "cuda"
+    is_guess: bool = False
+    """Whether the speeds are another device's, since this one's are unknown."""
 
     def peak(self, precision: Precision) -> float:
         """Returns the peak FLOPs a second of products in this precision."""
@@ -79,7 +86,7 @@ def hardware_named(name: str) -> Hardware:
         figures = tomllib.loads(read_text(Path(name)))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{name} is not valid TOML: {error}.") from error
-    like, known = figures.pop("like", "h100"), [f.name for f in fields(Hardware) if f.name not in ("name", "device")]
+    like, known = figures.pop("like", "h100"), [f.name for f in fields(Hardware) if f.name not in _NOT_FIGURES]
     if str(like) not in KNOWN:
         raise unknown(f"`like` in {name}", str(like), KNOWN)
     for key, figure in figures.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 from ftrain.backends import find_backend
 from ftrain.backends.hardware import LOCAL
+from ftrain.commands.budget import budget
 from ftrain.core import tree
 from ftrain.core.errors import unknown
 from ftrain.costs.estimate import Estimate, pretend_ranks
@@ -33,7 +34,7 @@ def inspect(
     globs = [only, f"*{only}*"] if only else ["*"]
     require_matches("--tensors", globs[-1:], plan.tensors)
     tiles = {"tiles": list(_tiles(plan, tile))} if tile else {}
-    with pretend_ranks(mesh.size // mesh.pp):
+    with pretend_ranks(max(mesh.pp, mesh.size // mesh.pp)):
         estimate = estimator(plan, optimizer, trace_update=True)
     timing = estimate.timing(figures)
     return {
@@ -48,19 +49,22 @@ def inspect(
         "tensors": [_tensor(plan, path) for path in plan.tensors if tree.matches(path, globs)],
         **tiles,
         "stages": [
-            {"pp": plan.stage_ranks[stage], "pieces": [plan.model.pieces[piece].name for piece in pieces]}
+            {
+                "pp": plan.schedule.stage_ranks[stage],
+                "shared": plan.schedule.is_shared(stage),
+                "pieces": [plan.model.pieces[piece].name for piece in pieces],
+            }
             for stage, pieces in enumerate(plan.stages)
         ],
-        "schedule": plan.schedule,
+        "schedule": plan.schedule.name,
         "timeline": [{**vars(span.work), "start": span.start, "end": span.end} for span in timing.spans],
-        "bubble": timing.bubble,
         "collectives": list(_collectives(estimate)),
         "weights_gib": max(ledger.memory["weights"] for ledger in estimate.ledgers) / 2**30,
         "memory": {kind: size / 2**30 for kind, size in estimate.fullest.memory.items()},
         "memory_gib": estimate.memory_gib,
         "fullest_pp": [ledger.peak for ledger in estimate.ledgers].index(estimate.fullest.peak),
         "usable_gib": figures.usable_gib,
-        "step_seconds": timing.seconds,
+        **budget(spec, estimate, figures),
     }
 
 
@@ -81,7 +85,8 @@ def _tensor(plan: Plan, path: str) -> dict[str, Any]:
 
 
 def _placements(plan: Plan, layout: Layout) -> dict[str, str]:
-    dims = {axis: split_dim(layout, axis) for axis in nesting(layout) if axis != "pp" and plan.mesh[axis] > 1}
+    dims = {axis: split_dim(layout, axis) for axis in nesting(layout) if plan.mesh[axis] > 1}
+    dims = {axis: dim for axis, dim in dims.items() if axis != "pp" or dim is not None}
     return {axis: "Replicate()" if dim is None else f"Shard({dim})" for axis, dim in dims.items()}
 
 
@@ -106,8 +111,10 @@ def _tiles(plan: Plan, path: str) -> Iterator[dict[str, Any]]:
 def _collectives(estimate: Estimate) -> Iterator[dict[str, Any]]:
     """Yields the collectives of one rank at each pp coordinate.
 
-    `bytes` is the size of that rank's input to one call.
+    `bytes` is the size of that rank's input to one call. `whole_bytes` differs for an all-gather, where it is the size
+    of the result, so that it compares with a reduce-scatter's.
     """
     for pp, ledger in enumerate(estimate.ledgers):
         for collective, count in (ledger.between + ledger.inside).items():
-            yield {"pp": pp, **collective._asdict(), "count": count}
+            whole = collective.bytes * (estimate.plan.mesh[collective.axis] if collective.op == "all_gather" else 1)
+            yield {"pp": pp, **collective._asdict(), "whole_bytes": whole, "count": count}

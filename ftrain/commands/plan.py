@@ -10,14 +10,15 @@ from statistics import median
 from typing import Any
 
 from ftrain.backends import find_backend
-from ftrain.backends.hardware import LOCAL
+from ftrain.backends.hardware import LOCAL, Hardware
+from ftrain.commands.budget import budget
 from ftrain.core.errors import UserError
 from ftrain.costs.search import Candidate
 from ftrain.launch.signals import StopRequest
 from ftrain.launch.tasks import Task, run
 from ftrain.spec.job import Job
-from ftrain.spec.layout import batch_rows, with_choice
-from ftrain.spec.predicting import layouts_for
+from ftrain.spec.layout import with_choice
+from ftrain.spec.predicting import hardware_for, layouts_for
 from ftrain.spec.schema import Spec
 
 _TIMED_STEPS, _TIMED_SECONDS = 3, 3.0
@@ -26,7 +27,7 @@ _TIMED_STEPS, _TIMED_SECONDS = 3, 3.0
 def rank_layouts(
     spec: Spec, devices: int | None, hardware: str = LOCAL, measure: int = 0, say: Callable[[str], None] = print
 ) -> list[dict[str, Any]]:
-    """Returns the layouts that fit, fastest first by prediction.
+    """Returns the best layouts that fit, fastest first by prediction.
 
     With `measure`, it runs that many of the best, and returns only those, in order of their measured time.
     """
@@ -34,15 +35,16 @@ def rank_layouts(
         raise UserError("--measure times layouts on this machine. Use it with --hardware local.")
     devices = devices or find_backend().device_count()
     candidates = layouts_for(spec, devices, hardware)
+    figures = hardware_for(spec, hardware, devices)
     if not measure:
-        return [_entry(spec, each, devices) for each in candidates]
+        return [_entry(spec, each, figures) for each in candidates]
     timed = []
     for candidate in candidates:
         outcome = _time(with_choice(spec, candidate.choice))
         if isinstance(outcome, str):
             say(f"Dropped {candidate.choice.mesh}, which failed: {outcome}")
             continue
-        timed.append(_entry(spec, candidate, devices) | {"measured_seconds": outcome})
+        timed.append(_entry(spec, candidate, figures) | {"measured_seconds": outcome})
         if len(timed) == measure:
             break
     if not timed:
@@ -50,20 +52,20 @@ def rank_layouts(
     return sorted(timed, key=lambda entry: entry["measured_seconds"])
 
 
-def _entry(spec: Spec, candidate: Candidate, devices: int) -> dict[str, Any]:
+def _entry(spec: Spec, candidate: Candidate, hardware: Hardware) -> dict[str, Any]:
     choice, stated = candidate.choice, {} if isinstance(spec.mesh, str) else spec.mesh.model_dump()
     overrides = [
         *(f"mesh.{axis}={size}" for axis, size in vars(choice.mesh).items() if size != 1 or stated.get(axis, 1) != 1),
         *([f"sharding.zero1={str(choice.zero1).lower()}"] if choice.zero1 != spec.sharding.zero1 else []),
         f"train.microbatch={choice.microbatch}",
         *([f"train.remat={choice.remat}"] if choice.remat != spec.train.remat else []),
+        *([f"pipeline.schedule={choice.schedule}"] if choice.schedule != spec.pipeline.schedule else []),
     ]
     return {
         **vars(choice),
         "mesh": vars(choice.mesh),
         "memory_gib": candidate.estimate.memory_gib,
-        "step_seconds": candidate.seconds,
-        "tokens_per_second_per_device": batch_rows(spec) * spec.data.seq_len / candidate.seconds / devices,
+        **budget(spec, candidate.estimate, hardware),
         "overrides": overrides,
     }
 
@@ -89,7 +91,7 @@ def time_steps(job: Job, stop: StopRequest, result: Path) -> None:
     """Times a few training steps after a warm-up, and has rank 0 write their median in seconds to `result`."""
     stop.quit_on_request()
     step = job.make_step()
-    state, batch = step.init(), job.train_batch(0)
+    state, batch = step.init(), job.largest_batch()
 
     def one() -> float:
         nonlocal state

@@ -10,13 +10,15 @@ from ftrain.trainer.report.console import Report
 
 
 def warm_cache(job: Job, stop: StopRequest) -> None:
-    """Compiles everything that a run would, by taking one step on random weights. It writes no run folder."""
+    """Compiles everything that a run would, by a step of each batch size on random weights. It writes no folder."""
     stop.quit_on_request()
     step, started = job.make_step(), time.perf_counter()
     check_fit(job, step)
-    state = step(step.init(), job.train_batch(0))
+    state = step.init()
+    for start, _ in job.pace.ramp:
+        state = step(state, job.train_batch(start))
     if Reference(job, step).is_needed:
-        step.log_probs(state, job.train_batch(0))
+        step.log_probs(state, job.largest_batch())
     if job.data.valid:
         step.evaluate(state, next(job.valid_batches()))
     done = "Compiled" if step.compiler else "Compiling is off, so nothing is cached. Traced"

@@ -33,6 +33,8 @@ class TraceContext:
     cp: Group | None = None
     cp_index: int = 0
     ep: Group | None = None
+    pp: DeviceMesh | None = None
+    """The ranks that share the head, if the plan has them do that."""
     compiled: bool = False
     has_tables: bool = True
     """Whether kernels may ask the host for tables of the batch (see `backends/tables.py`)."""

@@ -1,13 +1,13 @@
 """Each distinct piece of a model, cut into graphs of plain local tensors."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor, fx
 from torch.distributed.tensor import Shard
 
-from ftrain.compiler import accumulate, recompute
+from ftrain.compiler import accumulate, deferring, recompute
 from ftrain.compiler.graph import Graph, Source, is_collective
 from ftrain.compiler.joint import Call, Joint, Value, trace_call
 from ftrain.compiler.lowering import IdRange, Lowering, TraceContext
@@ -33,6 +33,9 @@ class PieceGraphs:
     `forward` returns the outputs, then the terms, then what `backward` reads as "saved". `backward` returns the
     gradients of the differentiable inputs, then those of the `fresh` stacks, and adds those of the `added` ones to
     "totals". For the last piece it needs no forward pass, and the terms come first. Both read "weights" by stack.
+
+    Under zero-bubble, `backward` leaves out the products that only weights need. It returns their "operands" last, and
+    `backward_weights` adds them to "totals".
     """
 
     inputs: Sequence[Value]
@@ -47,6 +50,7 @@ class PieceGraphs:
     """The graph that computes "common" from a microbatch alone. It runs once for all equal pieces."""
     forward: Graph | None
     backward: Graph | None
+    backward_weights: Graph | None
     fresh: Sequence[int]
     added: Sequence[int]
     id_ranges: Sequence[tuple[int, IdRange]]
@@ -56,6 +60,11 @@ class PieceGraphs:
     def passed_on(self) -> int:
         """The number of tensors that the piece hands to the next one."""
         return len(tree.leaves(self.outputs))
+
+    @cached_property
+    def passed_back(self) -> int:
+        """The number of gradients that it hands to the one before."""
+        return sum(each.differentiable for each in self.inputs)
 
 
 def term_shapes(model: Model, pieces: Sequence[PieceGraphs]) -> dict[str, tuple[int, ...]]:
@@ -87,15 +96,17 @@ def trace_pieces(
     known: dict[Hashable, PieceGraphs] = {}
     graphs, x = [], None
     for index, (piece, reads) in enumerate(zip(plan.model.pieces, plan.reads, strict=True)):
-        tp, tensors = TensorParallel(context.tp), [plan.tensors[path] for path in reads]
-        weights = [_weight(plan, tp, tensor, train) for tensor in tensors]
-        summed = [microbatches > 1 or len(tensor.readers) > 1 for tensor in tensors]
+        # The pp ranks split a shared head in the way that tp's ranks split any piece.
+        own, axis = (replace(context, tp=context.pp), "pp") if plan.is_shared(index) else (context, "tp")
+        tp, tensors = TensorParallel(own.tp), [plan.tensors[path] for path in reads]
+        weights = [_weight(plan, tp, axis, tensor, train) for tensor in tensors]
+        summed = [microbatches > 1 or len(tensor.readers) > 1 or plan.schedule.splits_backward for tensor in tensors]
         kinds, ruled = [stacking_kind(plan, tensor) for tensor in tensors], [bool(t.param.update) for t in tensors]
         slots = tree.map(reads.index, piece.select(plan.model.paths))
         last = plan.ends_in_loss and index == len(plan.reads) - 1
-        identity = (piece.kind, repr(slots), *weights, *summed, *kinds, *ruled, repr(x), last)
+        identity = (piece.kind, repr(slots), *weights, *summed, *kinds, *ruled, repr(x), last, axis)
         if identity not in known:
-            call = Call(plan, context, piece, slots, weights, x, batch, train, last, ruled, lowering)
+            call = Call(plan, own, piece, slots, weights, x, batch, train, last, ruled, lowering)
             known[identity] = _graphs(trace_call(call, kinds), summed)
         graphs.append(known[identity])
         x = graphs[-1].outputs
@@ -109,10 +120,10 @@ def stacking_kind(plan: Plan, tensor: TensorPlan) -> Hashable:
     return tensor.trainable, tensor.storage == tensor.compute, tensor.storage == tensor.optimizer
 
 
-def _weight(plan: Plan, tp: TensorParallel, tensor: TensorPlan, train: bool) -> Value:
-    dim = split_dim(tensor.compute, "tp")
+def _weight(plan: Plan, tp: TensorParallel, axis: str, tensor: TensorPlan, train: bool) -> Value:
+    dim = split_dim(tensor.compute, axis)
     placement = REPLICATED if dim is None else Shard(dim)
-    shape = plan.mesh.box(tensor.shape, without(tensor.compute, "tp"), plan.mesh.coordinates(0)).sizes
+    shape = plan.mesh.box(tensor.shape, without(tensor.compute, axis), plan.mesh.coordinates(0)).sizes
     local, is_trained = tp.box(shape, placement).sizes, train and tensor.trainable
     return Value(shape, local, tensor.compute_dtype, placement, is_trained, is_ep_share=shape != tensor.shape)
 
@@ -129,16 +140,15 @@ def _graphs(joint: Joint, summed: Sequence[bool]) -> PieceGraphs:
     gradients = [*joint.dx, *(accumulate.unrounded(backend, dw[i]) for i in fresh)]
     backend.rewrite_piece(traced.module.graph)
     call.lowering.finish(traced.module.graph)
-    constants, prepare, common, forward, backward = _cut(joint, gradients, effects)
-    edges = tree.leaves(call.x), joint.described, joint.terms, joint.stacks
     return PieceGraphs(
-        *edges, constants, prepare, common, forward, backward, fresh, added, joint.id_ranges, joint.placeholders
-    )
+        tree.leaves(call.x), joint.described, joint.terms, joint.stacks, *_cut(joint, gradients, effects), fresh, added,
+        joint.id_ranges, joint.placeholders,
+    )  # fmt: skip
 
 
 def _cut(
     joint: Joint, gradients: list[fx.Node], effects: list[fx.Node]
-) -> tuple[Graph, Graph | None, Graph | None, Graph | None, Graph | None]:
+) -> tuple[Graph, Graph | None, Graph | None, Graph | None, Graph | None, Graph | None]:
     call, traced, sources, outputs = joint.call, joint.traced, joint.sources, joint.outputs
     hoists = call.lowering.hoists
     prepared = (
@@ -155,7 +165,14 @@ def _cut(
     def given(node: fx.Node) -> Source | None:
         return take(early[node], node) if node in early else sources.get(node)
 
-    forward = backward = None
+    forward = backward = backward_weights = None
+    if call.plan.schedule.splits_backward and not (call.plan.schedule.shares_head and call.last):
+        effects, later, operands = deferring.split(traced.nodes, [*outputs, *gradients], effects, sources)
+        held = {node: ("operands", number) for number, node in enumerate(operands)}
+        backward_weights = (
+            traced.extract([], lambda node: held.get(node) or sources.get(node), later) if later else None
+        )
+        gradients = [*gradients, *operands]
     if call.train and call.last:
         backward = traced.extract([*outputs, *gradients], given, effects)
     else:
@@ -179,7 +196,14 @@ def _cut(
         return traced.extract(list(taken[group]), source) if taken[group] else None
 
     prepare, common = made("prepared"), made("common")
-    return traced.extract(list(taken["constants"]), lambda _: None), prepare, common, forward, backward
+    return (
+        traced.extract(list(taken["constants"]), lambda _: None),
+        prepare,
+        common,
+        forward,
+        backward,
+        backward_weights,
+    )
 
 
 def _constants(joint: Joint) -> Iterator[fx.Node]:

@@ -6,7 +6,7 @@ from torch import Tensor, fx
 
 from ftrain.backends.operators import PRODUCTS
 from ftrain.compiler.graph import arrives_by, group_of, is_collective
-from ftrain.core.nodes import ancestors, is_elementwise, is_view, producer, value
+from ftrain.core.nodes import ancestors, base, is_elementwise, is_view, producer, value
 
 
 def kept(
@@ -35,7 +35,7 @@ def kept(
             remat == "selective" and _is_scores(producer(node), activations)
         ):
             results.add(node)
-            operands.update(map(_base, inputs))
+            operands.update(map(base, inputs))
         if node in results or node in activations:
             own.add(node)
         elif not is_collective(node) and any(each in own for each in inputs):
@@ -60,12 +60,6 @@ def _is_scores(product: fx.Node, activations: Container[fx.Node]) -> bool:
         _numel(operand) < _numel(product) and any(each in activations for each in ancestors([operand]))
         for operand in product.all_input_nodes
     )
-
-
-def _base(node: fx.Node) -> fx.Node:
-    while is_view(node):
-        node = producer(node).all_input_nodes[0]
-    return node
 
 
 def _numel(node: fx.Node) -> int:

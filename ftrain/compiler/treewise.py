@@ -49,13 +49,14 @@ class Phase:
     """The work of a TreeProgram between two rounds of tree-wide sums.
 
     `shared` computes the "scalars" named by `scalars`. Each of `units` then returns this rank's partial sums of the
-    "sums" named by `sums`, or in the last phase writes its results into "tensors".
+    "sums" named by `sums`, from number `firsts` on. In one phase, they also write their results into "tensors".
     """
 
     shared: Graph
     scalars: Sequence[int]
     units: Sequence[Graph]
     sums: Sequence[int]
+    firsts: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ class TreeProgram:
     @cached_property
     def rounded_units(self) -> list[Unit]:
         """The units whose graphs read a key for stochastic rounding."""
-        return [name for graph in self.phases[-1].units for group, name in graph.reads if group == "rounding"]
+        return [
+            name for phase in self.phases for graph in phase.units for group, name in graph.reads if group == "rounding"
+        ]
 
 
 @dataclass(frozen=True)
@@ -123,13 +126,19 @@ def compile_treewise(
                 f"The optimizer's {path} is computed from a parameter whose path does not end its own. Build "
                 "the state with ft.tree.map over the parameters, and totals with ft.optim.tree_sum."
             )
-    rounds = defaultdict(list)
-    for node in ancestors(results.values()):
-        if str(node.target) == _TREE_SUM:
-            rounds[cutter.sums_before[node]].append(node)
-    phases = [cutter.summing(rounds[number]) for number in sorted(rounds)]
-    shared = {path: traced.order[node] for path, node in results.items() if not slots[path].unit}
-    return TreeProgram(outputs, [*phases, cutter.writing(results)], shared)
+    written = {path: node for path, node in results.items() if slots[path].unit}
+    shared = {path: node for path, node in results.items() if path not in written}
+    # A sum that only a report needs is taken while the results are written, which spares a pass over the state.
+    every = [node for node in ancestors(results.values()) if str(node.target) == _TREE_SUM]
+    needed = set(ancestors([*written.values(), *(term for node in every for term in node.all_input_nodes)]))
+    rounds: dict[int, list[fx.Node]] = defaultdict(list)
+    reported: list[fx.Node] = []
+    for node in sorted(every, key=traced.order.__getitem__):
+        (rounds[cutter.sums_before[node]] if node in needed else reported).append(node)
+    phases = [cutter.phase(rounds[number]) for number in sorted(rounds)]
+    phases.append(cutter.phase(reported, written, [] if reported else list(shared.values())))
+    phases += [cutter.phase([], scalars=list(shared.values()))] if reported else []
+    return TreeProgram(outputs, phases, {path: traced.order[node] for path, node in shared.items()})
 
 
 class _Cutter:
@@ -155,53 +164,43 @@ class _Cutter:
                 )
             self.unit[node] = units.pop() if units else ()
 
-    def summing(self, sums: Sequence[fx.Node]) -> Phase:
-        """Returns the phase that computes this rank's partial sums of these tree-wide sums."""
+    def phase(
+        self, sums: Sequence[fx.Node], written: Mapping[str, fx.Node] | None = None, scalars: Sequence[fx.Node] = ()
+    ) -> Phase:
+        """Returns the phase that computes `scalars` and this rank's part of `sums`, and writes results in place."""
         terms: dict[Unit, list[tuple[int, fx.Node]]] = defaultdict(list)
+        results: dict[Unit, dict[str, fx.Node]] = defaultdict(dict)
         for number, node in enumerate(sums):
             for term in node.args[0]:  # type: ignore[union-attr]
                 terms[self.unit[term]].append((number, term))  # type: ignore[index, arg-type]
+        for path, node in (written or {}).items():
+            results[self.slots[path].unit][path] = node
+        read, units = dict.fromkeys(scalars), [unit for unit in terms | results if self._is_here(unit)]
+        graphs = [self._unit_graph(unit, terms[unit], results[unit], read) for unit in units]
+        shared, order = self.traced.extract(list(read), self._given), self.traced.order
+        firsts = [terms[unit][0][0] if terms[unit] else 0 for unit in units]
+        return Phase(shared, [order[node] for node in read], graphs, [order[node] for node in sums], firsts)
 
-        scalars: dict[fx.Node, None] = {}
-        graphs = []
-        for unit, numbered in terms.items():
-            numbers = [number for number, _ in numbered]
+    def _unit_graph(
+        self, unit: Unit, terms: Sequence[tuple[int, fx.Node]], written: Mapping[str, fx.Node],
+        scalars: dict[fx.Node, None],
+    ) -> Graph:  # fmt: skip
+        # Sums are counted from the unit's first, so that equal pieces share a graph.
+        numbers, slots = [number - terms[0][0] for number, _ in terms], [self.slots[path] for path in written]
 
-            def finish(
-                results: list[Tensor], _: Sequence[Tensor], unit: Unit = unit, numbers: list[int] = numbers
-            ) -> list[Tensor]:
-                shares = [self._share(result, unit) for result in results]
-                zero = torch.zeros((), device=self.where.device)
-                mine = [[s for s, n in zip(shares, numbers, strict=True) if n == i] for i in range(len(sums))]
-                return [torch.stack([sum(each, zero) for each in mine])]
+        def finish(found: list[Tensor], extra: Sequence[Tensor]) -> list[Tensor]:
+            shares = [self._share(term, unit) for term in found[len(slots) :]]
+            zero, count = torch.zeros((), device=self.where.device), max(numbers, default=-1) + 1
+            sums = [sum((s for s, n in zip(shares, numbers, strict=True) if n == i), zero) for i in range(count)]
+            stacked = [torch.stack(sums)] if sums else []
+            values = [self._stored(*each, extra[-1], n) for n, each in enumerate(zip(found, slots, strict=False))]
+            for target, new in zip(extra, values, strict=False):
+                target.copy_(new)
+            return stacked
 
-            if self._is_here(unit):
-                logical = self._extract([term for _, term in numbered], scalars)
-                graphs.append(self._lower(logical, unit, (), finish, (len(sums), *numbers)))
-        return self._phase(scalars, graphs, [self.traced.order[node] for node in sums])
-
-    def writing(self, results: Mapping[str, fx.Node]) -> Phase:
-        """Returns the last phase, which writes the results in place."""
-        by_unit = defaultdict(list)
-        for path in results:
-            by_unit[self.slots[path].unit].append(path)
-        scalars = dict.fromkeys(results[path] for path in by_unit.pop((), []))
-        graphs = []
-        for unit, paths in by_unit.items():
-            slots = [self.slots[path] for path in paths]
-
-            def finish(found: list[Tensor], extra: Sequence[Tensor], slots: list[Slot] = slots) -> list[Tensor]:
-                *targets, key = extra
-                values = [self._stored(*each, key, n) for n, each in enumerate(zip(found, slots, strict=True))]
-                for target, new in zip(targets, values, strict=True):
-                    target.copy_(new)
-                return []
-
-            if self._is_here(unit):
-                logical = self._extract([results[path] for path in paths], scalars)
-                extra = (*(("tensors", path) for path in paths), ("rounding", unit))
-                graphs.append(self._lower(logical, unit, extra, finish, ()))
-        return self._phase(scalars, graphs, [])
+        logical = self._extract([*written.values(), *(term for _, term in terms)], scalars)
+        extra = [*(("tensors", path) for path in written), ("rounding", unit)] if written else []
+        return self._lower(logical, unit, extra, finish, tuple(numbers))
 
     def _is_here(self, unit: Unit) -> bool:
         return not unit or self.where.place["pp"] in self.owners[unit]
@@ -219,10 +218,6 @@ class _Cutter:
             return self._given(node)
 
         return self.traced.extract(outputs, source)
-
-    def _phase(self, scalars: Mapping[fx.Node, None], graphs: Sequence[Graph], sums: Sequence[int]) -> Phase:
-        shared = self.traced.extract(list(scalars), self._given)
-        return Phase(shared, [self.traced.order[node] for node in scalars], graphs, sums)
 
     def _lower(
         self,

@@ -1,5 +1,6 @@
 """The optimizer's half of a step, written on whole trees: average, update, and skip what is not finite."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
@@ -99,6 +100,7 @@ def compile_update(
                 "count": totals["count"],
                 "grad_norm": norm,
                 **_counters(before, finite),
+                **(_norms(plan, grads, params, updated) if plan.norms else {}),
             },
             "copies": {path: x.to(plan.precision.compute) for path, x in tree.flatten(updated).items() if path in kept},
         }
@@ -113,6 +115,20 @@ def compile_update(
         "metrics": dict.fromkeys(first_counters(plan), scalar),
     }
     return compile_treewise(update, inputs, partial(_slot_for, plan), where)
+
+
+def _norms(plan: Plan, grads: Tree[Tensor], before: Tree[Tensor], after: Tree[Tensor]) -> dict[str, Tensor]:
+    """Returns the norms of each piece's gradient, new weights and update. A tied weight counts for its first piece."""
+    trees = {"grad_norm": grads, "weight_norm": after, "update_norm": tree.map(torch.sub, after, before)}
+    flat, pieces = {kind: tree.flatten(each) for kind, each in trees.items()}, defaultdict(list)
+    names = [plan.model.piece_name(piece) for piece in range(len(plan.reads))]
+    for path in flat["grad_norm"]:
+        pieces[names[plan.tensors[path].readers[0]]].append(path)
+    return {
+        f"{kind}/{piece}": global_norm([tensors[path] for path in paths])
+        for piece, paths in pieces.items()
+        for kind, tensors in flat.items()
+    }
 
 
 def _tracked(plan: Plan, path: str, value: Tensor, totals: Mapping[str, Tensor]) -> Tensor:

@@ -65,6 +65,13 @@ def is_view(node: fx.Node) -> bool:
     return getattr(target, "is_view", False) or "unsafe_view" in str(target)
 
 
+def base(node: fx.Node) -> fx.Node:
+    """Returns the node whose memory `node` is a view of, or else `node` itself."""
+    while is_view(node):
+        node = producer(node).all_input_nodes[0]
+    return node
+
+
 def name_of(node: fx.Node) -> str:
     """Returns the name of a node's operator without its overload, such as "mm"."""
     return getattr(node.target, "__name__", "").partition(".")[0]

@@ -47,9 +47,9 @@ class Estimate:
     @property
     def flops(self) -> float:
         """The FLOPs of one step over all ranks, without those that are recomputed or masked."""
-        graphs = (graph for cost in self.costs for graph in (cost.forward, cost.backward))
-        own = sum(graph.flops + graph.attention_flops - graph.surplus_flops for graph in graphs)
-        return own * self.microbatches * self.plan.mesh.size / self.plan.mesh.pp
+        own = [sum(x.flops + x.attention_flops - x.surplus_flops for x in cost.passes) for cost in self.costs]
+        mesh, shared = self.plan.mesh, own[-1] * self.plan.schedule.shares_head
+        return (sum(own) + shared * (mesh.pp - 1)) * self.microbatches * mesh.size / mesh.pp
 
     def timing(self, hardware: Hardware) -> Timing:
         return step_timing(self.plan, self.costs, self.ledgers, self.microbatches, hardware)
@@ -72,15 +72,8 @@ class Estimator:
     ) -> Estimate:
         """Returns the Estimate of `plan`. `pieces` are the plan's own graphs, if they are already traced."""
         plan = plan if self.context else plan.traced_on_host()
-        microbatches, rows = plan.split(tree.leaves(self.batch)[0].shape[0])
-        trained = tuple((tensor.trainable, stacking_kind(plan, tensor)) for tensor in plan.tensors.values())
-        kind = plan.mesh.tp, plan.mesh.cp, plan.mesh.ep, rows, microbatches > 1, plan.remat, plan.precision, trained
-        if kind not in self._traced:
-            cp, ep = (Group(axis, plan.mesh[axis]) if plan.mesh[axis] > 1 else None for axis in ("cp", "ep"))
-            context = self.context or TraceContext(self._mesh((("tp", plan.mesh.tp),)), cp, 0, ep, self.fused)
-            pieces = pieces or trace_pieces(plan, context, microbatch_like(plan, self.batch, rows), microbatches, True)
-            self._traced[kind] = pieces, piece_costs(pieces, context.axes, self.fused)
-        pieces, costs = self._traced[kind]
+        microbatches, _ = plan.split(tree.leaves(self.batch)[0].shape[0])
+        pieces, costs = self.traced(plan, pieces)
         if trace_update:
             terms = term_shapes(plan.model, pieces)
             update = update_cost(plan, optimizer, terms, partial(self._stage, plan.mesh), self.fused)
@@ -88,6 +81,24 @@ class Estimator:
             update = update_cost(plan, optimizer)
         keeper = Bookkeeper(plan, pieces, costs, update, microbatches)
         return Estimate(plan, microbatches, costs, [keeper.ledger(index) for index in range(plan.mesh.pp)])
+
+    def traced(self, plan: Plan, pieces: Sequence[PieceGraphs] = ()) -> tuple[Sequence[PieceGraphs], list[PieceCost]]:
+        """Returns the graphs of a plan's pieces with their costs, which is the slow part of an Estimate."""
+        plan, mesh = plan if self.context else plan.traced_on_host(), plan.mesh
+        microbatches, rows = plan.split(tree.leaves(self.batch)[0].shape[0])
+        trained = tuple((tensor.trainable, stacking_kind(plan, tensor)) for tensor in plan.tensors.values())
+        sharing, splits = mesh.pp if plan.schedule.shares_head else 1, plan.schedule.splits_backward
+        sizes = mesh.tp, mesh.cp, mesh.ep, sharing, rows
+        if (
+            kind := (sizes, splits, splits or microbatches > 1, plan.remat, plan.precision, trained)
+        ) not in self._traced:
+            cp, ep = (Group(axis, mesh[axis]) if mesh[axis] > 1 else None for axis in ("cp", "ep"))
+            context = self.context or TraceContext(
+                self._mesh((("tp", mesh.tp),)), cp, 0, ep, self._mesh((("pp", sharing),)), self.fused
+            )
+            pieces = pieces or trace_pieces(plan, context, microbatch_like(plan, self.batch, rows), microbatches, True)
+            self._traced[kind] = pieces, piece_costs(plan, pieces, context.axes, self.fused)
+        return self._traced[kind]
 
     def _stage(self, mesh: Mesh, order: tuple[str, ...]) -> DeviceMesh | None:
         return self._mesh(tuple((axis, mesh[axis]) for axis in order if axis != "pp"))

@@ -54,8 +54,8 @@ class GraphCost:
 def graph_cost(graph: Graph, axes: Mapping[str, str], fused: bool) -> GraphCost:
     """Returns the cost of one run of `graph`.
 
-    `axes` gives the mesh axis for the name of a process group; any other group is tp's. With `fused`, the values inside
-    a chain of elementwise operators never reach memory.
+    `axes` gives the mesh axis for the name of a process group; any other group has that of "", or else tp. With
+    `fused`, the values inside a chain of elementwise operators never reach memory.
     """
     nodes, cost = list(graph.nodes.nodes), GraphCost()
     owner: dict[fx.Node, fx.Node] = {}
@@ -102,7 +102,7 @@ def _add_work(
         traffic = sum(min(_bytes(each), _bytes(owner[each]) or _bytes(each)) for each in read)
         work = Work(traffic=traffic + _bytes(node) * (node not in virtual))
     # Only the head communicates without being a collective itself, and it does so over tp.
-    axis = axes.get(group_of(node), "tp") if is_collective(node) else "tp"
+    axis = axes.get(group_of(node) if is_collective(node) else "", axes.get("", "tp"))
     cause = (
         node.meta.get(CAUSE, "the gradient of a torch operator") if is_collective(node) else "cross_entropy's softmax"
     )

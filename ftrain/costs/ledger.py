@@ -9,11 +9,13 @@ from math import prod
 from ftrain.backends.collectives import Wire
 from ftrain.compiler.graph import Graph
 from ftrain.compiler.pieces import PieceGraphs, term_shapes
+from ftrain.core.nodes import value
 from ftrain.costs.graphs import Collective, GraphCost, graph_cost
 from ftrain.costs.optimizer import UpdateCost
 from ftrain.plan.plan import Plan
 from ftrain.plan.program import (
     Backward,
+    BackwardWeights,
     Forward,
     Gather,
     Receive,
@@ -52,16 +54,30 @@ class PieceCost:
 
     forward: GraphCost
     backward: GraphCost
+    backward_weights: GraphCost
     prepared: int
     """The bytes that are computed from the piece's weights and kept beside them, such as fp8 copies."""
+    operands: int
+    """The bytes that wait from the backward pass for that of the weights."""
+
+    @property
+    def passes(self) -> tuple[GraphCost, GraphCost, GraphCost]:
+        return self.forward, self.backward, self.backward_weights
 
 
-def piece_costs(pieces: Sequence[PieceGraphs], axes: Mapping[str, str], fused: bool) -> list[PieceCost]:
+def piece_costs(plan: Plan, pieces: Sequence[PieceGraphs], axes: Mapping[str, str], fused: bool) -> list[PieceCost]:
     @cache
-    def cost(graph: Graph | None) -> GraphCost:
-        return graph_cost(graph, axes, fused) if graph else GraphCost()
+    def cost(graph: Graph | None, is_shared: bool) -> GraphCost:
+        return graph_cost(graph, {**axes, "": "pp" if is_shared else "tp"}, fused) if graph else GraphCost()
 
-    return [PieceCost(cost(p.forward), cost(p.backward), sum(cost(p.prepare).outputs)) for p in pieces]
+    def one(p: PieceGraphs, is_shared: bool) -> PieceCost:
+        forward, backward, weights = (cost(each, is_shared) for each in (p.forward, p.backward, p.backward_weights))
+        operands = [value(node) for node in p.backward_weights.nodes.nodes] if p.backward_weights else []
+        reads = p.backward_weights.reads if p.backward_weights else ()
+        held = sum(x.nbytes for x, (group, _) in zip(operands, reads, strict=False) if group == "operands")
+        return PieceCost(forward, backward, weights, sum(cost(p.prepare, is_shared).outputs), held)
+
+    return [one(each, plan.is_shared(number)) for number, each in enumerate(pieces)]
 
 
 def simulated(plan: Plan, microbatches: int) -> int:
@@ -90,7 +106,7 @@ class Bookkeeper:
         plan, count = self.plan, simulated(self.plan, self.microbatches)
         held = tuple(path for path, tensor in plan.tensors.items() if pp_index in tensor.owners)
         units = {(), *(plan.tensors[path].readers for path in held)}
-        self._ledger, self._times = Ledger(), 1
+        self._ledger, self._times, self._pp_index = Ledger(), 1, pp_index
         self._now = Counter(
             weights=plan.stored_bytes(held),
             optimizer=sum(self.update.state[unit] for unit in units),
@@ -105,13 +121,16 @@ class Bookkeeper:
         self._arriving: set[int] = set()
         self._settled, self._sharing = 0, 0
         for step in [*program(plan, pp_index, count, train=True), *update_program(plan, pp_index)]:
-            if isinstance(step, Forward | Backward | Send | Receive):
+            if isinstance(step, Forward | Backward | BackwardWeights | Send | Receive):
                 self._times = 1 + (self.microbatches - count) * (step.microbatch == count // 2)
             match step:
                 case Forward(piece, microbatch):
                     self._forward(piece, microbatch)
                 case Backward(piece, microbatch):
                     self._backward(piece, microbatch)
+                case BackwardWeights(piece, microbatch):
+                    self._run(piece, self.costs[piece].backward_weights)
+                    self._drop("operands", piece, microbatch)
                 case Gather():
                     self._start_gather(step)
                 case Release(bucket):
@@ -140,7 +159,7 @@ class Bookkeeper:
         cost, edge = self.costs[piece].forward, len(self.pieces[piece + 1].inputs)
         self._run(piece, cost)
         # Under gpipe every microbatch is held, also those that are left out here.
-        copies = self._times if self.plan.schedule == "gpipe" and self.plan.mesh.pp > 1 else 1
+        copies = self._times if self.plan.schedule.holds_all else 1
         self._hold("activations", copies * sum(cost.outputs[:edge]), "x", piece + 1, microbatch)
         self._hold("activations", copies * sum(cost.outputs[edge:]), "saved", piece, microbatch)
         if self.pieces[piece].backward is None:
@@ -156,7 +175,10 @@ class Bookkeeper:
         self._add_gradients(fresh)
         for key in (("x", piece), ("saved", piece), ("dx", piece + 1)):
             self._drop(*key, microbatch)
-        self._hold("activations", sum(cost.outputs[: len(cost.outputs) - len(graphs.fresh)]), "dx", piece, microbatch)
+        if not self.plan.drops_results(piece, self._pp_index):
+            first = len(graphs.terms) * (piece == len(self.pieces) - 1)
+            self._hold("activations", sum(cost.outputs[first:][: graphs.passed_back]), "dx", piece, microbatch)
+        self._hold("activations", self.costs[piece].operands, "operands", piece, microbatch)
 
     def _run(self, piece: int, cost: GraphCost) -> None:
         for bucket in [
@@ -219,7 +241,10 @@ class Bookkeeper:
             prod(v.local) * v.dtype.itemsize for v in self.pieces[piece].inputs if v.differentiable or not gradient
         ]
         key = "dx" if gradient else "x", piece, microbatch
-        self._drop(*key) if sends else self._hold("activations", sum(sizes), *key)
+        if not sends:
+            self._hold("activations", sum(sizes), *key)
+        elif not self.plan.is_shared(piece):
+            self._drop(*key)
         cause = "pass gradients back" if gradient else "pass activations on"
         for size in sizes:
             self._ledger.between[Collective("send" if sends else "receive", "pp", size, cause)] += self._times

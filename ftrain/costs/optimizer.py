@@ -10,10 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from ftrain.compiler.treewise import RankPlace, Unit
 from ftrain.compiler.update import compile_update, optimizer_slots
 from ftrain.core import tree
+from ftrain.core.param import Param
 from ftrain.costs.graphs import GraphCost, graph_cost
 from ftrain.optim import Transform
-from ftrain.plan.mesh import nesting
-from ftrain.plan.plan import Plan
+from ftrain.plan.mesh import nesting, without
+from ftrain.plan.plan import Plan, TensorPlan
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ def update_cost(
     first = {tuple(kinds): unit for unit, kinds in reversed(units.items())}
     like = {unit: first[tuple(kinds)] for unit, kinds in units.items()}
     tensors = {
-        path: replace(each, owners=(0,), trainable=each.trainable and is_first, is_tracked=each.is_tracked and is_first)
+        path: replace(
+            _on_one_stage(plan, each), trainable=each.trainable and is_first, is_tracked=each.is_tracked and is_first
+        )
         for path, each in plan.tensors.items()
         for is_first in [like[each.readers] == each.readers]
     }
@@ -64,5 +67,14 @@ def update_cost(
         paths = (re.sub(r"^grads", "params", name) for group, name in graph.reads if group == "tensors")
         work[next((slots[path].unit for path in paths if path in slots), ())].append(graph_cost(graph, axes, fused))
     return UpdateCost(
-        state, work | {unit: work[like[unit]] for unit in units}, [len(p.sums) for p in program.phases[:-1]]
+        state, work | {unit: work[like[unit]] for unit in units}, [len(p.sums) for p in program.phases if p.sums]
     )
+
+
+def _on_one_stage(plan: Plan, tensor: TensorPlan) -> TensorPlan:
+    """Returns a tensor as a pipeline of one stage would have it, which for a shared head is one part of it."""
+    if tensor.storage == (storage := without(tensor.storage, "pp")):
+        return replace(tensor, owners=(0,))
+    first, *rest = tensor.shape
+    part = Param(**dict(zip(tensor.param.axes, (-(-first // plan.mesh.pp), *rest), strict=True)))
+    return replace(tensor, owners=(0,), param=part, storage=storage, optimizer=without(tensor.optimizer, "pp"))

@@ -165,9 +165,9 @@ class Decoder:
         plan, world = executable.plan, self.world
         here = {
             piece
-            for at, pieces in zip(plan.stage_ranks, plan.stages, strict=True)
+            for stage, pieces in enumerate(plan.stages)
             for piece in pieces
-            if at == world.place["pp"]
+            if world.place["pp"] in plan.schedule.ranks_of(stage)
         }
         return [
             {

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ftrain.backends import Backend, backend_for
 from ftrain.core import tree
+from ftrain.core.box import leaves_a_rank_empty
 from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import Model
 from ftrain.core.outputs import named_like, outputs_of
@@ -18,8 +19,8 @@ from ftrain.core.param import Param
 from ftrain.core.precision import Precision, precision_named
 from ftrain.core.tree import Tree
 from ftrain.plan import stages
-from ftrain.plan.mesh import Layout, Mesh
-from ftrain.plan.schedule import Pipeline
+from ftrain.plan.mesh import Layout, Mesh, split_dim
+from ftrain.plan.schedule import Pipeline, Schedule
 from ftrain.plan.sharding import STORAGE, Sharding, compute_layout, expert_parallel_sizes, require_matches
 
 REMATS = ("none", "selective", "full")
@@ -49,6 +50,11 @@ class TensorPlan:
         return not (self.trainable or self.is_tracked)
 
     @property
+    def is_tied(self) -> bool:
+        """Whether several stages hold the whole tensor, and so have to add up their gradients."""
+        return len(self.owners) > 1 and split_dim(self.storage, "pp") is None
+
+    @property
     def is_copied(self) -> bool:
         """Whether compute needs a copy of the tensor, all-gathered or cast."""
         return self.storage != self.compute or self.dtype != self.compute_dtype
@@ -59,7 +65,7 @@ class TensorPlan:
 
     @cached_property
     def compute(self) -> Layout:
-        """The layout during the forward and backward passes, in which only tp and ep split the tensor."""
+        """The layout during the forward and backward passes, in which fsdp, dp and cp do not split the tensor."""
         return compute_layout(self.storage)
 
 
@@ -72,18 +78,18 @@ class Plan:
     tensors: Mapping[str, TensorPlan]
     stages: tuple[range, ...]
     """The pieces of each stage."""
-    stage_ranks: tuple[int, ...]
-    """The pp coordinate at which each stage runs."""
     buckets: tuple[tuple[str, ...], ...]
     """The paths in each bucket: tensors that are all-gathered together, and whose gradients are reduced together."""
     reshard: bool
     """Whether gathered weights are freed after each use, and gradients reduce-scattered after each microbatch."""
     sharding: Sharding
-    schedule: str
+    schedule: Schedule
     microbatch: int | None
     precision: Precision
     remat: str
     backend: Backend
+    norms: bool = False
+    """Whether a step reports the norms of each piece's gradient, weights and update."""
     ends_in_loss: bool = True
     """Whether the last piece returns a loss. It does not in a chain that has been cut short to give outputs."""
 
@@ -96,6 +102,14 @@ class Plan:
     def logical_axes(self) -> set[str]:
         """The names that `constrain` may use."""
         return {"batch", "seq", "_", *STORAGE, *(axis for each in self.tensors.values() for axis in each.param.axes)}
+
+    def is_shared(self, piece: int) -> bool:
+        """Returns whether all pp ranks run a piece together."""
+        return self.schedule.shares_head and piece == len(self.reads) - 1
+
+    def drops_results(self, piece: int, pp_index: int) -> bool:
+        """Returns whether a rank only helps with a shared piece, whose results another rank keeps."""
+        return self.is_shared(piece) and pp_index != self.schedule.stage_ranks[-1]
 
     def ending_in(self, finish: Callable[[Tree, Tree], Tree]) -> "Plan":
         """Returns the same layout for a chain that ends in `finish(outputs, batch)`, and not in its loss."""
@@ -173,6 +187,7 @@ def make_plan(
     precision: str = "auto",
     remat: str = "none",
     backend: Backend | None = None,
+    norms: bool = False,
 ) -> Plan:
     """Lays a model out on a mesh, and raises if that cannot work. `ft.compile` describes the arguments."""
     mesh, sharding, pipeline = mesh or Mesh(), sharding or Sharding(), pipeline or Pipeline()
@@ -200,9 +215,6 @@ def make_plan(
         sum(params[path].numel for path in read) if piece.cost is None else piece.cost
         for piece, read in zip(model.pieces, reads, strict=True)
     ]
-    cuts = _cut(costs, mesh, pipeline)
-    stage_ranks = pipeline.stage_ranks(mesh.pp, len(cuts))
-    stage_of = [stage for stage, pieces in enumerate(cuts) for _ in pieces]
     readers = defaultdict(list)
     for piece, read in enumerate(reads):
         for path in read:
@@ -210,15 +222,29 @@ def make_plan(
     for path in params.keys() - readers.keys():
         raise UserError(f"No piece reads the parameter {path}. Add it to a piece's `reads`, or remove it.")
 
+    schedule = pipeline.on(mesh.pp)
+    if len(schedule.stage_ranks) > len(costs):
+        raise UserError(
+            f"pp = {mesh.pp} under {schedule.name} needs {len(schedule.stage_ranks)} stages, but the model is a chain "
+            f"of {len(costs)} pieces. Keep pp x chunks, or for zero-bubble twice pp, at {len(costs)} or below."
+        )
+    layouts = {path: sharding.storage(path, param, mesh) for path, param in params.items() if not param.update}
+    if shared := _head_to_share(model, mesh, costs, layouts) if len(costs) > len(schedule.stage_ranks) else {}:
+        cuts = (*stages.cut(costs[:-1], len(schedule.stage_ranks)), range(len(costs) - 1, len(costs)))
+        schedule, layouts = schedule.sharing_head(), layouts | shared
+    else:
+        cuts = stages.cut(costs, len(schedule.stage_ranks))
+    stage_of = [stage for stage, pieces in enumerate(cuts) for _ in pieces]
+
     tensors = {}
     for path, param in params.items():
-        owners = tuple(sorted({stage_ranks[stage_of[piece]] for piece in readers[path]}))
+        owners = tuple(sorted({rank for piece in readers[path] for rank in schedule.ranks_of(stage_of[piece])}))
         changes, places = tree.matches(path, model.trainable), (tuple(readers[path]), owners)
         if param.update:
             whole = ((),) * len(param.shape)
             tensors[path] = TensorPlan(param, whole, whole, *places, False, changes, torch.float32, torch.float32)
         else:
-            storage, dtype = sharding.storage(path, param, mesh), numbers.storage if changes else numbers.compute
+            storage, dtype = layouts[path], numbers.storage if changes else numbers.compute
             optimizer = sharding.optimizer(param, storage, mesh)
             tensors[path] = TensorPlan(param, storage, optimizer, *places, changes, False, dtype, numbers.compute)
     corner = mesh.coordinates(0)
@@ -232,26 +258,30 @@ def make_plan(
         mesh=mesh,
         tensors=tensors,
         stages=cuts,
-        stage_ranks=stage_ranks,
         buckets=_buckets(tensors, stage_of, gathered_bytes, backend.bucket_bytes),
         reshard=too_large if sharding.reshard is None else sharding.reshard,
         sharding=sharding,
-        schedule=pipeline.schedule,
+        schedule=schedule,
         microbatch=microbatch,
         precision=numbers,
         remat=remat,
         backend=backend,
+        norms=norms,
     )
 
 
-def _cut(costs: list[float], mesh: Mesh, pipeline: Pipeline) -> tuple[range, ...]:
-    chunks = pipeline.chunks if mesh.pp > 1 and pipeline.schedule == "interleaved" else 1
-    if mesh.pp * chunks > len(costs):
-        raise UserError(
-            f"pp = {mesh.pp} with chunks = {chunks} needs {mesh.pp * chunks} stages, but the model is a chain "
-            f"of {len(costs)} pieces. Keep pp x chunks at {len(costs)} or below."
-        )
-    return stages.cut(costs, mesh.pp * chunks)
+def _head_to_share(model: Model, mesh: Mesh, costs: list[float], layouts: Mapping[str, Layout]) -> dict[str, Layout]:
+    """Returns layouts that split the head's vocabulary over pp, if it has more than a rank's share of the work.
+
+    The ranks then compute it as tp's would, so tp must not. Nor may another piece read it, as a tied embedding does.
+    """
+    if mesh.tp > 1 or costs[-1] * mesh.pp <= sum(costs):
+        return {}
+    heads = {path: model.declared[path] for path in model.reads[-1] if model.declared[path].axes[:1] == ("vocab",)}
+    is_own = heads.keys().isdisjoint(path for read in model.reads[:-1] for path in read)
+    if not is_own or any(p.update or leaves_a_rank_empty(p.shape[0], mesh.pp) for p in heads.values()):
+        return {}
+    return {path: (("pp", *layouts[path][0]), *layouts[path][1:]) for path in heads}
 
 
 def _buckets(

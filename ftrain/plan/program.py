@@ -30,6 +30,14 @@ class Backward:
 
 
 @dataclass(frozen=True)
+class BackwardWeights:
+    """The instruction to make the weights' gradients that a Backward has left for later, as zero-bubble's does."""
+
+    piece: int
+    microbatch: int
+
+
+@dataclass(frozen=True)
 class Link:
     """The input of `piece`, or its gradient, on its way to or from the rank at pp coordinate `peer`."""
 
@@ -101,8 +109,9 @@ class ShareUpdate:
 
 
 Instruction = (
-    Forward | Backward | Send | Receive | Gather | Release | Reduce | SumTerms | SumTied | Update | ShareUpdate
-)
+    Forward | Backward | BackwardWeights | Send | Receive | Gather | Release | Reduce | SumTerms | SumTied | Update
+    | ShareUpdate
+)  # fmt: skip
 
 
 def program(plan: Plan, pp_index: int, microbatches: int, train: bool) -> list[Instruction]:
@@ -136,11 +145,13 @@ def _passes(plan: Plan, pp_index: int, microbatches: int, train: bool) -> list[I
     passes = [(index, step) for index, step in enumerate(steps) if isinstance(step, Forward | Backward)]
     turns = defaultdict(list)
     last_backward: dict[int, dict[int, int]] = defaultdict(dict)
-    for turn, (index, step) in enumerate(passes):
+    for turn, (_, step) in enumerate(passes):
         for bucket in needs[step.piece]:
             turns[bucket].append(turn)
-            if isinstance(step, Backward):
-                last_backward[bucket][step.microbatch] = index
+    for index, each in enumerate(steps):
+        if isinstance(each, Backward | BackwardWeights):
+            for bucket in needs[each.piece]:
+                last_backward[bucket][each.microbatch] = index
 
     before: dict[int, list[Instruction]] = defaultdict(list)
     after: dict[int, list[Instruction]] = defaultdict(list)
@@ -174,18 +185,19 @@ def _stays(uses: list[int], reshard: bool) -> Iterator[tuple[int, int]]:
 
 
 def _steps(plan: Plan, pp_index: int, microbatches: int, train: bool) -> Iterator[Instruction]:
-    rank_of, last = plan.stage_ranks, len(plan.reads) - 1
-    for event in timeline(plan.schedule, rank_of, microbatches, train):
+    schedule, last = plan.schedule, len(plan.reads) - 1
+    for event in timeline(schedule, microbatches, train):
         match event:
-            case Work(stage, microbatch, backward) if rank_of[stage] == pp_index:
+            case Work(stage, microbatch, backward, weights) if pp_index in schedule.ranks_of(stage):
                 pieces = plan.stages[stage]
                 if backward:
-                    yield from (Backward(piece, microbatch) for piece in reversed(pieces))
+                    yield from ((BackwardWeights if weights else Backward)(each, microbatch) for each in pieces[::-1])
                 else:
                     yield from (Forward(piece, microbatch) for piece in pieces if piece < last or not train)
             case Transfer(Work(stage, microbatch, backward)):
-                piece = plan.stages[max(stage, event.destination)].start
-                if rank_of[stage] == pp_index:
-                    yield Send(piece, microbatch, backward, rank_of[event.destination])
-                if rank_of[event.destination] == pp_index:
-                    yield Receive(piece, microbatch, backward, rank_of[stage])
+                piece, sender = plan.stages[max(stage, event.destination)].start, schedule.stage_ranks[stage]
+                for receiver in (rank for rank in schedule.ranks_of(event.destination) if rank != sender):
+                    if sender == pp_index:
+                        yield Send(piece, microbatch, backward, receiver)
+                    if receiver == pp_index:
+                        yield Receive(piece, microbatch, backward, sender)

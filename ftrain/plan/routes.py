@@ -64,8 +64,8 @@ def reductions(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
 def tied_sums(plan: Plan, paths: Sequence[str]) -> Iterator[Exchange]:
     """Yields the all-reduces of gradients between the stages that share a weight."""
     for owners in sorted({plan.tensors[path].owners for path in paths}):
-        if len(owners) > 1:
-            tied = {path: plan.tensors[path].optimizer for path in sorted(paths) if plan.tensors[path].owners == owners}
+        tensors = {path: plan.tensors[path] for path in sorted(paths)}
+        if tied := {path: each.optimizer for path, each in tensors.items() if each.owners == owners and each.is_tied}:
             yield Exchange("all_reduce", "pp", dict.fromkeys(tied, 0), _numel(plan, tied, tied), owners)
 
 

@@ -5,13 +5,13 @@ that one order, so the earliest unfinished event always has its ranks waiting fo
 deadlock, even if every send blocks until it is received.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count
 
 from ftrain.core.errors import UserError, unknown
 
-SCHEDULES = ("1f1b", "gpipe", "interleaved")
+SCHEDULES = ("1f1b", "gpipe", "interleaved", "zero-bubble")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Pipeline:
     """How a pipeline runs. It changes speed and memory, and no result.
 
     Args:
-        schedule: "1f1b", "gpipe" or "interleaved".
+        schedule: "1f1b", "gpipe", "interleaved" or "zero-bubble".
         chunks: How many stages each rank has under "interleaved".
     """
 
@@ -32,23 +32,83 @@ class Pipeline:
         if self.chunks < 1:
             raise UserError(f"pipeline.chunks must be at least 1, not {self.chunks}.")
 
-    def stage_ranks(self, ranks: int, stages: int) -> tuple[int, ...]:
-        """Returns the pp coordinate of each stage."""
-        return tuple(stage % ranks for stage in range(stages))
+    def on(self, ranks: int) -> "Schedule":
+        """Returns the Schedule for a pipeline of `ranks`."""
+        if ranks == 1:
+            return Schedule("1f1b", (0,))
+        if self.schedule == "zero-bubble":
+            return Schedule(self.schedule, (*range(ranks), *reversed(range(ranks))))
+        return Schedule(self.schedule, tuple(range(ranks)) * (self.chunks if self.schedule == "interleaved" else 1))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Where a pipeline's stages run, and by which rules they take turns."""
+
+    name: str
+    stage_ranks: tuple[int, ...]
+    """The pp coordinate of each stage. That of a shared stage is the one that keeps its results."""
+    shares_head: bool = False
+    """Whether the last stage is the head alone, which all ranks run together, each on a part of the vocabulary."""
+
+    def sharing_head(self) -> "Schedule":
+        return Schedule(self.name, (*self.stage_ranks, self.stage_ranks[-1]), shares_head=True)
+
+    @property
+    def ranks(self) -> int:
+        return max(self.stage_ranks) + 1
+
+    @property
+    def splits_backward(self) -> bool:
+        """Whether weights get their gradients in a pass of their own, which no other stage waits for."""
+        return self.name == "zero-bubble"
+
+    @property
+    def holds_all(self) -> bool:
+        """Whether all forward passes come before any backward pass."""
+        return self.name == "gpipe"
+
+    def is_shared(self, stage: int) -> bool:
+        return self.shares_head and stage == len(self.stage_ranks) - 1
+
+    def ranks_of(self, stage: int) -> tuple[int, ...]:
+        """Returns the pp coordinates that run a stage."""
+        return tuple(range(self.ranks)) if self.is_shared(stage) else (self.stage_ranks[stage],)
+
+    def room(self, stage: int) -> int:
+        """Returns the most microbatches whose activations a stage may hold."""
+        ranks, body = self.ranks, self.stage_ranks[: len(self.stage_ranks) - self.shares_head]
+        if self.splits_backward:
+            # A rank's two stages together hold as much as the first stage of 1F1B.
+            own = 2 * ranks - stage - (stage < ranks)
+        else:
+            # A rank's last stage holds a microbatch for each rank from here on; its other stages, `ranks - 1` more.
+            own = ranks - body[stage] + (ranks - 1) * (body[stage] in body[stage + 1 :])
+        # A microbatch's way back takes longer when every rank stops for each head.
+        return own + own // 2 * self.shares_head
 
 
 @dataclass(frozen=True)
 class Work:
-    """One stage's forward or backward pass on one microbatch."""
+    """One stage's pass on one microbatch: forward, backward, or the part of that which is for the `weights`."""
 
     stage: int
     microbatch: int
     backward: bool
+    weights: bool = False
+
+    def source(self, stages: int) -> "Work":
+        """Returns the work whose result this one takes, which for the first forward pass does not exist."""
+        if self.weights:
+            return replace(self, weights=False)
+        if self.backward and self.stage == stages - 1:
+            return replace(self, backward=False)
+        return replace(self, stage=self.stage + (1 if self.backward else -1))
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """The sending of the result of `work` to the stage that needs it."""
+    """The passing of the result of `work` to the stage that needs it."""
 
     work: Work
 
@@ -57,53 +117,69 @@ class Transfer:
         return self.work.stage + (-1 if self.work.backward else 1)
 
 
-@lru_cache(maxsize=8)
-def timeline(schedule: str, stage_ranks: tuple[int, ...], microbatches: int, train: bool) -> list[Work | Transfer]:
-    """Orders all work and transfers. A backward pass is taken to last twice as long as a forward one."""
-    ranks, stages = max(stage_ranks) + 1, len(stage_ranks)
-    own = [[stage for stage, at in enumerate(stage_ranks) if at == rank] for rank in range(ranks)]
-    started = {backward: [0] * stages for backward in (False, True)}
-    finished = {backward: [0] * stages for backward in (False, True)}
-    all_forward_first = schedule == "gpipe" and ranks > 1
+@lru_cache(maxsize=16)
+def timeline(schedule: Schedule, microbatches: int, train: bool) -> list[Work | Transfer]:
+    """Orders all work and transfers. A whole backward pass is taken to last twice as long as a forward one."""
+    return _Simulation(schedule, microbatches, train).events()
 
-    def room(stage: int) -> int:
-        # A rank's last stage may hold a microbatch for each rank from here on; its other stages, `ranks - 1` more.
-        return ranks - stage_ranks[stage] + (ranks - 1 if stage != own[stage_ranks[stage]][-1] else 0)
 
-    def ready(stage: int, backward: bool) -> bool:
-        microbatch = started[backward][stage]
-        if backward:
-            source = finished[False][stage] if stage == stages - 1 else finished[True][stage + 1]
-            return train and microbatch < source and (not all_forward_first or finished[False][-1] == microbatches)
-        held = microbatch - started[True][stage]
-        has_room = not train or all_forward_first or held < room(stage)
-        return has_room and microbatch < (finished[False][stage - 1] if stage else microbatches)
+class _Simulation:
+    """A pipeline in which each free rank starts the most urgent work that is ready."""
 
-    def urgency(work: Work) -> tuple[bool, int, int]:
-        # Microbatches pass through a rank's stages in rounds of `ranks`, which keeps every rank fed.
-        return work.backward, work.microbatch // ranks, -work.stage if work.backward else work.stage
+    def __init__(self, schedule: Schedule, microbatches: int, train: bool) -> None:
+        self.schedule, self.microbatches, self.train = schedule, microbatches, train
+        self.stages = len(schedule.stage_ranks)
+        self.passes = [(False, False), *[(True, False)] * train, *[(True, True)] * (train and schedule.splits_backward)]
+        self.started = {(stage, *kind): 0 for stage in range(self.stages) for kind in self.passes}
+        self.finished: set[Work] = set()
 
-    events: list[Work | Transfer] = []
-    running: dict[int, tuple[int, Work]] = {}
-    for now in count():
-        for rank, (end, work) in list(running.items()):
-            if end == now:
-                del running[rank]
-                finished[work.backward][work.stage] += 1
-                if 0 <= Transfer(work).destination < stages:
+    def events(self) -> list[Work | Transfer]:
+        schedule, ranks = self.schedule, range(self.schedule.ranks)
+        own = [[kind for kind in self.started if rank in schedule.ranks_of(kind[0])] for rank in ranks]
+        events: list[Work | Transfer] = []
+        running: dict[int, tuple[int, Work]] = {}
+        for now in count():
+            for work in dict.fromkeys(running.pop(rank)[1] for rank in list(running) if running[rank][0] == now):
+                self.finished.add(work)
+                if not work.weights and 0 <= Transfer(work).destination < self.stages:
                     events.append(Transfer(work))
-        for rank in sorted(set(range(ranks)) - running.keys()):
-            options = [
-                Work(stage, started[backward][stage], backward)
-                for stage in own[rank]
-                for backward in (False, True)
-                if ready(stage, backward)
-            ]
-            if options:
-                work = min(options, key=urgency)
-                started[work.backward][work.stage] += 1
-                running[rank] = now + 1 + work.backward, work
-                events.append(work)
-        if not running:
-            break
-    return events
+            for rank in (rank for rank in ranks if rank not in running):
+                options = (Work(kind[0], self.started[kind], *kind[1:]) for kind in own[rank])
+                chosen = min(filter(self._is_ready, options), key=self._urgency, default=None)
+                # For shared work, a rank waits until all are free.
+                if chosen and running.keys().isdisjoint(together := schedule.ranks_of(chosen.stage)):
+                    self.started[chosen.stage, chosen.backward, chosen.weights] += 1
+                    end = now + 1 + (chosen.backward and not schedule.splits_backward)
+                    running |= dict.fromkeys(together, (end, chosen))
+                    events.append(chosen)
+            if not running:
+                break
+        return events
+
+    def _is_ready(self, work: Work) -> bool:
+        schedule, source = self.schedule, work.source(self.stages)
+        if self.train and schedule.is_shared(work.stage):
+            # The head's loss and gradients are one pass.
+            if work.weights or not work.backward:
+                return False
+            source = source.source(self.stages)
+        if work.microbatch == self.microbatches or (source.stage >= 0 and source not in self.finished):
+            return False
+        if work.backward:
+            last = Work(self.stages - 1 - schedule.shares_head, self.microbatches - 1, False)
+            return not schedule.holds_all or last in self.finished
+        return not self.train or schedule.holds_all or schedule.is_shared(work.stage) or self._has_room(work.stage)
+
+    def _has_room(self, stage: int) -> bool:
+        return self.started[stage, False, False] - self.started[stage, *self.passes[-1]] < self.schedule.room(stage)
+
+    def _urgency(self, work: Work) -> tuple[int, ...]:
+        if self.schedule.is_shared(work.stage):
+            return (-1,)
+        if self.schedule.splits_backward:
+            # The weights' passes fill the gaps, unless what they would free holds a forward pass up.
+            is_more = self.started[work.stage, False, False] < self.microbatches
+            order = 2 * work.backward if not work.weights else 1 if is_more and not self._has_room(work.stage) else 3
+            return order, work.microbatch, -work.stage
+        # Microbatches pass through a rank's stages in rounds, which keeps every rank fed.
+        return work.backward, work.microbatch // self.schedule.ranks, -work.stage if work.backward else work.stage

@@ -48,6 +48,7 @@ def compile(
     device: str | Backend = "auto",
     donate: bool = False,
     timeout: float = TIMEOUT_SECONDS,
+    norms: bool = False,
 ) -> tuple[Callable[..., State], Step]:
     """Plans a model on a mesh, and returns the two functions of a training run. No layout argument changes a result.
 
@@ -65,6 +66,7 @@ def compile(
         device: "cpu", or "auto" for the accelerator if there is one.
         donate: Whether a step reuses the old state's memory, which is faster. That state can then not be read.
         timeout: The seconds for which a rank waits for another.
+        norms: Whether the metrics have the norms of each piece's gradient, weights and update.
 
     Returns:
         `init(seed=0) -> state` and `step(state, batch) -> state`. `Step` describes both.
@@ -85,6 +87,7 @@ def compile(
         precision=precision,
         remat=remat,
         backend=backend,
+        norms=norms,
     )
     step = Step(
         plan, optimizer, join(plan.mesh, backend, timeout), choose_compiler(compile, backend), donate, cuda_graphs

@@ -7,6 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from ftrain.backends.operators import WAITING
+from ftrain.compiler.graph import Graph
 from ftrain.compiler.lowering import IdRange, TableOf
 from ftrain.compiler.pieces import PieceGraphs, term_shapes
 from ftrain.costs.ledger import piece_costs
@@ -66,16 +67,20 @@ class Executable:
     @cached_property
     def uses_keys(self) -> bool:
         """Whether any graph reads a random key, as dropout does."""
-        graphs = [graph for piece in self.pieces for graph in (piece.forward, piece.backward) if graph]
-        return any(("key", 0) in graph.reads for graph in graphs)
+        return any(("key", 0) in graph.reads for graph in self._passes)
+
+    @property
+    def _passes(self) -> set[Graph]:
+        return {
+            graph for each in self.pieces for graph in (each.forward, each.backward, each.backward_weights) if graph
+        }
 
     @cached_property
     def waits_for_device(self) -> bool:
         """Whether the host reads a result in the middle of a step, which then cannot be recorded."""
-        graphs = {graph for piece in self.pieces for graph in (piece.forward, piece.backward) if graph}
-        return any(node.target in WAITING for graph in graphs for node in graph.nodes.nodes)
+        return any(node.target in WAITING for graph in self._passes for node in graph.nodes.nodes)
 
     @cached_property
     def flops_per_launch(self) -> float:
-        costs = [each for cost in piece_costs(self.pieces, {}, fused=True) for each in (cost.forward, cost.backward)]
+        costs = [each for cost in piece_costs(self.plan, self.pieces, {}, fused=True) for each in cost.passes]
         return sum(each.flops + each.attention_flops for each in costs) / max(1, sum(each.calls for each in costs))

@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ from ftrain.compiler.pieces import PieceGraphs
 from ftrain.core.torch_internals import is_profiling
 from ftrain.plan.program import (
     Backward,
+    BackwardWeights,
     Forward,
     Gather,
     Instruction,
@@ -35,6 +37,7 @@ from ftrain.runtime.world import World
 
 # Waiting for an older send frees its tensor; schedules are safe even if every send blocks.
 _SENDS_IN_FLIGHT = 4
+_PASSES = Forward, Backward, BackwardWeights
 
 Edge = tuple[int, int, bool]
 """The key of a tensor between pieces: (piece, microbatch, False) for its input, or True for the input's gradient."""
@@ -127,6 +130,9 @@ class Executor:
                 self._forward(piece, microbatch)
             case Backward(piece, microbatch):
                 self._backward(piece, microbatch)
+            case BackwardWeights(piece, microbatch):
+                if graph := self.executable.pieces[piece].backward_weights:
+                    self.run(graph, self._saved.pop((piece, microbatch)) | {"totals": self._totals_of(piece)})
             case Gather():
                 self.weights.gather(instruction)
             case Release(bucket):
@@ -145,7 +151,7 @@ class Executor:
                 self._receive((piece, microbatch, gradient), self.world.rank_at(peer))
 
     def _name(self, instruction: Instruction) -> str:
-        piece = self.plan.model.piece_name(instruction.piece) if isinstance(instruction, Forward | Backward) else ""
+        piece = self.plan.model.piece_name(instruction.piece) if isinstance(instruction, _PASSES) else ""
         return f"{type(instruction).__name__.lower()} {piece}".strip()
 
     def _give(self, edge: Edge, tensors: Sequence[Tensor]) -> None:
@@ -178,6 +184,8 @@ class Executor:
         assert graphs.forward is not None
         x = self._take((piece, microbatch, False))
         results = self.run(graphs.forward, self._environment(piece, microbatch) | {"x": x})
+        if self.plan.drops_results(piece, self.world.place["pp"]):
+            return
         count = graphs.passed_on + len(graphs.terms)
         self._give((piece + 1, microbatch, False), results[: graphs.passed_on])
         if graphs.terms:
@@ -196,24 +204,29 @@ class Executor:
             environment["dy"] = self._take((piece + 1, microbatch, True))
         if graphs.backward is None:
             return
-        environment["totals"] = dict(
-            zip(graphs.added, self.gradients.totals([stacks[i] for i in graphs.added]), strict=True)
-        )
-        results = list(self.run(graphs.backward, environment))
-        if last:
-            self._terms[piece] += results[: len(graphs.terms)]
-            del results[: len(graphs.terms)]
-        count = len(results) - len(graphs.fresh)
-        self._give((piece, microbatch, True), results[:count])
-        for number, gradient in zip(graphs.fresh, results[count:], strict=True):
+        results = iter(self.run(graphs.backward, environment | {"totals": self._totals_of(piece)}))
+        terms, dx = (list(islice(results, count)) for count in (len(graphs.terms) * last, graphs.passed_back))
+        if not self.plan.drops_results(piece, self.world.place["pp"]):
+            self._give((piece, microbatch, True), dx)
+            if last:
+                self._terms[piece] += terms
+        for number, gradient in zip(graphs.fresh, results, strict=False):
             self.gradients.unreduced |= stacks[number].parts(gradient)
+        if graphs.backward_weights:
+            self._saved[piece, microbatch] = {"operands": list(results)}
+
+    def _totals_of(self, piece: int) -> dict[int, Tensor]:
+        added, stacks = self.executable.pieces[piece].added, self.executable.stacks[piece]
+        return dict(zip(added, self.gradients.totals([stacks[each] for each in added]), strict=True))
 
     def _take(self, edge: Edge) -> Sequence[Tensor]:
         self.world.wait(self._receiving.pop(edge, ()))
         return self._edges.pop(edge, ())
 
     def _send(self, edge: Edge, rank: int) -> None:
-        self._sending.append(_start(dist.isend, self._take(edge), rank))
+        # The sender of a shared piece's input needs that too.
+        tensors = self._edges[edge] if self.plan.is_shared(edge[0]) else self._take(edge)
+        self._sending.append(_start(dist.isend, tensors, rank))
         self._wait_for_sends(_SENDS_IN_FLIGHT)
 
     def _receive(self, edge: Edge, rank: int) -> None:

@@ -65,7 +65,9 @@ class ForwardBackward:
         world = self.world
         # They are traced as torch's own collectives, which a backend may then replace.
         cp, ep = (Group(world.group(on).name, world.mesh[on]) if world.mesh[on] > 1 else None for on in ("cp", "ep"))
-        return TraceContext(world.along("tp"), cp, world.place["cp"], ep, compiled=self._run.compiler == "inductor")
+        stages = world.device_mesh(tuple(range(world.mesh.pp))) if self.plan.schedule.shares_head else None
+        pp = stages["pp"] if stages else None
+        return TraceContext(world.along("tp"), cp, world.place["cp"], ep, pp, self._run.compiler == "inductor")
 
     def feed(self, state: State, batch: Tree, train: bool) -> Feed:
         """Does the host's part of a step: checks the batch, takes this rank's share, and makes its tables."""

@@ -71,7 +71,7 @@ class Gradients:
             return
         yield from self._exchange(sums, instruction.onward)
         if (dtype := self.plan.precision.storage) != torch.float32:
-            untied = [path for path in paths if len(tensors[path].owners) == 1]
+            untied = [path for path in paths if not tensors[path].is_tied]
             sums |= zip(untied, clone_each([sums[path] for path in untied], dtype), strict=True)
         self._reduced |= sums
 

@@ -1,5 +1,6 @@
 """Runs a TreeProgram on this rank's shards."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -31,10 +32,23 @@ def run_treewise(
         # Where launches are cheap, compiling a few scalar operations would cost seconds and save microseconds.
         scalars = (run if world.backend.fuses else run.eagerly)(phase.shared, environment)
         environment["scalars"] = dict(zip(phase.scalars, scalars, strict=True))
-        parts = [part for graph in phase.units for part in run(graph, environment, options)]
+        parts: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        for graph, first in zip(phase.units, phase.firsts, strict=True):
+            for part in run(graph, environment, options):
+                parts[first, first + len(part)].append(part)
         if phase.sums:
-            sums = torch.stack(parts).sum(0) if parts else torch.zeros(len(phase.sums), device=world.device)
+            sums = _added(parts, len(phase.sums), world.device)
             if world.mesh.size > 1:
                 sums = world.group().start_all_reduce(sums)()
             environment["sums"] = {**environment["sums"], **dict(zip(phase.sums, sums, strict=True))}
     return {path: environment["scalars"][name] for path, name in program.shared_outputs.items()}
+
+
+def _added(parts: Mapping[tuple[int, int], list[Tensor]], count: int, device: torch.device) -> Tensor:
+    """Adds up the units' partial sums, each of which covers a stretch of all `count`."""
+    if list(parts) == [(0, count)]:
+        return torch.stack(parts[0, count]).sum(0)
+    sums = torch.zeros(count, device=device)
+    for (start, stop), each in parts.items():
+        sums[start:stop].add_(each[0] if len(each) == 1 else torch.stack(each).sum(0))
+    return sums

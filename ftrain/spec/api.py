@@ -28,8 +28,8 @@ class Recipe:
 
     def batches(self, step: int = 0) -> Iterator[Batch]:
         """Yields the training batches that come after `step` steps, to the run's end."""
-        self._complete_reference(range(step * self._job.batch, self._job.last_step * self._job.batch))
-        return (self._job.train_batch(number * self._job.batch) for number in range(step, self._job.last_step))
+        self._complete_reference(range(*map(self._job.pace.rows_at, (step, self._job.last_step))))
+        return map(self._job.train_batch, range(step, self._job.last_step))
 
     def valid_batches(self) -> Iterator[Batch]:
         """Yields one pass over the validation data, or raises if the spec has none."""

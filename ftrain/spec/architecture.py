@@ -81,11 +81,12 @@ class Architecture:
             self.model,
             mesh,
             sharding=replace(sharding, zero1=choice.zero1) if choice else sharding,
-            pipeline=Pipeline(**spec.pipeline.model_dump()),
+            pipeline=Pipeline(choice.schedule if choice else spec.pipeline.schedule, spec.pipeline.chunks),
             microbatch=choice.microbatch if choice else spec.train.microbatch,
             precision=spec.train.precision,
             remat=choice.remat if choice else spec.train.remat,
             backend=backend,
+            norms=spec.log.norms,
         )
 
 

@@ -45,7 +45,7 @@ class Job:
 
     @property
     def batch(self) -> int:
-        """The number of rows in a step, over all ranks."""
+        """The number of rows in a step, over all ranks; on a ramp, the most."""
         return self.pace.batch
 
     @cached_property
@@ -64,9 +64,9 @@ class Job:
     def resumed(self, step: int, run: Mapping[str, Any]) -> "Job":
         """Returns this job as it continues from the checkpoint at `step`, whose record is `run`.
 
-        The batch size may have changed since. That matters only if the run's length is in tokens or epochs.
+        The batch size may have changed since.
         """
-        pace = Pace.resumed(self.batch, step, run) if step and not self.spec.train.steps else self.pace
+        pace = self.pace.resumed(step, run) if step else self.pace
         return self if pace == self.pace else replace(self, pace=pace)
 
     @property
@@ -76,8 +76,10 @@ class Job:
 
     @cached_property
     def optimizer(self) -> Transform:
-        steps = self.spec.train.steps or self.pace.schedule_steps(self._budget)
-        return make_optimizer(self.spec.optimizer, steps, self.plan.model, self.pace)
+        if steps := self.spec.train.steps:
+            return make_optimizer(self.spec.optimizer, steps, self.plan.model)
+        steps = self.pace.schedule_steps(self._budget)
+        return make_optimizer(self.spec.optimizer, steps, self.plan.model, self.pace.clock)
 
     @cached_property
     def tokenizer_name(self) -> str | None:
@@ -149,10 +151,14 @@ class Job:
         """Makes the same state without the optimizer's part, which is enough for a forward pass."""
         return Step(step.plan, None, step.world, None, False).init(self.spec.seed, weights=self.architecture)
 
-    def train_batch(self, position: int) -> Batch:
-        """Returns the batch that starts `position` rows into the run, or always the first with train.overfit."""
-        start = 0 if self.spec.train.overfit else position
-        return self.data.train.batch(range(start, start + self.batch), self.spec.seed, self.spec.data.shuffle)
+    def train_batch(self, step: int) -> Batch:
+        """Returns the batch that follows `step` steps, or with train.overfit always one from the data's start."""
+        start, data = 0 if self.spec.train.overfit else self.pace.rows_at(step), self.spec.data
+        return self.data.train.batch(range(start, start + self.pace.batch_at(step)), self.spec.seed, data.shuffle)
+
+    def largest_batch(self) -> Batch:
+        """Returns a batch of the most rows that a step takes."""
+        return self.train_batch(max(self.pace.ramp, key=lambda rung: rung[1])[0])
 
     def valid_batches(self) -> Iterator[Batch]:
         assert self.data.valid is not None

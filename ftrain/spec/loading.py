@@ -40,6 +40,7 @@ _PATHS = {
     "model.weights": (),
     "model.base": (),
     "lora.weights": (),
+    "checkpoint.start": (),
 }
 """The spec keys that hold paths, each with the special values that are not paths."""
 _CODE = (

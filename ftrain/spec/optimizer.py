@@ -1,6 +1,6 @@
 """The spec's [optimizer] as a Transform."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,6 @@ from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import Model
 from ftrain.files.named_code import call_with, names_code
 from ftrain.plan.sharding import require_matches
-from ftrain.spec.pace import Pace
 from ftrain.spec.schema import OptimizerSpec
 
 _ADAMW = {"betas": [0.9, 0.95], "eps": 1e-8}
@@ -21,6 +20,7 @@ _OWN_KEYS: dict[str, dict[str, Any]] = {
     "agd": {"betas": [0.9, 0.999], "delta": 1e-5},
     "muon": _ADAMW | {"momentum": 0.95},
 }
+Clock = Callable[[Tensor], Tensor]
 _DECAY = ("weight_decay", "no_decay")
 
 
@@ -32,6 +32,8 @@ def own_settings(spec: OptimizerSpec) -> dict[str, Any]:
     given = spec.model_dump(include={key for keys in _OWN_KEYS.values() for key in keys}, exclude_none=True)
     if spec.floor is not None and spec.schedule == "constant":
         raise UserError("optimizer.floor is where a decay ends, and the constant schedule has none. Remove it.")
+    if spec.cooldown and spec.schedule != "wsd":
+        raise UserError('optimizer.cooldown is the decaying share of wsd. Set schedule = "wsd", or remove it.')
     if names_code(spec.name):
         return given
     if spec.name not in _OWN_KEYS:
@@ -41,34 +43,38 @@ def own_settings(spec: OptimizerSpec) -> dict[str, Any]:
     return _OWN_KEYS[spec.name] | given
 
 
-def make_optimizer(spec: OptimizerSpec, steps: int, model: Model, pace: Pace) -> optim.Transform:
+def make_optimizer(
+    spec: OptimizerSpec, steps: int, model: Model, clock: Clock = lambda count: count
+) -> optim.Transform:
     """Builds the optimizer, with its clipping and parameter groups.
 
-    `steps` is the length of the learning-rate schedule, in the units of `pace.clock`.
+    `steps` is the length of the learning-rate schedule, in the units that `clock` makes of a count of updates.
     """
-    descent = _descent(spec, steps, model, pace)
+    descent = _descent(spec, steps, model, clock)
     if spec.groups:
         require_matches("optimizer.groups", spec.groups, tree.flatten(model.params))
         changed = {
             glob: spec.model_copy(update=each.model_dump(exclude_none=True)) for glob, each in spec.groups.items()
         }
-        descent = optim.by_path({glob: _descent(each, steps, model, pace) for glob, each in changed.items()}, descent)
+        descent = optim.by_path({glob: _descent(each, steps, model, clock) for glob, each in changed.items()}, descent)
     return optim.chain(*([optim.clip_by_global_norm(spec.clip)] if spec.clip else []), descent)
 
 
-def _descent(spec: OptimizerSpec, steps: int, model: Model, pace: Pace) -> optim.Transform:
+def _descent(spec: OptimizerSpec, steps: int, model: Model, clock: Clock) -> optim.Transform:
     settings, decay = own_settings(spec), spec.model_dump(include=set(_DECAY))
+    warmup = spec.warmup if isinstance(spec.warmup, int) else round(spec.warmup * steps)
     if spec.schedule == "constant":
-        schedule = optim.constant(spec.lr, spec.warmup)
+        schedule = optim.constant(spec.lr, warmup)
     else:
-        schedule = getattr(optim, spec.schedule)(spec.lr, steps, spec.warmup, spec.floor or 0.0)
+        more = {"decay": spec.cooldown} if spec.cooldown else {}
+        schedule = getattr(optim, spec.schedule)(spec.lr, steps, warmup, spec.floor or 0.0, **more)
 
     def rate(count: Tensor) -> Tensor:
-        return schedule(pace.clock(count))
+        return schedule(clock(count))
 
     if names_code(spec.name):
         # The user's optimizer must accept each setting that the spec changes, so that none is silently ignored.
-        changed = _changed(spec, ("lr", "schedule", "warmup", "floor", *_DECAY))
+        changed = _changed(spec, ("lr", "schedule", "warmup", "cooldown", "floor", *_DECAY))
         needed = {key: decay[key] for key in _DECAY if key in changed} | ({"lr": rate} if changed - {*_DECAY} else {})
         offered: Mapping[str, Any] = {"lr": rate, "model": model, **decay}
         return call_with(spec.name, "optimizer", settings | needed | (spec.settings or {}), offered, optim.Transform)

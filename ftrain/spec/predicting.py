@@ -9,7 +9,7 @@ from ftrain.backends.hardware import KNOWN, LOCAL, Hardware, hardware_named
 from ftrain.compiler.joint import Value
 from ftrain.core.errors import UserError
 from ftrain.costs.estimate import Estimator, pretend_ranks
-from ftrain.costs.search import Candidate, Choice, search
+from ftrain.costs.search import Candidate, Choice, Search, Space
 from ftrain.optim import Transform
 from ftrain.plan.mesh import Mesh
 from ftrain.plan.plan import REMATS, Plan
@@ -18,7 +18,6 @@ from ftrain.spec.datasets import Datasets
 from ftrain.spec.layout import batch_rows, with_choice
 from ftrain.spec.optimizer import make_optimizer
 from ftrain.spec.origin import Origin
-from ftrain.spec.pace import Pace
 from ftrain.spec.schema import Spec
 
 
@@ -47,7 +46,7 @@ def sketch(spec: Spec) -> tuple[Architecture, Transform, Estimator]:
         forms = {"classes" if spec.data.classify or origin.config.is_classifier else "pairs" if spec.dpo else "stream"}
     classes = origin.config.classes or (("0", "1") if "classes" in forms else None)
     architecture = Architecture.of(origin, classes, "pairs" in forms)
-    optimizer = make_optimizer(spec.optimizer, spec.train.steps or 1, architecture.model, Pace(1, 1))
+    optimizer = make_optimizer(spec.optimizer, spec.train.steps or 1, architecture.model)
     shape, names = (
         (batch_rows(spec), spec.data.seq_len),
         ["tokens", "targets", *["documents"] * bool(forms - {"stream"})],
@@ -60,7 +59,7 @@ def sketch(spec: Spec) -> tuple[Architecture, Transform, Estimator]:
 
 
 def layouts_for(spec: Spec, devices: int, hardware_name: str = LOCAL, keep_stated: bool = False) -> list[Candidate]:
-    """Returns the layouts that fit, best first. With `keep_stated`, the spec's own microbatch and remat stay."""
+    """Returns the best layouts that fit, best first. With `keep_stated`, the spec's own microbatch and remat stay."""
     hardware, train, (architecture, optimizer, estimator) = (
         hardware_for(spec, hardware_name, devices),
         spec.train,
@@ -73,10 +72,10 @@ def layouts_for(spec: Spec, devices: int, hardware_name: str = LOCAL, keep_state
 
     # Raises any mistake in the spec itself, which in the search would only rule out every layout.
     make_plan(Choice(Mesh()))
+    schedules = [spec.pipeline.schedule] if "schedule" in spec.pipeline.model_fields_set else ["1f1b", "zero-bubble"]
+    space = Space(devices, schedules, remats, train.microbatch if keep_stated else None)
     with pretend_ranks(devices):
-        found = search(
-            make_plan, optimizer, estimator, devices, hardware, train.microbatch if keep_stated else None, remats
-        )
+        found = Search(make_plan, optimizer, estimator, hardware, space).ranked()
     if not found:
         raise UserError(
             f"No layout of {devices} x {hardware.name} ({hardware.memory_gib:.3g} GiB each) both fits and divides the "

@@ -13,7 +13,7 @@ from ftrain.runtime.world import started_ranks
 from ftrain.spec.architecture import Architecture
 from ftrain.spec.datasets import Datasets
 from ftrain.spec.job import Job
-from ftrain.spec.layout import batch_rows, stated_mesh
+from ftrain.spec.layout import stated_mesh, stated_pace
 from ftrain.spec.optimizer import own_settings
 from ftrain.spec.origin import Origin
 from ftrain.spec.pace import Pace
@@ -25,7 +25,7 @@ def resolve(spec: Spec, training: bool = True) -> Job:
     """Opens what a spec names, and fills in its defaults. Without `training`, only the validation data is needed."""
     backend = find_backend(spec.train.device)
     spec = with_mesh(spec, started_ranks() or backend.device_count())
-    mesh, origin, batch = _mesh(spec, backend), Origin(spec), batch_rows(spec)
+    mesh, origin, pace = _mesh(spec, backend), Origin(spec), stated_pace(spec)
     check_compiler(spec.train.compile)
     settings, positions = own_settings(spec.optimizer), getattr(origin.config, "context", math.inf)
     if spec.data.seq_len > positions:
@@ -36,12 +36,11 @@ def resolve(spec: Spec, training: bool = True) -> Job:
     architecture = Architecture.of(origin, data.classes, data.has_pairs)
     plan = architecture.plan(mesh, backend)
     if not training and not (spec.train.batch or spec.train.batch_tokens):
-        batch = mesh.data_ranks * max(1, 4096 // spec.data.seq_len)
-    plan.split(batch)
+        pace = Pace.constant(mesh.data_ranks * max(1, 4096 // spec.data.seq_len))
+    for _, rows in pace.ramp:
+        plan.split(rows)
     plan.spans(spec.data.seq_len, 0)
-    job = Job(
-        _filled_in(architecture, data, mesh, batch, settings), architecture, data, plan, Pace(batch, batch), training
-    )
+    job = Job(_filled_in(architecture, data, mesh, pace.batch, settings), architecture, data, plan, pace, training)
     data.check(training)
     if training:
         _require_new_tokens_to_train(job)
@@ -61,7 +60,7 @@ def _filled_in(architecture: Architecture, data: Datasets, mesh: Mesh, batch: in
     origin, spec = architecture.origin, architecture.origin.spec
     changes: dict[str, dict[str, Any]] = {
         "optimizer": optimizer,
-        "train": {} if spec.train.batch_tokens else {"batch": batch},
+        "train": {} if spec.train.batch_tokens or spec.train.batch else {"batch": batch},
     }
     if spec.optimizer.no_decay != OptimizerSpec().no_decay:
         changes["optimizer"] = optimizer | {"no_decay": sorted(spec.optimizer.no_decay)}

@@ -19,6 +19,9 @@ Code = Annotated[str, Field(pattern=r"^.+:\w+$")]
 
 MAX_ROWS = MAX_SEQ_LEN = 1 << 24
 
+_Rung = Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)]
+Ramp = Annotated[list[_Rung], Field(min_length=1, max_length=64)]
+
 RUN_LENGTHS = ("steps", "tokens", "epochs")
 BATCH_SIZES = ("batch", "batch_tokens")
 
@@ -118,7 +121,7 @@ class TrainSpec(Section):
     tokens: PositiveInt | PositiveFloat | None = None
     epochs: PositiveInt | PositiveFloat | None = None
     stop_at: PositiveInt | None = None
-    batch: Annotated[int, Field(gt=0, le=MAX_ROWS)] | None = None
+    batch: Annotated[int, Field(gt=0, le=MAX_ROWS)] | Ramp | None = None
     batch_tokens: PositiveInt | None = None
     microbatch: PositiveInt | None = None
     overfit: bool = False
@@ -152,7 +155,8 @@ class OptimizerSpec(Section):
     no_decay: list[str] = ["*norm*", "*bias", "<vectors>"]
     clip: NonNegativeFloat = 1.0
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
-    warmup: NonNegativeInt = 0
+    warmup: NonNegativeInt | Share = 0
+    cooldown: Annotated[float, Field(gt=0, le=1)] | None = None
     floor: Share | None = None
     groups: dict[str, GroupSpec] | None = None
     settings: dict[str, Any] | None = None
@@ -176,7 +180,7 @@ class ShardingSpec(Section):
 
 
 class PipelineSpec(Section):
-    schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
+    schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
     chunks: PositiveInt = 1
 
 
@@ -185,6 +189,7 @@ class CheckpointSpec(Section):
     keep: NonNegativeInt = 3
     best: bool = True
     resume: Literal["latest", "never"] | PositiveInt = "latest"
+    start: Text | None = None
     _keep_was_given: bool = False
     """Whether `keep` was given on the command line, in which case it applies to existing checkpoints too."""
 
@@ -200,6 +205,7 @@ class EvalSpec(Section):
 
 class LogSpec(Section):
     every: PositiveInt = 10
+    norms: bool = False
     tensorboard: bool = False
     wandb: Text | None = None
     peak_tflops: PositiveFloat | None = None

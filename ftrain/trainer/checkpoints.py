@@ -35,8 +35,8 @@ class Checkpoints:
         """Prepares to save, on every rank. `folder` is None on all but rank 0."""
         self.job, self.base, self.weights, self.folder = job, start.base, start.weights, folder
         self.reference, self.best = reference_name(job, start), BestSoFar(job, start.run.get("best"))
-        self.saved = start.state.step
-        """The newest checkpoint's step."""
+        self.saved = 0 if start.is_branch else start.state.step
+        """The step of this run's newest checkpoint, or 0 if it has none."""
         self.history, wanted = History(storage.locate(job.spec.out)), job.spec.checkpoint
         self._retention = Retention(self.history, wanted.keep, wanted._keep_was_given)
         ranks = hosts(job.plan.mesh.size > 1, "saving")

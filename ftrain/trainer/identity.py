@@ -6,6 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from upath import UPath
+
 from ftrain.checkpoint.frozen import sample_of
 from ftrain.checkpoint.history import newest_checkpoint
 from ftrain.checkpoint.record import RunRecord
@@ -13,6 +15,7 @@ from ftrain.checkpoint.storage import locate
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.redaction import redacted
+from ftrain.files.run_names import home_of
 from ftrain.interop.pretrained import config_from
 from ftrain.models import Transformer
 from ftrain.spec.job import Job
@@ -31,23 +34,30 @@ _TRAINING = (
 _LENGTH = ("train.steps", "train.tokens", "train.epochs")
 
 
-def require_same_run(job: Job, run: RunRecord) -> None:
-    """Raises if the checkpoint whose record is `run` belongs to another run than `job`."""
-    saved, began_with = as_moved(run, job.spec.out).get("identity", {}), run.get("weights") or {}
+def require_same_run(job: Job, run: RunRecord, branch: UPath | None = None) -> None:
+    """Raises if the checkpoint whose record is `run` belongs to another run than `job`.
+
+    `branch` is that checkpoint's folder, if it is the one that `checkpoint.start` names.
+    """
+    start, before = redacted(job.spec.checkpoint.start), run.get("spec", {}).get("checkpoint", {}).get("start")
+    if start and not branch and start != before:
+        raise _another_run(job, f"checkpoint.start was {before or 'not set'}", None)
+    home = str(home_of(branch.parent.parent)) if branch else job.spec.out
+    saved, began_with = as_moved(run, home).get("identity", {}), run.get("weights") or {}
     if "model" in run and isinstance(config := config_from(run["model"]), Transformer):
         # A setting that is newer than the run had its default.
         saved |= _as_stored({f"model.{key}": value for key, value in asdict(config).items()})
     mark = weights_mark(job) if began_with else None
     is_same_place = saved.get("model.weights") == redacted(job.spec.model.weights)
     if mark and mark["sample"] != began_with["sample"] and is_same_place and mark["at"] == began_with["at"]:
-        raise _another_run(job, f"other weights now lie at model.weights, {job.spec.model.weights}")
+        raise _another_run(job, f"other weights now lie at model.weights, {job.spec.model.weights}", branch)
     # The weights' path may change if a checksum of their values identifies them.
     if ((run.get("base") or {}).get("taken") and job.spec.model.weights) or (mark and mark == began_with):
         del saved["model.weights"]
     for key, now in _as_stored(job.identity).items():
         if saved.get(key, now) != now:
             change = "differs" if key in _TOLD_BY_CONTENT else f"was {saved[key]!r}, and is now {now!r}"
-            raise _another_run(job, f"{key} {change}")
+            raise _another_run(job, f"{key} {change}", branch)
 
 
 def weights_mark(job: Job, may_fetch: bool = False) -> dict[str, Any] | None:
@@ -87,7 +97,9 @@ def _as_stored(value: Any) -> Any:
     return redacted(json.loads(json.dumps(value, default=str)))
 
 
-def _another_run(job: Job, cause: str) -> UserError:
+def _another_run(job: Job, cause: str, branch: UPath | None) -> UserError:
+    if branch:
+        return UserError(f"This run cannot go on from {branch}: {cause}. For its weights alone, use model.weights.")
     return UserError(
         f"{job.spec.out} holds another run: {cause}. Choose another `out`, or "
         'set checkpoint.resume = "never" to put that run aside.'

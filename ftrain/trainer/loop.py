@@ -28,6 +28,7 @@ from ftrain.trainer.memory_check import check_fit
 from ftrain.trainer.ownership import require_own
 from ftrain.trainer.reference_pass import complete_reference
 from ftrain.trainer.report.console import Report
+from ftrain.trainer.report.curves import plot
 from ftrain.trainer.report.meter import Line, Meter
 from ftrain.trainer.report.profiling import check_profile, profiling
 from ftrain.trainer.report.summaries import ending, final_facts, introduction
@@ -50,7 +51,7 @@ def train(job: Job, stop: StopRequest) -> None:
     # Imported objects are never freed, so garbage collections during the run need not scan them.
     gc.freeze()
     step = job.make_step()
-    rank, meter = step.world.rank, Meter(job.plan, check_fit(job, step).flops, spec.log.peak_tflops)
+    rank, meter = step.world.rank, Meter(job.plan, check_fit(job, step).flops / job.batch, spec.log.peak_tflops)
     report = Report(job.steps, spec.log.every, quiet=rank > 0)
     with ExitStack() as stack:
         folders: list[RunFolder] = []
@@ -59,7 +60,8 @@ def train(job: Job, stop: StopRequest) -> None:
         stack.enter_context(report.live())
         start = resume.start(job, step, folder := next(iter(folders), None), report)
         if (resumed := job.resumed(start.state.step, start.run)) is not job:
-            job, step = resumed, resumed.make_step()
+            # A schedule over steps does not depend on the pace.
+            job, step = resumed, step if spec.train.steps else resumed.make_step()
             report.steps = job.steps
         loop = _Loop(job, step, start, folder, report, meter, stop)
         del start
@@ -94,7 +96,7 @@ class _Loop:
         self.job, self.step, self.folder, self.report, self.meter, self.stop = job, step, folder, report, meter, stop
         for line in introduction(job):
             report.say(line)
-        self.state, self.rows, self.tokens = start.state, start.run.get("rows", 0), start.run.get("tokens", 0)
+        self.state, self.tokens = start.state, start.run.get("tokens", 0)
         self.first = self.current = self.state.step
         self.changes = ", ".join(changes(job, start.run)) if start.run else ""
         self.checkpoints = Checkpoints(job, start, folder)
@@ -109,6 +111,11 @@ class _Loop:
 
     def run(self, stack: ExitStack) -> None:
         job, spec, first, out = self.job, self.job.spec, self.first, locate(self.job.spec.out)
+        if self._is_over and not self.checkpoints.saved:
+            raise UserError(
+                f"checkpoint.start is at step {first}, and this run ends at step {job.last_step}. Its length counts "
+                "the steps before the branch too, so make it longer."
+            )
         if self._is_over and job.from_rank_zero((out / RESULTS).exists):
             if self.changes:
                 raise UserError(
@@ -129,8 +136,8 @@ class _Loop:
             self.stop.then = _stop_compiling
         if name := self.checkpoints.reference:
             mark = self.checkpoints.weights
-            complete_reference(job, self.step, self.state, self.rows, name, mark, self.report, self.stopper.ask)
-        self.next_batch: Future[Batch] = self.reader.submit(job.train_batch, self.rows)
+            complete_reference(job, self.step, self.state, name, mark, self.report, self.stopper.ask)
+        self.next_batch: Future[Batch] = self.reader.submit(job.train_batch, first)
         if not self.stopper.is_agreed:
             self.validation.validate_at_start(
                 self.state, first == 0 or self._is_due(spec.eval.every), self._validation_counts
@@ -153,15 +160,15 @@ class _Loop:
         job, started, self.current = self.job, time.perf_counter(), self.state.step + 1
         # With several ranks this is not guarded, since sharing a failure would synchronize them in every step.
         self.batch = self.next_batch.result() if job.plan.mesh.size > 1 else self._guarded(self.next_batch.result)
-        self.rows += job.batch
-        self.next_batch, waited = self.reader.submit(job.train_batch, self.rows), time.perf_counter() - started
+        self.next_batch, waited = self.reader.submit(job.train_batch, self.current), time.perf_counter() - started
         self.state = self.step(self.state, self.batch)
         self.stop.then = lambda: None
+        rows = job.pace.batch_at(self.state.step - 1)
         self.tokens += (tokens := real_tokens(self.batch))
         facts = {"step": self.state.step, "tokens": self.tokens, "epoch": self.rows / job.data.train.count}
         hook = partial(job.call_hook, "step", self.state, dict(facts))
         added, failure = self.failures.attempt(hook, _PATIENCE_SECONDS) if "step" in job.hooks else ({}, None)
-        self.meter.add(self.state.metrics, facts | (added or {}) | {"data_wait_seconds": waited}, tokens)
+        self.meter.add(self.state.metrics, facts | (added or {}) | {"data_wait_seconds": waited}, tokens, rows)
         self.stopper.after_step(time.perf_counter() - started)
         self._save_and_raise(failure)
         self.cut_short = self.stopper.is_agreed and self.step.compiler is not None and self.state.step == self.first + 1
@@ -227,6 +234,11 @@ class _Loop:
             track(line)
 
     @property
+    def rows(self) -> int:
+        """The run's position in the data."""
+        return self.job.pace.rows_at(self.state.step)
+
+    @property
     def _is_over(self) -> bool:
         return self.state.step >= self.job.last_step or self.best.is_out_of_patience
 
@@ -242,7 +254,7 @@ class _Loop:
         return self._ends_epoch() if isinstance(every, str) else every > 0 and self.state.step % every == 0
 
     def _ends_epoch(self) -> bool:
-        return self.rows % self.job.data.train.count < self.job.batch
+        return self.rows % self.job.data.train.count < self.job.pace.batch_at(max(0, self.state.step - 1))
 
     def _save(self, background: bool, only_best: bool = False) -> None:
         # The checkpoint hook must see a complete checkpoint, so with one the save is not in the background.
@@ -258,7 +270,9 @@ class _Loop:
             return
         if self.folder:
             self.folder.finish(final_facts(job, self.step, self.state, self.tokens, self.best.record))
-            self.report.curve([line["loss"] for line in self.folder.lines() if line.get("loss") is not None])
+            losses = [(line["step"], line["loss"]) for line in self.folder.lines() if line.get("loss") is not None]
+            for line in plot({"*": losses}, "steps"):
+                self.report.say(line)
         self.report.say(ending(job, step, self.best))
 
 

@@ -12,7 +12,7 @@ from ftrain.checkpoint import storage
 from ftrain.core.errors import UserError
 from ftrain.files.run_names import METRICS, RESULTS, SAMPLES, SPEC
 from ftrain.spec.moving import is_resolved
-from ftrain.trainer.run_folder import is_metrics, is_sample, parsed
+from ftrain.trainer.report.lines import is_metrics, is_sample, parsed
 
 _HEAD = 1 << 22
 

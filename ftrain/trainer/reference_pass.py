@@ -31,7 +31,6 @@ def complete_reference(
     job: Job,
     step: Step,
     state: State,
-    rows: int,
     name: str,
     began_with: dict[str, Any] | None,
     report: Report,
@@ -43,7 +42,7 @@ def complete_reference(
     """
     reference = Reference(job, step, History(locate(job.spec.out)).reference_at(name))
     reference.load()
-    if not (missing := reference.missing(range(rows, rows + max(0, job.last_step - state.step) * job.batch))):
+    if not (missing := reference.missing(range(*map(job.pace.rows_at, (state.step, job.last_step))))):
         return
     if state.step and job.from_rank_zero(lambda: _sample(weights_mark(job, may_fetch=True)) != _sample(began_with)):
         raise UserError(

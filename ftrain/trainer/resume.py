@@ -4,16 +4,18 @@ import secrets
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from upath import UPath
+
 from ftrain.checkpoint import storage
 from ftrain.checkpoint.excerpts import own_excerpt
 from ftrain.checkpoint.frozen import Base, checksum_of
-from ftrain.checkpoint.history import History
+from ftrain.checkpoint.history import History, require_checkpoint
 from ftrain.checkpoint.loading import load_into, state_tensors
 from ftrain.checkpoint.manifest import NAME, Damaged, is_shard, read_manifest
 from ftrain.checkpoint.record import RunRecord
 from ftrain.core.errors import UserError
 from ftrain.core.state import State
-from ftrain.files.run_names import RESULTS
+from ftrain.files.run_names import RESULTS, home_of
 from ftrain.interop.importing import frozen_tensors
 from ftrain.runtime.step import Step
 from ftrain.spec.job import Job
@@ -33,6 +35,8 @@ class Start:
     """The fingerprint of the weights that the run began with, from `weights_mark`."""
     run: RunRecord = field(default_factory=RunRecord)
     """The checkpoint's record; empty for a fresh start."""
+    is_branch: bool = False
+    """Whether the checkpoint is another run's, which `checkpoint.start` names."""
 
 
 def candidates(job: Job) -> list[int]:
@@ -76,7 +80,7 @@ def check_resumable(job: Job) -> bool:
         except Damaged:
             continue
         return True
-    return False
+    return bool(job.spec.checkpoint.start and branch_point(job, job.spec.checkpoint.start))
 
 
 def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Start:
@@ -88,7 +92,7 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Sta
     for number in job.from_rank_zero(lambda: candidates(job)):
         state = state or step.start(job.spec.seed, step.parameters.blank())
         try:
-            found = _loaded(job, state, history, number)
+            found = _loaded(job, state, history.at(number))
         except Damaged as damage:
             if number == job.spec.checkpoint.resume or damage.folder != history.at(number):
                 raise
@@ -98,21 +102,43 @@ def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Sta
     else:
         job.from_rank_zero(lambda: _require_nothing_lost(history, damaged))
         del state
-        found = Start(job.first_state(step), _base_of(job), job.from_rank_zero(lambda: weights_mark(job, True)))
+        found = _branch(job, step, source) if (source := job.spec.checkpoint.start) else _fresh(job, step)
     # All ranks have agreed on each failure, so none is still reading a checkpoint that is moved here.
     for number, each in damaged.items() if folder else ():
         report.say(f"{each.folder} is damaged: {each.cause}. It is now {history.set_aside(number).name}.")
     if found.run:
-        report.say(f"Resuming from {history.at(found.state.step)}.")
-    if folder and (moved := folder.supersede(found.state.step)):
-        report.say(f"What came after step {found.state.step} is now in {moved}.")
+        how = f"Branching from {job.spec.checkpoint.start}, at step {found.state.step}"
+        report.say(f"{how}." if found.is_branch else f"Resuming from {history.at(found.state.step)}.")
+    if folder and (moved := folder.supersede(kept := 0 if found.is_branch else found.state.step)):
+        report.say(f"What came after step {kept} is now in {moved}.")
     return found
 
 
-def _loaded(job: Job, state: State, history: History, number: int) -> Start:
-    folder = history.at(number)
+def _fresh(job: Job, step: Step) -> Start:
+    return Start(job.first_state(step), _base_of(job), job.from_rank_zero(lambda: weights_mark(job, True)))
+
+
+def _branch(job: Job, step: Step, source: str) -> Start:
+    """Loads another run's checkpoint. What that run keeps in its own folder, such as its best step, stays behind."""
+    folder = storage.locate(job.from_rank_zero(lambda: str(branch_point(job, source))))
+    found = _loaded(job, step.start(job.spec.seed, step.parameters.blank()), folder, is_branch=True)
+    return replace(found, run=found.run | {"best": None}, is_branch=True)
+
+
+def branch_point(job: Job, source: str) -> UPath:
+    """Returns the checkpoint that `checkpoint.start` names, and raises if this job cannot go on from it."""
+    folder = require_checkpoint(source)
+    if "identity" not in (run := read_manifest(folder).run):
+        raise UserError(f"{folder} was written by ft.save, so it has no place in the data. Give a run's checkpoint.")
+    if home_of(folder.parent.parent) == storage.locate(job.spec.out):
+        raise UserError("checkpoint.start lies in `out`. Choose a new `out`; or to go back, set checkpoint.resume.")
+    require_same_run(job, run, folder)
+    return folder
+
+
+def _loaded(job: Job, state: State, folder: UPath, is_branch: bool = False) -> Start:
     manifest = own_excerpt(folder, state_tensors(state))
-    job.from_rank_zero(lambda: require_same_run(job, manifest.run))
+    job.from_rank_zero(lambda: require_same_run(job, manifest.run, folder if is_branch else None))
     base = _base_now(job, manifest.run)
     state = load_into(folder, manifest, state, frozen_tensors(folder, manifest, base.source if base else None))
     return Start(state, base, manifest.run.get("weights"), manifest.run)

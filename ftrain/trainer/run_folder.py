@@ -14,8 +14,7 @@ from ftrain.checkpoint import storage
 from ftrain.checkpoint.history import History
 from ftrain.files.run_names import METRICS, RESULTS, SAMPLES, SPEC, SUPERSEDED
 from ftrain.trainer.lock import Hold
-
-Line = Mapping[str, Any]
+from ftrain.trainer.report.lines import Line, is_metrics, is_sample, parsed
 
 # The first steps compile and warm up, so mean and peak throughput leave them out.
 _WARM_UP = 1
@@ -122,24 +121,6 @@ class RunFolder:
         }
         storage.write_atomically(self.path / RESULTS, json.dumps(results, indent=2).encode())
         return results
-
-
-def is_metrics(line: Line) -> bool:
-    """Returns whether a parsed line has the form of a run's training or validation metrics."""
-    is_validation = len(line) > 1 and all(name == "step" or name.startswith("valid_") for name in line)
-    return isinstance(line.get("step"), int) and ("step_seconds" in line or is_validation)
-
-
-def is_sample(line: Line) -> bool:
-    return line.keys() == {"step", "prompt", "text"} and isinstance(line["step"], int)
-
-
-def parsed(line: bytes) -> Line:
-    """Returns the JSON object on a line, or an empty one if the line holds anything else."""
-    try:
-        return found if isinstance(found := json.loads(line), dict) else {}
-    except ValueError:
-        return {}
 
 
 def _up_to(step: int, file: UPath, is_ours: Callable[[Line], bool]) -> list[bytes]:

@@ -84,7 +84,8 @@ class Validation:
 
     def sum_up_epoch(self, step: int, epoch: int) -> None:
         if self.folder:
-            steps = self.folder.last_steps(-(-self.job.data.train.count // self.job.batch))
+            pace = self.job.pace
+            steps = self.folder.last_steps(step - pace.steps(pace.rows_at(step) - self.job.data.train.count + 1) + 1)
             loss = fmean([line["loss"] for line in steps if line["loss"] is not None] or [float("nan")])
             seconds = sum(line["step_seconds"] for line in steps)
             self.report.say(f"epoch {epoch} ended at step {step}: mean loss {loss:.4f}, {seconds:,.1f} s")

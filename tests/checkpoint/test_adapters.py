@@ -73,7 +73,7 @@ def test_training_on_from_a_peft_adapter_gives_pefts_losses(tmp_path, family, op
     out, job = run(spec, "run", f"lora.weights={tmp_path}/adapter"), resolve(load_spec(spec))
     optimizer = torch.optim.AdamW([p for p in theirs.parameters() if p.requires_grad], 0.05, (0.9, 0.95), 1e-4, 0)
     for number, line in enumerate(lines(out)):
-        batch = job.train_batch(4 * number)
+        batch = job.train_batch(number)
         loss = torch.nn.functional.cross_entropy(theirs(batch["tokens"]).logits.mT, batch["targets"])
         assert line["loss"] == pytest.approx(loss.item(), abs=1e-4)
         loss.backward()

@@ -108,3 +108,15 @@ def draw_with_experts(seed, ranks=(2, 4, 4, 6, 8, 8), **options):
         options=case.options | options,
         lora=lora,
     )
+
+
+def draw_pipeline(seed, ranks=(2, 3, 4, 4, 6, 8)):
+    """A pipeline that is zero-bubble, or has a head that outweighs a stage, or both."""
+    r, make = random.Random(f"pipeline {seed}"), draw_with_experts if seed % 4 == 3 else draw
+    case = next(each for n in itertools.count(1000 * seed) if (each := make(n, ranks)).mesh["pp"] > 1)
+    is_heavy = case.mesh["tp"] == 1 and r.random() < 0.6
+    pipeline = case.options["pipeline"] if is_heavy and r.random() < 0.5 else ft.Pipeline("zero-bubble")
+    settings = {"layers": 2 * case.mesh["pp"] - 1 + r.randrange(2)} | (
+        {"vocab": 2999, "tie": False} if is_heavy else {}
+    )
+    return replace(case, settings=case.settings | settings, options=case.options | {"pipeline": pipeline})

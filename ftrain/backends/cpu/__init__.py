@@ -152,6 +152,7 @@ class Cpu(Backend):
             link_gbps=2.5 * min(1, cores / ranks),
             node=ranks,
             efficiency=1.0,
+            attention_efficiency=0.6,
             reserved_gib=0.4,
             latency=8e-5 * max(1, ranks / cores),
             call=4e-6 * max(1, ranks / cores),

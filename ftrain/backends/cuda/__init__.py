@@ -1,9 +1,10 @@
 """The backend for NVIDIA's GPUs."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from math import prod
@@ -30,6 +31,13 @@ _FASTEST_FIRST = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
+# A slice of a card has fewer processors, and the PCIe and NVL cards have other speeds.
+_CARDS = (
+    ("A100-SXM4-80GB", 108, KNOWN["a100"]),
+    ("A100-SXM4-40GB", 108, replace(KNOWN["a100"], memory_gbps=1555)),
+    ("H100( 80GB HBM3)?", 132, KNOWN["h100"]),
+    ("H200", 132, KNOWN["h200"]),
+)
 
 
 def _triton_softmax(*arguments: Any) -> None:
@@ -132,8 +140,11 @@ class Cuda(Backend):
         return None
 
     def known_hardware(self) -> Hardware | None:
-        model = torch.cuda.get_device_name().lower()
-        return next((each for name, each in KNOWN.items() if name in model and "pcie" not in model), None)
+        card = torch.cuda.get_device_properties(torch.cuda.current_device())
+        for pattern, processors, hardware in _CARDS:
+            if re.fullmatch(f"(NVIDIA )?{pattern}", card.name) and card.multi_processor_count == processors:
+                return hardware
+        return None
 
     @contextmanager
     def nsight(self) -> Iterator[None]:

@@ -45,10 +45,10 @@ def verify(job: Job, stop: StopRequest, **options: object) -> None:
     others = load_findings(chosen.against) if chosen.against else None
     microbatches, rows = plan.split(job.batch)
     if others and (batch := next((each.shape[0] for each in others if each.kind == "input"), None)):
-        job = replace(job, pace=Pace(batch, batch))
+        job = replace(job, pace=Pace.constant(batch))
     elif job.batch * job.spec.data.seq_len > _MOST_TOKENS:
         fewer = plan.mesh.data_ranks * rows * min(microbatches, 2 * plan.mesh.pp)
-        job = replace(job, pace=Pace(fewer, fewer), plan=replace(plan, microbatch=rows))
+        job = replace(job, pace=Pace.constant(fewer), plan=replace(plan, microbatch=rows))
     step = job.make_step()
     say = Report(0, 1, quiet=step.world.rank > 0).say
     say(
@@ -126,7 +126,7 @@ def _steps(
         yield per_weight(0, "weight", params), starting_weights
     moments = job.optimizer.init(trained(params)) if is_first else None
     for number in range(1, count + 1):
-        batch = job.train_batch((number - 1) * job.batch)
+        batch = job.train_batch(number - 1)
         probe, grads, metrics = probe_layout(step, state, batch)
         state = step.update(state, grads, metrics)
         after = on_rank_zero(step, state.params)

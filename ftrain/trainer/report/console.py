@@ -4,11 +4,9 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
 from rich.console import Console
@@ -16,7 +14,6 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from ftrain.core.redaction import redacted
 
-_ROWS, _COLUMNS = 8, 52
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -86,18 +83,6 @@ class Report:
             self._progress.update(self._task, completed=step, description=text)
         if first or step % self.every == 0 or step == self.steps:
             self.say(text)
-
-    def curve(self, losses: Sequence[float]) -> None:
-        """Prints the loss curve as a text plot, in which each column is the mean of its steps."""
-        if len(losses) < 2:
-            return
-        edges = [len(losses) * column // min(len(losses), _COLUMNS) for column in range(min(len(losses), _COLUMNS) + 1)]
-        means = [fmean(losses[start:stop]) for start, stop in pairwise(edges)]
-        low, rise = min(means), (max(means) - min(means)) / (_ROWS - 1) or 1
-        for row in reversed(range(_ROWS)):
-            marks = "".join("*" if round((mean - low) / rise) == row else " " for mean in means)
-            self.say(f"{low + row * rise:9.4g} |{marks}".rstrip())
-        self.say(f"{'loss':>9} +{'-' * len(means)} {len(losses):,} steps")
 
     def validation(self, step: int, means: Mapping[str, float]) -> None:
         self.say(f"step {step}/{self.steps}  validation " + "  ".join(f"{name} {x:.4f}" for name, x in means.items()))

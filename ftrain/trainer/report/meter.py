@@ -29,13 +29,14 @@ class _Pending:
     spans: list[tuple[Moment, Moment]]
     facts: Line
     tokens: int
+    rows: int
 
 
 class Meter:
     """The timer of a run's steps, which turns their metrics into log lines with throughput, MFU and memory."""
 
     def __init__(self, plan: Plan, flops: float, peak_tflops: float | None) -> None:
-        """Starts the timer. `flops` is the number of FLOPs in one step, over all ranks."""
+        """Starts the timer. `flops` is the number of FLOPs for one row, over all ranks."""
         self.plan, self.flops, self.lag = plan, flops, lag_for(plan)
         self.peak = 1e12 * peak_tflops if peak_tflops else plan.backend.peak_flops(plan.precision)
         self._peak_is_measured = plan.backend.is_host and not peak_tflops
@@ -46,7 +47,7 @@ class Meter:
         """The last step's duration on an accelerator, or 0 on a CPU. The host runs ahead, so its time says little."""
         self._pending: deque[_Pending] = deque()
 
-    def add(self, metrics: Mapping[str, Tensor], facts: Line, tokens: int) -> None:
+    def add(self, metrics: Mapping[str, Tensor], facts: Line, tokens: int, rows: int) -> None:
         """Ends a step's timing, and starts to copy its metrics to the host without waiting for them.
 
         Of those that are no scalars, it keeps the extremes, over all whose names agree up to a slash.
@@ -59,7 +60,7 @@ class Meter:
             scalars |= zip((f"{name}_min", f"{name}_max"), torch.cat(parts).aminmax(), strict=True) if parts else ()
         values = torch.stack(list(scalars.values())).to("cpu", non_blocking=True)
         now = self.plan.backend.moment()
-        self._pending.append(_Pending(list(scalars), values, [*self._spans, (self._since, now)], facts, tokens))
+        self._pending.append(_Pending(list(scalars), values, [*self._spans, (self._since, now)], facts, tokens, rows))
         self._since, self._spans = now, []
 
     def restart(self) -> None:
@@ -77,10 +78,10 @@ class Meter:
         while len(self._pending) > (0 if drain else self.lag):
             step = self._pending.popleft()
             seconds, ranks = sum(end.since(start) for start, end in step.spans), self.plan.mesh.size
-            self.device_seconds = seconds * self.lag
+            self.device_seconds, rate = seconds * self.lag, self.flops * step.rows / seconds / ranks
             if self._peak_is_measured:
                 # A CPU's peak is measured, and comes out too low if the machine was busy then.
-                self.peak = max(self.peak or 0, self.flops / seconds / ranks)
+                self.peak = max(self.peak or 0, rate)
             metrics = dict(zip(step.names, step.values.tolist(), strict=True))
             yield {
                 "step": step.facts["step"],
@@ -90,8 +91,8 @@ class Meter:
                 "step_seconds": seconds,
                 "tokens_per_second": step.tokens / seconds,
                 "tokens_per_second_per_device": step.tokens / seconds / ranks,
-                "tflops_per_device": self.flops / seconds / ranks / 1e12,
-                **({"mfu": self.flops / seconds / ranks / self.peak} if self.peak else {}),
+                "tflops_per_device": rate / 1e12,
+                **({"mfu": rate / self.peak} if self.peak else {}),
                 **self._gauges,
             }
 

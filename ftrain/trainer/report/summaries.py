@@ -24,9 +24,10 @@ def introduction(job: Job) -> Iterator[str]:
     amount = (
         f"{total:,} parameters" if trained == total else f"{trained:,} of {total:,} parameters ({trained / total:.2%})"
     )
+    rows = " to ".join(f"{rows:,}" for _, rows in job.pace.ramp)
     yield (
         f"Training {amount} on {job.plan.device} ({job.plan.mesh}) in {job.plan.precision.name}: "
-        f"{job.steps:,} steps of {job.batch:,} x {job.spec.data.seq_len:,} tokens."
+        f"{job.steps:,} steps of {rows} x {job.spec.data.seq_len:,} tokens."
     )
     yield from notes_on(job.data)
 
