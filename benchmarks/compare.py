@@ -21,6 +21,8 @@ ALONE = "ours:one-rank"
 # torchtitan has no GPT-2, and its pipelining lives in its trainer, which needs CUDA. On torch 2.13, the
 # backward pass of a compiled transformers block fails under tensor parallelism.
 CANNOT = {"pp": ("titan:eager", "titan:compiled"), "tp": ("stock:compiled",), "gpt2": ("titan:eager", "titan:compiled")}
+# torch compiles a grouped product only in bf16.
+CANNOT["experts"] = ("titan:compiled",)
 
 # The allocator setting that ftrain makes for itself, so that it is not what the comparison measures.
 SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -150,7 +152,9 @@ def main():
     for number, cell in enumerate(SUITES[options.suite]):
         if options.cells and number not in options.cells:
             continue
-        unable = {name for each in (*cell.mesh, cell.family) for name in CANNOT.get(each, ())}
+        unable = {
+            name for each in (*cell.mesh, "experts" if cell.experts else cell.family) for name in CANNOT.get(each, ())
+        }
         names = [name for name in columns if name not in unable] + [ALONE] * (cell.data_ranks > 1)
         found = measure_in_turns(cell, names, options)
         (ours, our_peak), floor = found["ours"], found["floor"][0]

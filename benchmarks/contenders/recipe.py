@@ -24,10 +24,13 @@ def accumulating(model, is_last):
     return model.no_sync() if hasattr(model, "no_sync") and not is_last else nullcontext()
 
 
+def _mesh_of(parameter):
+    return str(getattr(parameter, "device_mesh", ""))
+
+
 def updater(model, stages=False):
-    """Tensors of one kind are updated together, since fused operators cannot mix DTensors with plain ones."""
-    parameters = sorted(model.parameters(), key=lambda p: isinstance(p, DTensor))
-    groups = [list(same) for _, same in groupby(parameters, lambda p: isinstance(p, DTensor))]
+    """Tensors of one kind are updated together, since fused operators cannot mix meshes."""
+    groups = [list(same) for _, same in groupby(sorted(model.parameters(), key=_mesh_of), _mesh_of)]
     optimizer = torch.optim.AdamW([{"params": g} for g in groups], 3e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
 
     def update():

@@ -23,7 +23,7 @@ import torch
 
 from benchmarks.gpu.jobs import GIB, JOBS, SPECS
 
-_TEST_GIB, _LARGE_TESTS = 2, {"*ranks*": 6, "*llama_7b*": 77, "*gpt2_124m*": 26}
+_TEST_GIB, _LARGE_TESTS = 2, {"*ranks*": 6, "*llama_7b*": 77, "*_124m*": 26, "*qwen3_30b*": 22}
 _ROOT = Path(__file__).parents[2]
 
 

@@ -108,6 +108,7 @@ def main():
         # A rehearsal, in miniature.
         sizes = {"layers": 1, "width": 32, "heads": 4, "ffn": 64, "vocab": 300}
         kept = {"kv_heads": 2} if "kv_heads" in job.sizes else {}
+        kept |= {"experts": 8, "expert_ffn": 8} if getattr(job.config, "experts", None) else {}
         job = replace(job, sizes=sizes | kept, rows=2, length=16)
         overrides = [f"model.{key}={size}" for key, size in sizes.items()] + ["data.seq_len=16", "train.batch=2"]
     by_spec = options.way == "run"

@@ -1,4 +1,4 @@
-"""The steps that are measured on a GPU. All are trained by AdamW with clipping, with fp32 master weights."""
+"""The steps that are measured on a GPU. All are trained by AdamW with clipping, from fp32 weights unless stated."""
 
 from dataclasses import dataclass, field, replace
 
@@ -63,6 +63,8 @@ def _llama(layers, width, heads, kv_heads, ffn, vocab, tie):
 
 
 _SMOLLM2, _LLAMA_1B = _llama(30, 576, 9, 3, 1536, 49152, True), _llama(16, 2048, 32, 8, 8192, 128256, True)
+_TWO_LAYERS = {"layers": 2, "heads": 16, "vocab": 32000}
+_PURE = {"microbatch": 2, "precision": "bf16-pure"}
 _BLOCKS = Job("llama2-7b", {"layers": 4}, 8, 4096, {"microbatch": 1}, peers=("plain",), target=1.16)
 
 JOBS = {
@@ -72,6 +74,7 @@ JOBS = {
     "7b-blocks": _BLOCKS,
     "7b-blocks-fp8": replace(_BLOCKS, options={"microbatch": 1, "precision": "fp8"}, peers=(), target=1.6),
     "lora-1b": Job("llama", _LLAMA_1B, 4, 2048, {}, 16, True, ("compiled", "liger"), 1.4),
+    "experts": Job("qwen3-30b-a3b", _TWO_LAYERS, 8, 4096, _PURE, peers=("compiled",), target=1.5),
     "dpo": Job("llama", _SMOLLM2, 4, 2048, lora_rank=16, peers=("peft",), target=2, task="dpo"),
     "sample": Job("llama", _SMOLLM2, 32, 128, peers=("generate", "generate-compiled"), target=1.5, task="sample"),
 }
@@ -80,7 +83,7 @@ SPECS = {"tiny": ("specs/tiny.toml", 150), "gpt2": ("specs/gpt2_124m.toml", 2)}
 """The jobs that are also timed through `ftrain run`, and over how many steps."""
 
 GIB = {"tiny": 2, "smollm2": 10, "gpt2": 26, "7b-blocks": 26, "7b-blocks-fp8": 28, "lora-1b": 19}
-GIB |= {"dpo": 26, "sample": 3}
+GIB |= {"dpo": 26, "sample": 3, "experts": 30}
 """The room on the card that each contender is given."""
 
 _SMALL = {"layers": 2, "width": 512, "heads": 8, "vocab": 32000, "dropout": 0.1}

@@ -27,11 +27,14 @@ def transformers_model(job):
     c = job.config
     sizes = {"hidden_size": c.width, "intermediate_size": c.ffn_size, "num_hidden_layers": c.layers}
     heads = {"num_attention_heads": c.heads, "num_key_value_heads": c.kv_head_count}
-    config = transformers.LlamaConfig(vocab_size=c.vocab, tie_word_embeddings=c.tie, use_cache=False, **sizes, **heads)
+    if c.experts:
+        sizes |= {"num_experts": c.experts, "moe_intermediate_size": c.expert_size, "norm_topk_prob": True}
+    family, heads["head_dim"] = transformers.Qwen3MoeConfig if c.experts else transformers.LlamaConfig, c.head_size
+    config = family(vocab_size=c.vocab, tie_word_embeddings=c.tie, use_cache=False, **sizes, **heads)
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(config).train()
     if not job.lora_rank:
-        return model
+        return model.bfloat16() if job.options.get("precision") == "bf16-pure" else model
     import peft
 
     adapter = peft.LoraConfig(r=job.lora_rank, lora_alpha=job.lora_rank, target_modules="all-linear")

@@ -34,6 +34,7 @@ from ftrain.trainer.report.console import printable
 
 _WINDOW, _WINDOW_CHARACTERS = 2048, 1 << 20
 """So many records, of so much text, are held at once. A larger window packs and batches better."""
+_AFTER_EMPTY = "come after empty rows, which are no records and get no line"
 _SHORTEST_ROW, _BATCH_TOKENS = 128, 4096
 
 Answer = dict[str, Any]
@@ -58,6 +59,8 @@ def predict(job: Job, stop: StopRequest, source: str, known: Mapping[str, str]) 
             answers = answer(job, step, state, [item for item in window if not item.lack], done)
             for item in window:
                 found, note = (blank, f"have {item.lack}, and are answered with null") if item.lack else next(answers)
+                if item.record.after_empty:
+                    notes.setdefault(_AFTER_EMPTY, [0, item.record.place])[0] += 1
                 if note:
                     notes.setdefault(note, [0, item.record.place])[0] += 1
                 if is_first:

@@ -1,6 +1,6 @@
 """`ftrain prepare`: tokenizes a spec's data, and shows what the model will learn from it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from ftrain.core.model import IGNORED
 from ftrain.data.rows import PADDING
+from ftrain.objectives.preferences import CHOSEN, REJECTED
 from ftrain.spec.datasets import Datasets
 from ftrain.spec.notes import notes_on
 
@@ -43,8 +44,19 @@ def examples(data: Datasets) -> Iterator[Shown]:
             if data.classes:
                 yield Shown([(decode(tokens), False)], data.classes[max(targets)])
                 continue
-            ids, parts, done = [*tokens, targets[-1]], [], 0
-            for learned, run in groupby([False, *(target != IGNORED for target in targets)]):
-                before, done = decode(ids[:done]), done + len(list(run))
-                parts.append((decode(ids[:done])[len(before) :], learned))
-            yield Shown(parts)
+            if "branches" not in row:
+                yield Shown(list(_parts(decode, tokens, targets)))
+                continue
+            branches = row["branches"][documents == document]
+            sides: list[tuple[str, bool]] = []
+            for name, other in (("chosen", REJECTED), ("rejected", CHOSEN)):
+                own = (np.compress(branches != other, each).tolist() for each in (tokens, targets))
+                sides += [("\n" * bool(sides) + f"({name}) ", False), *_parts(decode, *own)]
+            yield Shown(sides)
+
+
+def _parts(decode: Callable[[list[int]], str], tokens: list[int], targets: list[int]) -> Iterator[tuple[str, bool]]:
+    ids, done = [*tokens, *targets[-1:] * (targets[-1] != IGNORED)], 0
+    for learned, run in groupby([False, *(target != IGNORED for target in targets)]):
+        before, done = decode(ids[:done]), done + len(list(run))
+        yield decode(ids[:done])[len(before) :], learned

@@ -26,11 +26,9 @@ class PairRows(ExampleRows):
         at = 0
         for document, member in enumerate(self.members(number)):
             start, stop = self._pieces[member]
-            sizes = np.bincount(self.examples.types[start:stop], minlength=3)
-            prompt, room = sizes[PROMPT], self.seq_len - sizes[PROMPT]
-            chosen = min(sizes[CHOSEN], max(room - sizes[REJECTED], -(-room // 2)))
-            kept = prompt, chosen, min(sizes[REJECTED], room - chosen)
-            places = start + np.concatenate([np.arange(prompt + chosen), prompt + sizes[CHOSEN] + np.arange(kept[2])])
+            parts = self._kept(start, stop)
+            places, kept = np.concatenate(parts), [len(each) for each in parts]
+            prompt, chosen, _ = kept
             row.put(at, self.examples.tokens[places], self.examples.targets[places], document)
             own = {name: array[at : at + len(places)] for name, array in row.more.items()}
             own["branches"][:] = self.examples.types[places]
@@ -43,9 +41,19 @@ class PairRows(ExampleRows):
     def _answered(self) -> np.ndarray:
         spans = self.examples.spans
         overlong = np.flatnonzero(spans[:, 1] - spans[:, 0] > self.seq_len)
-        # Two tokens must be left, one for each reply.
-        lost = [n for n in overlong if self.examples.types[spans[n, 0] + max(0, self.seq_len - 2)] == PROMPT]
-        return np.delete(spans, lost if self.seq_len > 1 else overlong, 0)
+        return np.delete(spans, [n for n in overlong if not self._still_differs(*spans[n, :2])], 0)
+
+    def _kept(self, start: int, stop: int) -> list[np.ndarray]:
+        """Returns the places of the tokens that a row has of a pair's prompt, chosen reply and rejected reply."""
+        sizes = np.bincount(self.examples.types[start:stop], minlength=3)
+        room = max(0, self.seq_len - sizes[PROMPT])
+        chosen = min(sizes[CHOSEN], max(room - sizes[REJECTED], -(-room // 2)))
+        kept = sizes[PROMPT], chosen, min(sizes[REJECTED], room - chosen)
+        return [start + first + np.arange(count) for first, count in zip(sizes.cumsum() - sizes, kept, strict=True)]
+
+    def _still_differs(self, start: int, stop: int) -> bool:
+        chosen, rejected = (self.examples.targets[places] for places in self._kept(start, stop)[1:])
+        return bool((chosen[: len(rejected)] != rejected[: len(chosen)]).any())
 
     @cached_property
     def _pieces(self) -> np.ndarray:

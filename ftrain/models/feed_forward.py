@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 from ftrain import nn
 from ftrain.core.errors import UserError
-from ftrain.core.param import Param
+from ftrain.core.param import Init, Param
 from ftrain.core.result import Result
 from ftrain.core.tree import Tree
 from ftrain.models.transformer import Transformer
@@ -82,24 +82,25 @@ class FeedForward(Transformer):
 _NO_EXPERTS: dict[str, Any] = {each.name: each.default for each in fields(FeedForward)[len(fields(Transformer)) :]}
 
 
-def mlp_params(c: Transformer, units: int, **stack: int) -> Tree[Param]:
+def mlp_params(c: Transformer, units: int, last: Init | None, **stack: int) -> Tree[Param]:
     return {
         "gate": Param(**stack, mlp=units, embed=c.width),
         "up": Param(**stack, mlp=units, embed=c.width),
-        "down": Param(**stack, embed=c.width, mlp=units),
+        "down": Param(last, **stack, embed=c.width, mlp=units),
     }
 
 
-def feed_forward_params(c: FeedForward) -> Tree[Param]:
+def feed_forward_params(c: FeedForward, last: Init | None = None) -> Tree[Param]:
+    """Declares the layer. `last` is how its output's matrices start."""
     if not c.experts:
-        return mlp_params(c, c.ffn_size)
+        return mlp_params(c, c.ffn_size, last)
     params = {
         "router": Param(expert=c.experts, embed=c.width),
-        "experts": mlp_params(c, c.expert_size, expert=c.experts),
+        "experts": mlp_params(c, c.expert_size, last, expert=c.experts),
     }
     if c.bias_rate is not None:
         params["router_bias"] = nn.balancing_bias(c.experts, c.bias_rate)
-    return params | ({"shared": mlp_params(c, c.shared_experts * c.expert_size)} if c.shared_experts else {})
+    return params | ({"shared": mlp_params(c, c.shared_experts * c.expert_size, last)} if c.shared_experts else {})
 
 
 def mlp(p: Tree, x: Tensor, activation: Callable[[Tensor], Tensor] = silu) -> Tensor:

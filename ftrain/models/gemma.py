@@ -11,7 +11,7 @@ from ftrain import nn
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model
-from ftrain.core.param import Param
+from ftrain.core.param import Param, normal
 from ftrain.core.tree import Tree
 from ftrain.models.feed_forward import mlp
 from ftrain.models.llama import Llama, attention, block_params
@@ -54,7 +54,11 @@ class Gemma(Llama, family="gemma"):
         layer = block_params(self) | {"post_attn_norm": norm, "post_mlp_norm": norm}
         # A norm's weight is stored as its difference from 1.
         layer = tree.map(lambda p: Param(0.0, **p.sizes([0])) if len(p.shape) == 1 else p, layer)
-        params = {"embed": Param(vocab=self.vocab, embed=self.width), "blocks": [layer] * self.layers, "norm": norm}
+        params = {
+            "embed": Param(normal(self.embed_std), vocab=self.vocab, embed=self.width),
+            "blocks": [layer] * self.layers,
+            "norm": norm,
+        }
         return decoder(self, params, embed, block, head)
 
 

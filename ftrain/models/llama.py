@@ -9,7 +9,7 @@ from torch import Tensor
 from ftrain import nn
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model
-from ftrain.core.param import Param
+from ftrain.core.param import Param, normal
 from ftrain.core.result import Result
 from ftrain.core.tree import Tree
 from ftrain.models.feed_forward import FeedForward, feed_forward, feed_forward_params
@@ -31,6 +31,8 @@ class Llama(FeedForward, family="llama"):
         global_layers: The numbers of the layers that have no window, from 0.
         qkv_bias: Whether the query, key and value projections have biases (Qwen2).
         qk_norm: Whether each head's queries and keys are RMS-normalized (Qwen3).
+        embed_std: The standard deviation of the embedding's starting values.
+        zero_init: Whether each branch's last matrix starts at zero, so that a new block changes nothing.
     """
 
     presets: ClassVar = LLAMAS
@@ -43,6 +45,8 @@ class Llama(FeedForward, family="llama"):
     global_layers: tuple[int, ...] = ()
     qkv_bias: bool = False
     qk_norm: bool = False
+    embed_std: float = 0.02
+    zero_init: bool = False
 
     @property
     def kv_head_count(self) -> int:
@@ -64,7 +68,7 @@ class Llama(FeedForward, family="llama"):
 
     def build(self) -> Model:
         params = {
-            "embed": Param(vocab=self.vocab, embed=self.width),
+            "embed": Param(normal(self.embed_std), vocab=self.vocab, embed=self.width),
             "blocks": [block_params(self.at_layer(layer)) for layer in range(self.layers)],
             "norm": Param(1.0, embed=self.width),
         }
@@ -74,11 +78,12 @@ class Llama(FeedForward, family="llama"):
 def block_params(c: Llama) -> dict[str, Tree[Param]]:
     q = {"heads": c.heads, "head_dim": c.head_size}
     kv = {"kv_heads": c.kv_head_count, "head_dim": c.head_size}
+    last = 0.0 if c.zero_init else None
     attn = {
         "q": Param(**q, embed=c.width),
         "k": Param(**kv, embed=c.width),
         "v": Param(**kv, embed=c.width),
-        "o": Param(embed=c.width, **q),
+        "o": Param(last, embed=c.width, **q),
     }
     if c.qkv_bias:
         attn |= {"q_bias": Param(0.0, **q), "k_bias": Param(0.0, **kv), "v_bias": Param(0.0, **kv)}
@@ -88,7 +93,7 @@ def block_params(c: Llama) -> dict[str, Tree[Param]]:
         "attn_norm": Param(1.0, embed=c.width),
         "attn": attn,
         "mlp_norm": Param(1.0, embed=c.width),
-        "mlp": feed_forward_params(c),
+        "mlp": feed_forward_params(c, last),
     }
 
 

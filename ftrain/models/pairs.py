@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from ftrain import nn
+from ftrain.core.errors import UserError
 from ftrain.core.model import Model
 from ftrain.core.outputs import Objective, PieceFunction, named_like
 from ftrain.core.primitive import Interpreter, Primitive
 from ftrain.core.tree import Tree
-from ftrain.objectives.preferences import SHARES_PROMPTS, dpo
+from ftrain.objectives.preferences import SHARES_PROMPTS, dpo, knows_pairs
+from ftrain.primitives.along_row import along_row_primitive
 from ftrain.primitives.attention import attention_primitive
 
 
@@ -56,4 +58,9 @@ class _Branching(Interpreter):
         if primitive is attention_primitive:
             options = replace(arguments["options"], documents=None, ends=self.batch["ends"])
             return primitive(**{**arguments, "options": options})
+        if primitive is along_row_primitive and not knows_pairs(arguments["fn"]):
+            raise UserError(
+                "This model mixes positions by ft.nn.along_row, so a pair's second reply would see its first. "
+                "Preference pairs need a model that mixes them by attention alone."
+            )
         return primitive(**arguments)

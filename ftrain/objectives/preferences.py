@@ -99,6 +99,11 @@ def counted(batch: Tree) -> Tensor | None:
     return batch["targets"] != IGNORED if "targets" in batch else None
 
 
+def knows_pairs(fn: object) -> bool:
+    """Returns whether a function that is given to `along_row` keeps a pair's two replies apart."""
+    return fn in (_ends_a_document, _totals_so_far)
+
+
 def _ends_a_document(documents: Tensor) -> Tensor:
     return F.pad(documents[:, 1:] != documents[:, :-1], (0, 1), value=True)
 

@@ -37,6 +37,10 @@ def _along_row(fn: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
     return y
 
 
+along_row_primitive = _along_row
+"""What an interpreter sees of a call of `along_row`."""
+
+
 @_along_row.rule("lower")
 def _lower(low: "Lowering", fn: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
     y = low.own_positions(_along_row(fn, [low.whole_row(low.tp.local(x, REPLICATED)) for x in tensors]), dim=1)

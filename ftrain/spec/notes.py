@@ -34,7 +34,8 @@ def notes_on(data: Datasets) -> Iterator[str]:
                 f"data.seq_len = {longest} would hold all."
             )
         if unanswered := sum(part.unanswered for part in parts):
-            yield f"data.{key}: {unanswered:,} of those are left out, since their prompt alone fills a row."
+            more = ", or what fits of the two replies is equal" * data.has_pairs
+            yield f"data.{key}: {unanswered:,} of those are left out, since their prompt alone fills a row{more}."
         if skipped := sum(part.examples.skipped for part in parts):
             yield f"data.{key}: {skipped:,} records have no target, and are left out."
     if data.classes:

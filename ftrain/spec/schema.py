@@ -60,6 +60,8 @@ class ModelSpec(Section):
     global_layers: list[NonNegativeInt] | None = None
     qkv_bias: bool | None = None
     qk_norm: bool | None = None
+    embed_std: PositiveFloat | None = None
+    zero_init: bool | None = None
     experts: PositiveInt | None = None
     experts_per_token: PositiveInt | None = None
     expert_ffn: PositiveInt | None = None

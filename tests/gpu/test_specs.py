@@ -12,6 +12,9 @@ from tests.support.sources import chat_tokenizer
 OVERRIDES = {
     "tiny": "",
     "tiny_muon": "",
+    "tiny_experts": "",
+    "llama_124m_muon": "train.batch=32",
+    "qwen3_30b_a3b": "model.layers=1 model.vocab=32000 mesh.ep=1 train.batch=2 checkpoint.every=0",
     "mixture": "",
     "gpt2_124m": "train.batch=32",
     "llama_7b": "train.precision=bf16-pure train.remat=selective train.batch=2 checkpoint.every=0",

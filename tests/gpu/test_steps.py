@@ -56,11 +56,15 @@ def test_fp32_equals_a_cpu_eagerly_and_replayed(replays):
         (changing(settings={"window": 37}), {"precision": "fp16", "remat": "full"}),
         (changing(lora={"targets": ["all"]}), {"precision": "bf16"}),
         (PairsCase(settings=SIZES, rows=4, length=256, steps=6, clip=1.0), {"precision": "bf16"}),
+        # Each token takes every expert, since rounding may change a choice.
+        (changing(settings={"experts": 4, "experts_per_token": 4}), {"precision": "bf16", "microbatch": 2}),
+        (changing("deepseek", settings={"kv_latent": 32, "rope_dim": 16}), {"precision": "bf16"}),
+        (changing("gemma", settings={"window": 37, "global_layers": (1,)}), {"precision": "bf16"}),
         (changing(), {"precision": "bf16-pure"}),
         (changing(), {"precision": "fp8", "microbatch": 2}),
         (Case("gpt2", SIZES | {"ffn": 2048}, rows=32, length=64, steps=4), {"precision": "bf16"}),
     ],
-    ids=["packed", "pure", "window", "lora", "dpo", "bf16-pure", "fp8", "plain rows"],
+    ids=["packed", "pure", "window", "lora", "dpo", "experts", "latent", "gemma", "bf16-pure", "fp8", "plain rows"],
 )
 def test_a_compiled_and_replayed_run_follows_fp32(case, options, caplog, replays):
     assert_close_updates(on_card(case, **options))
@@ -99,6 +103,21 @@ def test_replayed_decoding_has_the_log_probabilities_of_a_plain_pass(device, cap
     assert replay.call_count > 15 and "could not be captured" not in caplog.text
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_A_CARD)])
+def test_grouped_experts_equal_a_loop_with_uneven_and_empty_groups(device):
+    random = torch.Generator().manual_seed(0)
+    shapes = (333, 64), (333, 3), (12, 40, 64), (12, 40, 64), (12, 64, 40), (333, 64)
+    *inputs, dy = ((torch.randn(shape, generator=random) / 4).bfloat16() for shape in shapes)
+    choices = (torch.rand(333, 12, generator=random) * (torch.arange(12) % 5 > 0)).topk(3).indices
+    x, gates, *stacks = wide = [each.float().requires_grad_() for each in inputs]
+    expected = [y := ft.nn.experts(x, choices, gates, *stacks), *torch.autograd.grad(y, wide, dy.float())]
+    x, gates, *stacks = narrow = [each.to(device).requires_grad_() for each in inputs]
+    backend = Cuda.here() if device == "cuda" else GpuOnCpu()
+    y = backend.experts(x, gates.float(), choices.to(device), [[each] for each in stacks], None, compiled=False)
+    for found, truth in zip([y, *torch.autograd.grad(y, narrow, dy.to(device))], expected, strict=True):
+        assert (found.float().cpu() - truth).norm() < 0.02 * truth.norm()
+
+
 @only_on_a_card
 def test_a_run_goes_on_after_a_capture_fails(caplog):
     @dataclass(frozen=True, kw_only=True)
@@ -133,6 +152,10 @@ def test_muon_iterates_in_bf16_and_follows_the_cpu():
         *(
             pytest.param("cuda", layouts, marks=ON_A_CARD)
             for layouts in ("fsdp=2 dp=2,zero1 pp=2", "tp=2 cp=2", "tp=2,compile", "fsdp=2,tp=2 fsdp=2,pp=2 cp=2,dp=2")
+        ),
+        *(
+            pytest.param(device, "fsdp=2,experts pp=2,zero-bubble", marks=marks)
+            for device, marks in (("cpu", pytest.mark.thorough), ("cuda", ON_A_CARD))
         ),
     ],
 )

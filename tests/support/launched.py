@@ -26,8 +26,14 @@ for layout in layouts:
     }
     mesh = {axis: int(size) for axis, size in words.items() if size}
     case = Changing(settings={"width": 64, "vocab": 1001, "tie": True}, mesh=mesh, rows=8, length=64, steps=7)
+    if "experts" in words:
+        # Each token takes every expert, since rounding may change a choice.
+        case = replace(case, settings=case.settings | {"experts": 4, "experts_per_token": 4}, mesh=mesh | {"ep": 2})
+    if "zero-bubble" in words:
+        case = replace(case, settings=case.settings | {"layers": 3, "tie": False, "vocab": 9999})
+        options["pipeline"] = ft.Pipeline("zero-bubble")
     case = replace(case, options=options | {"precision": "fp16", "cuda_graphs": True, "donate": True, "microbatch": 2})
     with counting_replays(Tape if device == "cpu" else torch.cuda.CUDAGraph) as replay:
         assert_close_updates(case, results=[train(case)], is_whole=False)
-    assert replay.called
+    assert replay.called != ("experts" in words)
     print(f"{layout} agrees", flush=True)

@@ -140,7 +140,7 @@ class Cuda(Backend):
         return None
 
     def known_hardware(self) -> Hardware | None:
-        card = torch.cuda.get_device_properties(torch.cuda.current_device())
+        card = torch.cuda.get_device_properties(None)
         for pattern, processors, hardware in _CARDS:
             if re.fullmatch(f"(NVIDIA )?{pattern}", card.name) and card.multi_processor_count == processors:
                 return hardware

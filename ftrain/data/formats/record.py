@@ -17,6 +17,8 @@ class Record(NamedTuple):
     fields: dict[str, Any]
     unread: tuple[str, ...] = ()
     """The names of the file's other columns, which were not loaded."""
+    after_empty: bool = False
+    """Whether a table has empty rows just before it."""
 
     @property
     def place(self) -> str:

@@ -87,7 +87,7 @@ def read_table(file: object, text: IO[str], table: Table, quoted: bool) -> Itera
     width, last = len(table.names), 0
     try:
         for line, cells in _rows(reader):
-            last = reader.line_num
+            after_empty, last = line > last + 1, reader.line_num
             if line <= table.header or cells == table.names:
                 continue
             if any(cell.strip() for cell in cells[width:]):
@@ -95,7 +95,8 @@ def read_table(file: object, text: IO[str], table: Table, quoted: bool) -> Itera
                     f"the row has {len(cells)} cells, not {width}. Put a cell that holds {table.separator!r} in quotes."
                 )
                 raise line_fault(file, line, cause)
-            yield Record(file, "line", line, dict(zip(table.names, [*cells, *[""] * width], strict=False)))
+            fields = dict(zip(table.names, [*cells, *[""] * width], strict=False))
+            yield Record(file, "line", line, fields, after_empty=after_empty)
     except csv.Error as error:
         cause = f'the row cannot be read ({error}). Close each quoted cell, and write a quote inside one as "".'
         raise line_fault(file, last + 1, cause) from None

@@ -56,5 +56,5 @@ def ending(job: Job, step: int, best: BestSoFar) -> str:
     if best.is_out_of_patience and step < job.last_step:
         how = f"Stopped early at step {step}, after {best.patience} validations without a new best."
     is_earlier = job.spec.checkpoint.best and best.step not in (None, step)
-    better = f" The lowest validation loss was at step {best.step}, which is {job.spec.out}/{BEST}." * is_earlier
+    better = f" The best checkpoint is that of step {best.step}, which is {job.spec.out}/{BEST}." * is_earlier
     return f"{how} The run is in {job.spec.out}.{better}"
