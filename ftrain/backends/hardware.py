@@ -18,7 +18,8 @@ _NOT_FIGURES = ("name", "device", "is_guess")
 class Hardware:
     """The memory and speeds of one device.
 
-    Rates are the maker's, for dense products. `*_gbps` are gigabytes a second, in one direction.
+    Rates are the maker's, for dense products. `*_gbps` are gigabytes a second, in one direction. The
+    defaults of the efficiencies and of `call` are fitted to the runs in benchmarks/predictions.py.
     """
 
     name: str
@@ -31,17 +32,19 @@ class Hardware:
     network_gbps: float = 25.0
     node: int = 8
     """The number of devices in one machine."""
-    efficiency: float = 0.68
+    efficiency: float = 0.71
     """The share of the peak that large products reach."""
-    attention_efficiency: float = 0.41
+    attention_efficiency: float = 0.33
     """The same for attention."""
-    cluster_efficiency: float = 1.0
+    memory_efficiency: float = 0.5
+    """The share of the memory's rate at which other work moves its inputs and results."""
+    cluster_efficiency: float = 0.79
     """The share of its speed alone that a device keeps among others, with stragglers and collectives beside it."""
     reserved_gib: float = 3.0
     """The memory set aside for the runtime, the collectives' buffers and fragmentation."""
     latency: float = 2e-5
     """The seconds that a collective takes with no data."""
-    call: float = 2e-6
+    call: float = 4e-6
     """The seconds that each operator takes beside its work."""
     device: str = "cuda"
     is_guess: bool = False
@@ -51,6 +54,10 @@ class Hardware:
         """Returns the peak FLOPs a second of products in this precision."""
         narrow = self.fp8_tflops if precision.fp8_products and self.fp8_tflops else self.tflops
         return 1e12 * (self.fp32_tflops if precision.compute == torch.float32 else narrow)
+
+    @property
+    def memory_rate(self) -> float:
+        return 1e9 * self.memory_efficiency * self.memory_gbps
 
     @property
     def usable_gib(self) -> float:
@@ -69,10 +76,17 @@ _H100 = Hardware(
 )
 KNOWN = {
     "a100": Hardware(
-        name="a100", memory_gib=79.2, tflops=312, fp32_tflops=19.5, memory_gbps=2039, link_gbps=300, efficiency=0.78
+        name="a100",
+        memory_gib=79.2,
+        tflops=312,
+        fp32_tflops=19.5,
+        memory_gbps=2039,
+        link_gbps=300,
+        efficiency=0.78,
+        attention_efficiency=0.55,
     ),
     "h100": _H100,
-    "h200": replace(_H100, name="h200", memory_gib=139.7, memory_gbps=4800, efficiency=0.7),
+    "h200": replace(_H100, name="h200", memory_gib=139.7, memory_gbps=4800),
 }
 
 

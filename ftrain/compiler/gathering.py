@@ -26,7 +26,7 @@ _TAKING_UNEVEN_SHARDS = _REARRANGING | {
     *(aten._to_copy, aten.sum, aten.mean, aten.mm, aten.bmm, aten.ones_like, aten.zeros_like),
 }
 # DTensor runs these by code of its own, which assumes other layouts.
-_UNTRUSTED = {aten.convolution, aten.convolution_backward, aten.argmax, aten.argmin}
+_UNTRUSTED = {aten.convolution, aten.convolution_backward, aten.argmax, aten.argmin, aten.embedding}
 _LINEAR = _REARRANGING | {aten.sum, aten.neg}
 
 

@@ -13,8 +13,8 @@ from ftrain.costs.ledger import Ledger, PieceCost, simulated
 from ftrain.plan.plan import Plan
 from ftrain.plan.schedule import Work, timeline
 
-# The shares that are reached: of the peak rates of memory and of a link.
-_MEMORY, _LINK = 0.8, 0.8
+# The share of a link's peak rate that is reached.
+_LINK = 0.8
 # An accelerator hides transfers behind this share of its compute; a CPU's cores do both.
 _HIDING = 0.8
 
@@ -95,7 +95,7 @@ def _compute_seconds(plan: Plan, cost: GraphCost, hardware: Hardware) -> float:
     seconds = (
         cost.flops / (hardware.peak(plan.precision) * hardware.efficiency)
         + cost.attention_flops / (attention_peak * hardware.attention_efficiency)
-        + cost.traffic / (1e9 * _MEMORY * hardware.memory_gbps)
+        + cost.traffic / hardware.memory_rate
         + cost.calls * hardware.call
     )
     return seconds / (hardware.cluster_efficiency if plan.mesh.size > 1 else 1)
@@ -103,7 +103,7 @@ def _compute_seconds(plan: Plan, cost: GraphCost, hardware: Hardware) -> float:
 
 def _rest_seconds(plan: Plan, ledger: Ledger, hidden: float, hardware: Hardware) -> tuple[float, float]:
     """Returns the seconds of the update's pass over the state, and of the transfers that compute does not hide."""
-    transfers, rate = _seconds(plan, ledger.between, hardware), 1e9 * _MEMORY * hardware.memory_gbps
+    transfers, rate = _seconds(plan, ledger.between, hardware), hardware.memory_rate
     state = 3 * ledger.memory["optimizer"] + 2 * ledger.memory["weights"]
     packing = 3 * sum(
         collective.bytes * count for collective, count in ledger.between.items() if collective.axis != "pp"

@@ -72,14 +72,14 @@ def test_pickled_code_is_not_run(tmp_path):
     [
         ("llama2", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama2", {"mlp_bias": True}, "mlp_bias"),
-        ("llama2", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
-        ("llama2", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ("llama2", {"rope_parameters": {"rope_type": "longrope", "factor": 2.0}}, "longrope"),
+        ("llama2", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama2", {"model_type": "gemma"}, "gemma"),
         ("llama2", {"num_hidden_layers": 1}, "no place"),
         ("llama2", {"intermediate_size": 8}, "shape"),
         ("llama2", {"tie_word_embeddings": True}, "two different"),
         ("llama2", {"hidden_size": "48"}, "config"),
-        ("qwen2", {"max_window_layers": 1, "layer_types": ...}, "some layers"),
+        ("qwen2", {"layer_types": ["chunked_attention", "full_attention"]}, "layer_types"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
     ],
 )

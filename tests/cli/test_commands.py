@@ -28,7 +28,7 @@ def test_inspect_sharding_folds_blocks_and_fits_80_columns():
         "inspect-sharding", ROOT / "specs/gpt2_124m.toml", "mesh.pp=2", "mesh.fsdp=2", "--tile", "embed"
     ).stdout
     assert shown.count("mlp.down_bias") == 1 and all(
-        each in shown for each in ("stage 1 at pp 1", "The bubble is", "sum tied gradients", " 1,3 ")
+        each in shown for each in ("stage 1 at pp 1", "a bubble of", "sum tied gradients", " 1,3 ")
     )
     assert max(map(len, shown.splitlines())) <= 80
 

@@ -65,8 +65,9 @@ def test_attention_with_a_scale_and_a_cap_equals_its_definition():
 )
 def test_the_head_takes_no_more_products_than_it_must(objective, trainable, products):
     batch = ft.tree.map(lambda x: Value(x.shape, x.shape, x.dtype), contract.batch(0))
-    pieces = trace_pieces(make_plan(contract.model(objective, trainable)), TraceContext(), batch, 1, train=True)
-    assert piece_costs(pieces, "", fused=True)[-1].backward.flops == products * 2 * 32 * 8 * 21
+    plan = make_plan(contract.model(objective, trainable))
+    pieces = trace_pieces(plan, TraceContext(), batch, 1, train=True)
+    assert piece_costs(plan, pieces, {}, fused=True)[-1].backward.flops == products * 2 * 32 * 8 * 21
     assert pieces[1] is pieces[3] is not pieces[2] or trainable != ["*"]
 
 
@@ -82,7 +83,7 @@ def test_a_capped_head_with_a_z_loss_never_holds_all_logits():
     ids = Value((8, 1024), (8, 1024), torch.int64)
     plan = make_plan(NANOCHAT["nanochat"](vocab=50_000, layers=1))
     head = trace_pieces(plan, TraceContext(compiled=True), {"tokens": ids, "targets": ids}, 1, train=True)[-1]
-    assert piece_costs([head], "", fused=True)[0].backward.peak < 8 * 1024 * 50_000 * 4 / 10
+    assert piece_costs(plan, [head], {}, fused=True)[0].backward.peak < 8 * 1024 * 50_000 * 4 / 10
     assert max(x.numel() for node in head.backward.nodes.nodes if torch.is_tensor(x := value(node))) == 50_000 * 64
 
 

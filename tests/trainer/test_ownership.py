@@ -101,12 +101,12 @@ def test_a_history_that_was_kept_whole_stays_when_the_override_is_forgotten(spec
 def test_a_run_whose_folder_was_moved_writes_nothing_into_the_next_one_there(spec, monkeypatch):
     out, batch, before = spec.parent / "run", Job.train_batch, {}
 
-    def moving(job, position):
-        if position == 36 and not before:
+    def moving(job, step):
+        if step == 3 and not before:
             out.rename(spec.parent / "moved")
             before["is under way"] = True
             before["contents"] = contents(run(spec, "run", "seed=1", "train.stop_at=1"))
-        return batch(job, position)
+        return batch(job, step)
 
     monkeypatch.setattr(Job, "train_batch", moving)
     with pytest.raises(RunError, match="has been moved"):

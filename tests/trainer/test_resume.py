@@ -157,10 +157,10 @@ def test_a_token_file_that_changes_under_a_run_stops_it_saved(spec, monkeypatch,
     (np.arange(385, dtype="<u2") % 200).tofile(file)
     os.utime(file, (0, 0))
 
-    def changing(job, position):
-        if position == 36:
+    def changing(job, step):
+        if step == 3:
             np.ones(length, "<u2").tofile(file)
-        return batch(job, position)
+        return batch(job, step)
 
     monkeypatch.setattr(Job, "train_batch", changing)
     with pytest.raises(RunError, match=r"ids\.bin has been changed"):

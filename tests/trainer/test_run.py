@@ -29,7 +29,7 @@ def test_a_run_folder_has_what_the_manual_says(spec):
     )
     assert checkpoints(out) == ["step-00000004", "step-00000006"]
     results = json.loads((out / "results.json").read_text())
-    assert results["mesh"] == {"dp": 1, "fsdp": 1, "cp": 1, "tp": 2, "pp": 2}
+    assert results["mesh"] == {"dp": 1, "fsdp": 1, "cp": 1, "tp": 2, "pp": 2, "ep": 1}
     assert results["final_loss"] == lines(out)[-1]["loss"] < lines(out)[0]["loss"]
 
 

@@ -1,4 +1,7 @@
+import json
+
 import pytest
+import torch
 
 import ftrain as ft
 from ftrain.launch.environment import first_host
@@ -100,7 +103,7 @@ CHANGES = {
             "rope_scaling": "{context=4}",
             "window": 2,
         },
-        **{"qkv_bias": "true", "qk_norm": "true"},
+        **{"qkv_bias": "true", "qk_norm": "true", "embed_std": 0.5, "zero_init": "true", "experts": 4},
     },
     "data": {"train": "random", "valid": 0.3, "seq_len": 4, "shuffle": "false"},
     "optimizer": {
@@ -124,17 +127,36 @@ def test_no_setting_is_parsed_and_ignored(spec, straight, section, key):
     assert curve(run(spec, "run", f"{section}.{key}={CHANGES[section][key]}")) != curve(straight)
 
 
+WITH_EXPERTS = {
+    **{"experts_per_token": 1, "expert_ffn": 8, "shared_experts": 1, "dense_layers": (0,), "router": "sigmoid"},
+    **{"expert_groups": 2, "groups_per_token": 1, "normalize_gates": False, "gate_scale": 2.0, "balance": 1.0},
+    **{"bias_rate": 0.1, "global_layers": (0,)},
+}
+
+
+@pytest.mark.parametrize("key", WITH_EXPERTS)
+def test_no_setting_of_experts_or_layers_is_parsed_and_ignored(spec, key):
+    def results(*more):
+        keys = "model.experts=8", "model.window=2", "model.expert_groups=4", "model.groups_per_token=2", *more
+        model = ft.from_spec(spec, *keys).model
+        rows = torch.arange(18).view(2, 9)
+        return model.params, model.apply(model.init(), {"tokens": rows[:, :-1], "targets": rows[:, 1:]})[0].item()
+
+    plain, changed = results(), results(f"model.{key}={json.dumps(WITH_EXPERTS[key])}")
+    assert plain[1] != changed[1] or ft.tree.flatten(plain[0]).keys() != ft.tree.flatten(changed[0]).keys()
+
+
 def test_the_settings_above_are_all_that_there_are():
     tested_elsewhere = {
-        "model": {"weights", "base", "context", "classes", "settings"},
+        "model": {"weights", "base", "context", "classes", "settings", *WITH_EXPERTS},
         "data": {"tokenizer", "pack", "classify", "columns", "ignore", "template", "template_arguments", "bos"},
-        "optimizer": {"momentum", "delta", "settings"},
+        "optimizer": {"momentum", "delta", "settings", "cooldown"},
     }
     for section, kind in (("model", ModelSpec), ("data", DataSpec), ("optimizer", OptimizerSpec)):
         assert CHANGES[section].keys() | tested_elsewhere[section] == kind.model_fields.keys()
 
 
-@pytest.mark.parametrize("name", ["tiny", "gpt2_124m", "llama_7b"])
+@pytest.mark.parametrize("name", ["tiny", "tiny_muon", "gpt2_124m", "llama_124m_muon", "llama_7b", "qwen3_30b_a3b"])
 def test_shipped_specs_are_ready_to_run_on_the_builtin_text(name):
     job = resolve(load_spec(ROOT / "specs" / f"{name}.toml"))
     assert job.data.train.count > 500 and job.train_batch(0)["tokens"].shape == (

@@ -153,6 +153,8 @@ class Cpu(Backend):
             node=ranks,
             efficiency=1.0,
             attention_efficiency=0.6,
+            memory_efficiency=0.8,
+            cluster_efficiency=1.0,
             reserved_gib=0.4,
             latency=8e-5 * max(1, ranks / cores),
             call=4e-6 * max(1, ranks / cores),

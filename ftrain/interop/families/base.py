@@ -101,9 +101,11 @@ def stated(config: Json, source: str, defaults: Json, **keys: str) -> dict[str, 
     return found
 
 
-def global_layers(config: Json, otherwise: Sequence[int]) -> tuple[int, ...]:
+def global_layers(config: Json, source: str, otherwise: Sequence[int]) -> tuple[int, ...]:
     """Returns the layers without a window, by a config's `layer_types` if it has any."""
     kinds = config.get("layer_types")
+    if set(kinds or ()) - {"sliding_attention", "full_attention"}:
+        raise refusal(source, "layer_types", kinds)
     return tuple([n for n, kind in enumerate(kinds) if kind != "sliding_attention"] if kinds else otherwise)
 
 

@@ -42,7 +42,7 @@ class GemmaForm(LikeLlama, Form):
         local = rotary.read_rope(tables.get(_LOCAL) or {}, {}, source, config.get("rope_local_base_freq", 1e4))
         if local["rope_scaling"]:
             raise refusal(source, "rope_parameters", tables)
-        spared = global_layers(config, range(period - 1, settings["layers"], period))
+        spared = global_layers(config, source, range(period - 1, settings["layers"], period))
         return Gemma(**settings, **wide, local_rope_base=local["rope_base"], global_layers=spared)
 
     def write(self, c: Gemma, hints: Json) -> dict[str, Any]:

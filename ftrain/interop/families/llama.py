@@ -107,7 +107,7 @@ class LlamaForm(LikeLlama, Form):
             dense, step = config.get("mlp_only_layers") or (), config.get("decoder_sparse_step") or 1
             settings["dense_layers"] = tuple(layer for layer in layers if layer in dense or (layer + 1) % step)
         rope = rotary.read_rope(rotary.rope_of(config), config, source, 1e6 if kind == "mixtral" else 1e4)
-        return Llama(**settings, **rope, **_windows(config, layers))
+        return Llama(**settings, **rope, **_windows(config, source, layers))
 
     def write(self, c: Llama, hints: Json) -> dict[str, Any]:
         kind = _kind(c, hints)
@@ -151,7 +151,7 @@ def _kind(c: Llama, hints: Json) -> str:
     return "mistral" if c.window or hints.get("model_type") == "mistral" else "llama"
 
 
-def _windows(config: Json, layers: range) -> dict[str, Any]:
+def _windows(config: Json, source: str, layers: range) -> dict[str, Any]:
     """Returns `window` and `global_layers`. Some kinds ignore the keys of others."""
     kind = config["model_type"]
     window = config.get("sliding_window", None if kind == "mixtral" else 4096)
@@ -159,5 +159,5 @@ def _windows(config: Json, layers: range) -> dict[str, Any]:
     if kind == "llama" or ("qwen" in kind and not config.get("use_sliding_window")) or window is None:
         return {}
     if kind in ("qwen2", "qwen3", "ministral") or (kind == "mistral" and config.get("layer_types")):
-        spared = global_layers(config, layers[: config.get("max_window_layers", 28)] if "qwen" in kind else ())
+        spared = global_layers(config, source, layers[: config.get("max_window_layers", 28)] if "qwen" in kind else ())
     return {} if len(spared) == len(layers) else {"window": window, "global_layers": spared}
