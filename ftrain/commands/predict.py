@@ -68,8 +68,9 @@ def predict(job: Job, stop: StopRequest, source: str, known: Mapping[str, str]) 
             done += len(window)
             reading.show()
     sys.stdout.flush()
-    for note, (count, place) in notes.items() if is_first else ():
-        print(printable(f"{count:,} of {done:,} records {note} (first {place})."), file=sys.stderr)
+    counts = (f"{count:,} of {done:,} records {note} (first {place})." for note, (count, place) in notes.items())
+    for line in [*questions.found.notes, *counts] if is_first else ():
+        print(printable(line), file=sys.stderr)
 
 
 def _windows(items: Iterable[Item]) -> Iterator[list[Item]]:

@@ -29,11 +29,16 @@ class Found(NamedTuple):
     left_out: list[str]
     """The files in the source's folder that belong to no split."""
 
+    @property
+    def notes(self) -> list[str]:
+        others = self.left_out
+        return [f"{len(others):,} files are of no split or another format, such as {others[0]}."] if others else []
+
 
 def find_files(source: str, split: str) -> Found:
     """Returns a source's files in order of path, without hidden files, downloading those that are remote.
 
-    `split` is "train" or "valid", and selects the files of a dataset that has both.
+    `split` is "train", "valid" or "test", and selects the files of a dataset that has several.
     """
     source = source.removeprefix("file://")
     if is_hub_dataset(source):

@@ -51,7 +51,8 @@ class Questions:
         names = [columns.chosen] if columns.chosen else [known, {}] if known else [{}]
         self._columns = [_Asking(each, None, columns.ignored, classes is not None) for each in names]
         self._classes = classes
-        self.readers = [self._reader(file) for file in find_files(source, "test").files]
+        self.found = find_files(source, "test")
+        self.readers = [self._reader(file) for file in self.found.files]
 
     def read(self, reader: Reader, raw: IO[bytes]) -> Iterator[Item]:
         """Yields an item for each record. One with nothing to answer has its `lack`."""

@@ -14,7 +14,9 @@ from fsspec.utils import glob_translate
 from ftrain.core.errors import UserError, unknown
 from ftrain.data.file import suffix_of
 
-SPLITS = {"train": ("train",), "valid": ("validation", "valid", "val", "dev", "test")}
+_VALID = ("validation", "valid", "val", "dev")
+SPLITS = {"train": ("train",), "valid": (*_VALID, "test"), "test": ("test", *_VALID)}
+"""The names of the splits that serve each purpose, the best first."""
 CARD = "README.md"
 
 _WORDS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
@@ -56,7 +58,7 @@ def files_of_split(
         kind = _KINDS[max(_KINDS, key=suffixes.__getitem__)]
         splits = {key: [file for file in each if _ALSO.get(suffix_of(file)) == kind] for key, each in splits.items()}
     splits = {key: each for key, each in splits.items() if each}
-    wanted = choice[-1:] or (*SPLITS[split], *["train"] * (split == "valid" and list(splits) == ["train"]))
+    wanted = choice[-1:] or (*SPLITS[split], *["train"] * (split != "train" and list(splits) == ["train"]))
     if not (found := next((splits[each] for each in wanted if each in splits), None)):
         raise UserError(
             f"{name} has no split {wanted[0]!r}, but {', '.join(splits) or 'no data at all'}. For a dataset on the "

@@ -14,8 +14,7 @@ def notes_on(data: Datasets) -> Iterator[str]:
     yield from data.origin.pretrained.notes if data.origin.pretrained else ()
     for key, mixture in (("train", data.train), ("valid", data.valid)):
         for source, content in data.opened(key):
-            if others := source.found.left_out:
-                yield f"data.{key}: {len(others):,} files are of no split or another format, such as {others[0]}."
+            yield from (f"data.{key}: {note}" for note in source.found.notes)
             yield from (f"data.{key}: {note}" for note in (content.notes if content else ()))
             if content and isinstance(content, Examples):
                 yield from (f"data.{key}: {note}" for note in Labels(content, data.classes).notes)

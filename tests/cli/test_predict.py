@@ -67,3 +67,11 @@ def test_a_conversation_has_its_system_text_and_its_earlier_turns(tmp_path):
     assert second.startswith(first) and second.endswith("<|eos|>\n\n[user]Why?<|eos|>\n\n[assistant]")
     with pytest.raises(ft.UserError, match="--system is part of a chat"):
         invoke("generate", tmp_path, "--system", "a", "--raw")
+
+
+@pytest.mark.parametrize("names", [["a.txt"], ["test.txt", "train.txt", "valid.txt"], ["valid.txt", "train.txt"]])
+def test_a_folder_gives_its_test_split_or_the_nearest_thing(classifier, names, tmp_path):
+    for number, name in enumerate(names):
+        (tmp_path / name).write_text("\n".join(TEXTS[number:]))
+    found = [json.loads(line)["label"] for line in invoke("predict", classifier[0], tmp_path).splitlines()]
+    assert found == [each["label"] for each in classifier[1]]
