@@ -93,5 +93,7 @@ SHIPPED = {
     "qwen2": Job("llama", _SMALL | {"qkv_bias": True}, 4, 1024, {"precision": "bf16-pure"}, is_packed=True),
     "qwen3": Job("llama", _SMALL | {"qk_norm": True}, 4, 1024, {"precision": "fp16", "remat": "selective"}),
     "bert": Job("bert", _SMALL | {"classes": ("a", "b")}, 8, 512, is_packed=True),
+    "gemma": Job("gemma", _SMALL | {"window": 256, "global_layers": (1,)}, 4, 1024, is_packed=True),
+    "deepseek": Job("deepseek", _SMALL | {"experts": 8, "shared_experts": 1, "bias_rate": 1e-3}, 4, 1024),
 }
 """The other families and settings, which are only compiled."""

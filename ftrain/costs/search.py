@@ -3,23 +3,29 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from itertools import product
 from math import inf, isqrt
+from typing import NamedTuple
+
+import numpy as np
 
 from ftrain.backends.hardware import Hardware
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.costs.estimate import Estimate, Estimator
 from ftrain.costs.optimizer import update_cost
-from ftrain.costs.timing import pass_seconds
+from ftrain.costs.timing import pass_seconds, passes_timing
 from ftrain.optim import Transform
 from ftrain.plan.mesh import Mesh
 from ftrain.plan.plan import REMATS, Plan
 from ftrain.plan.sharding import expert_parallel_sizes
 
-# A layout is examined unless it is sure to be this much slower than the best, so that there are runners-up to show.
-_MARGIN = 1.03
-_MOST_STAGES, _LISTED = 16, 6
+_MOST_STAGES = 16
+# Nothing is ruled out before so many layouts are found, so that there are runners-up to show.
+_LISTED = 6
+# A pass's time is not quite linear in its rows, since some kernels work in whole chunks.
+_SLACK = 0.997
 
 
 @dataclass(frozen=True)
@@ -76,32 +82,45 @@ class Space:
         return [n for n in _divisors(share) if n <= self.microbatch][-1:] if self.microbatch else _divisors(share)
 
 
+class _Growth(NamedTuple):
+    """What grows with a microbatch's rows, as opposed to what a larger microbatch saves."""
+
+    seconds: float
+    """That part of a whole step."""
+    gib: float
+    """The activations that one more row adds on the mean rank."""
+
+
 class Search:
-    """A search that leaves a layout out only if a lower bound on its time shows that it cannot be the best."""
+    """A search that leaves a layout out only if a lower bound on its time or memory shows that it is not the best.
+
+    The bounds come in order of their price: a milder mesh's, this mesh's from two traces, and the simulated passes.
+    """
 
     def __init__(
         self, make_plan: Callable[[Choice], Plan], optimizer: Transform, estimator: Estimator, hardware: Hardware,
         space: Space,
     ) -> None:  # fmt: skip
-        self.make_plan, self.optimizer, self.estimator = make_plan, optimizer, estimator
+        self.make_plan, self.optimizer, self.estimator = lru_cache(8)(make_plan), optimizer, estimator
         self.hardware, self.space = hardware, space
         self.rows, self.length = tree.leaves(estimator.batch)[0].shape[:2]
         self._found: list[Candidate] = []
         self._floors: dict[tuple[int, int], float] = {}
+        self._growth, self._passes = cache(self._measure_growth), cache(self._simulate_passes)
 
     def ranked(self) -> list[Candidate]:
         """Returns the layouts that it has examined and that fit, fastest first, each with its best settings."""
         for shape in self.space.shapes(int(self.hardware.node)):
-            # More tp or cp only adds collectives.
+            # More tp or cp only adds work and collectives.
             milder = (floor for (tp, cp), floor in self._floors.items() if shape.tp % tp == shape.cp % cp == 0)
-            if self.rows % shape.fsdp or max(milder, default=0) > self._limit:
+            plain = Choice(shape, remat=self.space.remats[0])
+            if self.rows % shape.fsdp or self._with_bubble(max(milder, default=0), plain, 1) > self._limit:
                 continue
             try:
-                plan = self.make_plan(Choice(shape, microbatch=1, remat=self.space.remats[0]))
-                plan.spans(self.length, 0)
+                (plan := self.make_plan(plain)).spans(self.length, 0)
                 if _state_gib(plan, self.optimizer) > self.hardware.usable_gib:
                     continue
-                floor = self._floors[shape.tp, shape.cp] = self._floor(plan)
+                floor = self._floors[shape.tp, shape.cp] = self._growth(plain).seconds
             except UserError:
                 # A model may have too few pieces or heads, or use an operator that cannot be split this way.
                 if shape.tp == shape.cp == shape.pp == 1:
@@ -121,31 +140,49 @@ class Search:
 
     @property
     def _limit(self) -> float:
-        return _MARGIN * min(each.seconds for each in self._found) if len(self._found) >= _LISTED else inf
+        return min(each.seconds for each in self._found) if len(self._found) >= _LISTED else inf
 
     def _best(self, choice: Choice) -> Candidate | None:
         """Tries ever larger microbatches, each with the least recomputation that makes it fit."""
         best, sizes = None, self.space.sizes(self.rows // choice.mesh.data_ranks)
-        if _state_gib(self.make_plan(choice), self.optimizer) > self.hardware.usable_gib:
-            return None
+        room = cache(lambda: self.hardware.usable_gib - _state_gib(self.make_plan(choice), self.optimizer))
         for remat in self.space.remats:
-            floor = self._floor(self.make_plan(replace(choice, microbatch=1, remat=remat)))
-            while sizes and self._with_bubble(floor, choice, sizes[0]) <= min(
-                self._limit, best.seconds if best else inf
-            ):
-                if (found := self.fitting(replace(choice, microbatch=sizes[0], remat=remat))) is None:
+            # The passes are the same however the data ranks share the state.
+            alike = replace(choice, mesh=replace(choice.mesh, dp=1, fsdp=choice.mesh.data_ranks), zero1=False)
+            growth = self._growth(alike := replace(alike, remat=remat))
+            while sizes:
+                limit, size = min(self._limit, best.seconds if best else inf), sizes[0]
+                if self._with_bubble(growth.seconds, choice, size) > limit:
+                    return best
+                if size * growth.gib > self.hardware.usable_gib:
                     break
-                best, sizes = found if not best or found.seconds < best.seconds else best, sizes[1:]
-            else:
+                if self._passes(replace(alike, microbatch=size)) <= limit:
+                    fits = size * growth.gib <= room()
+                    if not (found := fits and self.fitting(replace(choice, microbatch=size, remat=remat))):
+                        break
+                    best = found if not best or found.seconds < best.seconds else best
+                sizes = sizes[1:]
+            if not sizes:
                 break
         return best
 
-    def _floor(self, plan: Plan) -> float:
-        """Returns the seconds that no size of microbatch saves: products, and the bytes of the pieces' collectives."""
-        ideal = replace(self.hardware, memory_gbps=inf, call=0, latency=0)
-        by_stage = sum(pass_seconds(plan, self.estimator.traced(plan)[1], ideal)).sum(1)  # type: ignore[union-attr]
-        work = sum(seconds * len(plan.schedule.ranks_of(stage)) for stage, seconds in enumerate(by_stage))
-        return work / plan.mesh.pp * self.rows / plan.mesh.data_ranks
+    def _measure_growth(self, choice: Choice) -> _Growth:
+        """Takes the difference between the two smallest microbatches. With only one, it counts the products alone."""
+        sizes, totals = _divisors(share := self.rows // choice.mesh.data_ranks)[:2], []
+        ideal = replace(self.hardware, call=0, latency=0, memory_gbps=self.hardware.memory_gbps if share > 1 else inf)
+        for size in sizes:
+            plan = self.make_plan(replace(choice, microbatch=size))
+            costs = self.estimator.traced(plan)[1]
+            by_stage = np.add(*pass_seconds(plan, costs, ideal)).sum(1)
+            work = sum(seconds * len(plan.schedule.ranks_of(stage)) for stage, seconds in enumerate(by_stage))
+            totals.append(np.array([size, work * share, sum(sum(each.forward.outputs) for each in costs[:-1]) / 2**30]))
+        rows, seconds, gib = totals[1] - totals[0] if share > 1 else totals[0] * (1, 1, 0)
+        return _Growth(_SLACK * seconds / rows / choice.mesh.pp, gib / rows / choice.mesh.pp)
+
+    def _simulate_passes(self, choice: Choice) -> float:
+        """Returns a step's seconds without the update and the weights' collectives."""
+        plan = self.make_plan(choice)
+        return passes_timing(plan, self.estimator.traced(plan)[1], plan.split(self.rows)[0], self.hardware).seconds
 
     def _with_bubble(self, floor: float, choice: Choice, microbatch: int) -> float:
         """Adds the least that a pipeline idles: its last rank waits for a forward pass of half-size stages."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +52,14 @@ class Timing:
 def step_timing(
     plan: Plan, costs: Sequence[PieceCost], ledgers: Sequence[Ledger], microbatches: int, hardware: Hardware
 ) -> Timing:
+    passes = passes_timing(plan, costs, microbatches, hardware)
+    hidden = 0 if plan.backend.is_host else _HIDING * passes.seconds
+    update, exposed = max((_rest_seconds(plan, ledger, hidden, hardware) for ledger in ledgers), key=sum)
+    return replace(passes, compute=passes.compute + update, traffic=passes.traffic + exposed)
+
+
+def passes_timing(plan: Plan, costs: Sequence[PieceCost], microbatches: int, hardware: Hardware) -> Timing:
+    """Returns the timing of a step's forward and backward passes alone."""
     schedule, count = plan.schedule, simulated(plan, microbatches)
     compute, waiting = pass_seconds(plan, costs, hardware)
     done: dict[Work, float] = {}
@@ -72,10 +80,8 @@ def step_timing(
     rounds = min(schedule.ranks, count // 4)
     period = (ends[count // 4 + rounds] - ends[count // 4]) / rounds if schedule.shares_head and rounds else 0
     passes = max(free) + (microbatches - count) * max(busy.max(), period)
-    hidden = 0 if plan.backend.is_host else _HIDING * passes
-    update, exposed = max((_rest_seconds(plan, ledger, hidden, hardware) for ledger in ledgers), key=sum)
     idle = max(0.0, passes - microbatches * busy.mean())
-    return Timing(microbatches * computing.mean() + update, microbatches * waits.mean() + exposed, idle, spans)
+    return Timing(microbatches * computing.mean(), microbatches * waits.mean(), idle, spans)
 
 
 def pass_seconds(plan: Plan, costs: Sequence[PieceCost], hardware: Hardware) -> tuple[np.ndarray, np.ndarray]:

@@ -7,11 +7,12 @@ deadlock, even if every send blocks until it is received.
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import count
 
 from ftrain.core.errors import UserError, unknown
 
 SCHEDULES = ("1f1b", "gpipe", "interleaved", "zero-bubble")
+# How long a transformer's passes take, roughly. Attention has no weights, so the inputs' gradient takes the longest.
+_FORWARD, _TO_INPUTS, _TO_WEIGHTS = 5, 6, 4
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Transfer:
 
 @lru_cache(maxsize=16)
 def timeline(schedule: Schedule, microbatches: int, train: bool) -> list[Work | Transfer]:
-    """Orders all work and transfers. A whole backward pass is taken to last twice as long as a forward one."""
+    """Orders all work and transfers, as if all stages were equally large."""
     return _Simulation(schedule, microbatches, train).events()
 
 
@@ -138,7 +139,8 @@ class _Simulation:
         own = [[kind for kind in self.started if rank in schedule.ranks_of(kind[0])] for rank in ranks]
         events: list[Work | Transfer] = []
         running: dict[int, tuple[int, Work]] = {}
-        for now in count():
+        while running or not events:
+            now = min((end for end, _ in running.values()), default=0)
             for work in dict.fromkeys(running.pop(rank)[1] for rank in list(running) if running[rank][0] == now):
                 self.finished.add(work)
                 if not work.weights and 0 <= Transfer(work).destination < self.stages:
@@ -149,12 +151,14 @@ class _Simulation:
                 # For shared work, a rank waits until all are free.
                 if chosen and running.keys().isdisjoint(together := schedule.ranks_of(chosen.stage)):
                     self.started[chosen.stage, chosen.backward, chosen.weights] += 1
-                    end = now + 1 + (chosen.backward and not schedule.splits_backward)
-                    running |= dict.fromkeys(together, (end, chosen))
+                    running |= dict.fromkeys(together, (now + self._duration(chosen), chosen))
                     events.append(chosen)
-            if not running:
-                break
         return events
+
+    def _duration(self, work: Work) -> int:
+        if work.weights:
+            return _TO_WEIGHTS
+        return _TO_INPUTS + _TO_WEIGHTS * (not self.schedule.splits_backward) if work.backward else _FORWARD
 
     def _is_ready(self, work: Work) -> bool:
         schedule, source = self.schedule, work.source(self.stages)
