@@ -33,6 +33,13 @@ def changes(now):
     yield {"optimizer.warmup": 0.01}
     yield {"optimizer.weight_decay": 0.0}
     yield {"optimizer.lr": now["optimizer.lr"] * 1.5}
+    yield {"optimizer.betas": "[0.8,0.95]" if "optimizer.name" in now else "[0.8,0.99]"}
+    yield {"optimizer.groups.embed.lr": now.get("optimizer.groups.embed.lr", now["optimizer.lr"]) * 3}
+    yield {"optimizer.groups.head.lr": now["optimizer.lr"] * 0.4}
+    yield {"optimizer.cooldown": 0.8}
+    yield {"optimizer.momentum": 0.6} if "optimizer.name" in now else {"optimizer.betas": "[0.6,0.95]"}
+    yield {"optimizer.groups.*norm*.lr": now["optimizer.lr"] * 3}
+    yield {"optimizer.lr": now["optimizer.lr"] * 1.3}
 
 
 def overrides(settings):

@@ -139,7 +139,7 @@ class _Simulation:
         own = [[kind for kind in self.started if rank in schedule.ranks_of(kind[0])] for rank in ranks]
         events: list[Work | Transfer] = []
         running: dict[int, tuple[int, Work]] = {}
-        while running or not events:
+        while True:
             now = min((end for end, _ in running.values()), default=0)
             for work in dict.fromkeys(running.pop(rank)[1] for rank in list(running) if running[rank][0] == now):
                 self.finished.add(work)
@@ -153,7 +153,8 @@ class _Simulation:
                     self.started[chosen.stage, chosen.backward, chosen.weights] += 1
                     running |= dict.fromkeys(together, (now + self._duration(chosen), chosen))
                     events.append(chosen)
-        return events
+            if not running:
+                return events
 
     def _duration(self, work: Work) -> int:
         if work.weights:
