@@ -7,7 +7,8 @@ import typer
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A TOML spec.", readable=False)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as mesh.tp=2.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or one checkpoint.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, RUN/best, or one checkpoint.")]
+Weights = Annotated[str, typer.Argument(metavar="RUN", help="A run, RUN/best, or anything that model.weights takes.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 Hardware = Annotated[str, typer.Option(help="a100, h100, h200, local, or a TOML file of figures.")]
 Code = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Where the run's model is, if it is your own.")]

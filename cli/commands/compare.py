@@ -7,8 +7,8 @@ from string import ascii_uppercase
 from typing import Annotated, Any
 
 import typer
-from ftrain_cli.commands.inspect_sharding import table
 from ftrain_cli.options import AsJson
+from ftrain_cli.printing import table
 
 from ftrain.trainer.report.console import plain_console, printable
 from ftrain.trainer.report.curves import OVERLAP, plot

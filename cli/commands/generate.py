@@ -6,13 +6,13 @@ from contextlib import suppress
 from typing import Annotated
 
 import typer
-from ftrain_cli.options import Base, Code, Run
+from ftrain_cli.options import Base, Code, Weights
 
 from ftrain.trainer.report.console import plain_console, printable
 
 
 def command(
-    run: Run,
+    run: Weights,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="What to continue or answer.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A chat's system text.")] = None,
     max_tokens: int = 128,

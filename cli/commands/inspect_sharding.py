@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from itertools import groupby
 from typing import Annotated, Any
@@ -12,8 +12,9 @@ from typing import Annotated, Any
 import typer
 from ftrain_cli.options import AsJson, Hardware, Overrides, SpecFile
 from ftrain_cli.pictures import tiling, timeline
+from ftrain_cli.printing import assumptions, table, timing
 from rich.filesize import decimal
-from rich.table import Column, Table
+from rich.table import Table
 
 from ftrain.trainer.report.console import plain_console, printable
 
@@ -37,12 +38,6 @@ def command(
     with redirect_stdout(sys.stderr):
         found = inspect(checked, devices, hardware, tensors, tile)
     print(json.dumps(found, indent=2)) if as_json else print_sharding(found)
-
-
-def table(*headings: str, whole: Container[str] = ()) -> Table:
-    """Returns an empty table without borders. The columns named in `whole` are never wrapped."""
-    columns = (Column(heading, overflow="fold", no_wrap=heading in whole) for heading in headings)
-    return Table(*columns, box=None, padding=(0, 1, 0, 0), pad_edge=False)
 
 
 def print_sharding(found: dict[str, Any]) -> None:
@@ -122,28 +117,6 @@ def _memory(found: dict[str, Any]) -> Iterator[str]:
     yield f"The fullest rank peaks at {need:,.3g} GiB{verdict * (usable > 0)}:"
     for kind, size in found["memory"].items():
         yield f"  {kind:12}{size:9.3f} {'#' * round(40 * size / found['memory_gib'])}".rstrip()
-
-
-def timing(found: dict[str, Any]) -> Iterator[str]:
-    """Yields a layout's predicted time in words."""
-    seconds, days = found["step_seconds"], found["days"]
-    yield (
-        f"A step takes {seconds:.3g} s: {found['compute_seconds'] / seconds:.0%} compute, "
-        f"{found['traffic_seconds'] / seconds:.0%} exposed traffic and a bubble of {found['bubble']:.1%}."
-    )
-    whole = f", and {days:,.3g} days for the run" if days else ""
-    yield f"That is {found['tokens_per_second_per_device']:,.0f} tokens/s a device, MFU {found['mfu']:.0%}{whole}."
-
-
-def assumptions(assumed: dict[str, Any]) -> Iterator[str]:
-    if assumed["is_guess"]:
-        yield "This device's speeds are unknown, so these times are another's. Give its own with --hardware FILE."
-    among = f" ({assumed['cluster_efficiency']:.0%} of that among others)" * (assumed["cluster_efficiency"] < 1)
-    yield (
-        f"Assumed: products at {assumed['efficiency']:.0%} of {assumed['tflops']:.3g} TFLOP/s{among}, and GB/s of "
-        f"{assumed['memory_gbps']:,.0f} to memory, {assumed['link_gbps']:.3g} within a machine of {assumed['node']:g}, "
-        f"and {assumed['network_gbps']:.3g} a device between machines."
-    )
 
 
 def _folded(tensors: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:

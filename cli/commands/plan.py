@@ -7,8 +7,8 @@ from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
-from ftrain_cli.commands.inspect_sharding import assumptions, table, timing
 from ftrain_cli.options import AsJson, Hardware, Overrides, SpecFile
+from ftrain_cli.printing import assumptions, table, timing
 
 from ftrain.trainer.report.console import plain_console, printable
 

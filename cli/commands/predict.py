@@ -3,11 +3,11 @@
 from typing import Annotated, Any
 
 import typer
-from ftrain_cli.options import Base, Code, Overrides, Run
+from ftrain_cli.options import Base, Code, Overrides, Weights
 
 
 def command(
-    run: Run,
+    run: Weights,
     file: Annotated[str, typer.Argument(metavar="FILE", help="Records, or a text file with one on each line.")],
     overrides: Overrides = None,
     base: Base = None,

@@ -1,6 +1,5 @@
 """What a layout's predicted step means for a whole run, as plain data that `plan` and `inspect-sharding` share."""
 
-from dataclasses import asdict
 from typing import Any
 
 from ftrain.backends.hardware import Hardware
@@ -9,7 +8,6 @@ from ftrain.spec.layout import stated_pace
 from ftrain.spec.schema import Spec
 
 _ASSUMED = (
-    "tflops",
     "efficiency",
     "cluster_efficiency",
     "memory_gbps",
@@ -27,13 +25,14 @@ def budget(spec: Spec, estimate: Estimate, hardware: Hardware) -> dict[str, Any]
     """
     timing, pace, devices = estimate.timing(hardware), stated_pace(spec), estimate.plan.mesh.size
     rows = pace.rows_at(spec.train.steps) if spec.train.steps else (spec.train.tokens or 0) / spec.data.seq_len
+    peak = hardware.peak(estimate.plan.precision)
     return {
         "step_seconds": timing.seconds,
         "compute_seconds": timing.compute,
         "traffic_seconds": timing.traffic,
         "bubble": timing.bubble,
         "tokens_per_second_per_device": pace.batch * spec.data.seq_len / timing.seconds / devices,
-        "mfu": estimate.flops / timing.seconds / devices / hardware.peak(estimate.plan.precision),
+        "mfu": estimate.flops / timing.seconds / devices / peak,
         "days": rows / pace.batch * timing.seconds / 86400 or None,
-        "assumed": {name: figure for name, figure in asdict(hardware).items() if name in _ASSUMED},
+        "assumed": {"tflops": peak / 1e12} | {name: getattr(hardware, name) for name in _ASSUMED},
     }

@@ -19,7 +19,8 @@ def prompting_for(run: str, weights: Pretrained, tokenizer: str | None, chat: bo
     """Returns how to prompt these weights. By default that is as the run's data was, or else by the chat template."""
     if not (name := tokenizer or weights.tokenizer) and weights.config.vocab > ByteTokenizer.size:
         raise UserError(
-            f"{run} has no tokenizer, as its ids came ready made. Name the one that made them: --tokenizer."
+            f"{run} has no tokenizer, as its ids came ready made. Name the one that made them, with --tokenizer "
+            "or for predict with data.tokenizer."
         )
     loaded = load_tokenizer(name or BYTES, weights.template)
     as_chat = next(each for each in (chat, weights.chat, loaded.template is not None) if each is not None)

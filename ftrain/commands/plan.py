@@ -16,9 +16,9 @@ from ftrain.core.errors import UserError
 from ftrain.costs.search import Candidate
 from ftrain.launch.signals import StopRequest
 from ftrain.launch.tasks import Task, run
+from ftrain.spec.estimating import hardware_for, layouts_for
 from ftrain.spec.job import Job
 from ftrain.spec.layout import with_choice
-from ftrain.spec.predicting import hardware_for, layouts_for
 from ftrain.spec.schema import Spec
 
 _TIMED_STEPS, _TIMED_SECONDS = 3, 3.0

@@ -200,7 +200,7 @@ class _Cutter:
 
         logical = self._extract([*written.values(), *(term for _, term in terms)], scalars)
         extra = [*(("tensors", path) for path in written), ("rounding", unit)] if written else []
-        return self._lower(logical, unit, extra, finish, tuple(numbers))
+        return self._lower(logical, extra, finish, tuple(numbers))
 
     def _is_here(self, unit: Unit) -> bool:
         return not unit or self.where.place["pp"] in self.owners[unit]
@@ -222,7 +222,6 @@ class _Cutter:
     def _lower(
         self,
         logical: Graph,
-        unit: Unit,
         extra: Sequence[Source],
         finish: Callable[..., list[Tensor]],
         kind: Hashable,

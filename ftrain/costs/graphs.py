@@ -101,7 +101,7 @@ def _add_work(
         read = [each for each in node.all_input_nodes[name_of(node) == "embedding" :] if owner[each] not in virtual]
         traffic = sum(min(_bytes(each), _bytes(owner[each]) or _bytes(each)) for each in read)
         work = Work(traffic=traffic + _bytes(node) * (node not in virtual))
-    # Only the head communicates without being a collective itself, and it does so over tp.
+    # Only the head communicates without being a collective itself, and it does so over tp, or if shared over pp.
     axis = axes.get(group_of(node) if is_collective(node) else "", axes.get("", "tp"))
     cause = (
         node.meta.get(CAUSE, "the gradient of a torch operator") if is_collective(node) else "cross_entropy's softmax"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import product
-from math import inf, isqrt
+from math import gcd, inf, isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +57,8 @@ class Space:
     remats: Sequence[str] = REMATS
     microbatch: int | None = None
     """The limit on a microbatch, if that is not to be searched."""
+    row_unit: int = 0
+    """A number that the data ranks must divide beside the batch, such as a ramp's smaller batches."""
 
     def shapes(self, node: int) -> list[Mesh]:
         """Returns the ways to split a model, with the rest of the devices on fsdp. The mildest come first."""
@@ -114,7 +116,8 @@ class Search:
             # More tp or cp only adds work and collectives.
             milder = (floor for (tp, cp), floor in self._floors.items() if shape.tp % tp == shape.cp % cp == 0)
             plain = Choice(shape, remat=self.space.remats[0])
-            if self.rows % shape.fsdp or self._with_bubble(max(milder, default=0), plain, 1) > self._limit:
+            is_uneven = gcd(self.rows, self.space.row_unit) % shape.fsdp
+            if is_uneven or self._with_bubble(max(milder, default=0), plain, 1) > self._limit:
                 continue
             try:
                 (plan := self.make_plan(plain)).spans(self.length, 0)

@@ -134,17 +134,13 @@ def export(
 
     def write() -> None:
         try:
-            write_weights(weights, Path(folder), format, dtype, max((x.dtype for x in params.values()), key=_size))
+            write_weights(weights, Path(folder), format, dtype, {path: x.dtype for path, x in params.items()})
         finally:
             ranks.broadcast("")
 
     while ranks.rank and (path := ranks.broadcast("")):
         whole(params[path])
     ranks.on_first(write)
-
-
-def _size(dtype: torch.dtype) -> int:
-    return dtype.itemsize
 
 
 def _blank(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """`ftrain export`: a checkpoint's weights in a form that other tools load."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,24 +42,31 @@ def export(
 ) -> int:
     """Exports a run's checkpoint, and returns its step."""
     manifest = read_manifest(checkpoint := require_checkpoint(run))
-    saved = (DTYPES[entry.dtype] for path, entry in manifest.tensors.items() if path.startswith("params."))
-    widest = max(saved, key=lambda each: each.itemsize)
-    write_weights(read_checkpoint(checkpoint, base, code), target, format, dtype, widest)
+    params = (path for path in manifest.tensors if path.startswith("params."))
+    saved = {path.removeprefix("params."): DTYPES[manifest.tensors[path].dtype] for path in params}
+    write_weights(read_checkpoint(checkpoint, base, code), target, format, dtype, saved)
     return manifest.step
 
 
-def write_weights(weights: Pretrained, target: Path, format: str, dtype: str | None, widest: torch.dtype) -> None:
-    """Writes weights whose widest dtype is `widest`. `target` appears whole or not at all, and replaces nothing."""
+def write_weights(
+    weights: Pretrained, target: Path, format: str, dtype: str | None, held: Mapping[str, torch.dtype]
+) -> None:
+    """Writes weights that are `held` in these dtypes. `target` appears whole or not at all, and replaces nothing."""
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     if dtype not in (None, *_DTYPES):
         raise unknown("dtype", str(dtype), _DTYPES)
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{target} already exists, and an export replaces nothing. Give a new or empty folder.")
+    # A family's tensors that change without a gradient, such as a router's bias, are always written in fp32.
+    declared = weights.config.build().declared if isinstance(weights.config, Transformer) else {}
+    apart = {path for path, param in declared.items() if param.update}
+    widest = max((held[path] for path in held.keys() - apart or held), key=lambda each: each.itemsize)
     stored = _DTYPES[dtype] if dtype else widest
     narrow = _DTYPES.get(weights.hints.get("dtype"), stored)
-    if not dtype and format == "hf" and narrow.itemsize < stored.itemsize and _fits(weights.merged().tensors(), narrow):
-        stored = narrow
+    if not dtype and format == "hf" and narrow.itemsize < stored.itemsize:
+        tensors = {path: each for path, each in (weights.merged().tensors() or {}).items() if path not in apart}
+        stored = narrow if _fits(tensors, narrow) else stored
     with _appearing(target.resolve()) as folder:
         if weights.tokenizer and format != "llmc":
             tokenizer = load_tokenizer(weights.tokenizer, weights.template)
@@ -76,9 +83,9 @@ def write_weights(weights: Pretrained, target: Path, format: str, dtype: str | N
             write_huggingface(folder, weights.config, weights.merged().tensors() or {}, stored, weights.hints)
 
 
-def _fits(tensors: Tensors | None, dtype: torch.dtype) -> bool:
+def _fits(tensors: Tensors, dtype: torch.dtype) -> bool:
     """Returns whether `dtype` represents every value of the tensors exactly."""
-    return all(torch.equal(x := each.whole(), x.to(dtype).float()) for each in (tensors or {}).values())
+    return all(torch.equal(x := each.whole(), x.to(dtype).float()) for each in tensors.values())
 
 
 @contextmanager

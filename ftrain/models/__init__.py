@@ -62,7 +62,7 @@ def preset(name: str, **settings: Any) -> Model:
 
     Args:
         name: A preset, such as "llama2-7b", or a family, such as "llama".
-        **settings: Any keys of a spec's [model], in place of the preset's.
+        **settings: The family's settings, as in a spec's [model] and [model.settings], which override the preset's.
 
     Returns:
         A model for batches of `tokens` and `targets`, both [batch, seq], and optionally `documents`.

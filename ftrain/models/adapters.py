@@ -118,8 +118,13 @@ class Adapted(Model):
     base: Model
 
 
+def usual_targets(config: object) -> tuple[str, ...]:
+    """Returns the matrices that make a model's queries and values."""
+    return getattr(config, "lora_targets", Lora.targets)
+
+
 def lora(
-    model: Model, rank: int = 8, alpha: float = 16.0, dropout: float = 0.0, targets: Sequence[str] = ("q", "v")
+    model: Model, rank: int = 8, alpha: float = 16.0, dropout: float = 0.0, targets: Sequence[str] | None = None
 ) -> Model:
     """Freezes a model, and adds low-rank factors to some of its matrices. A classifier's head trains too.
 
@@ -128,7 +133,8 @@ def lora(
         rank: The inner size of the factors.
         alpha: Their product is scaled by `alpha / rank`.
         dropout: The rate of dropout on the factors' input.
-        targets: Ends of paths, globs, or "all" for every matrix of the blocks.
+        targets: Ends of paths, globs, or "all" for every matrix of the blocks but routers. The default is those that
+            make queries and values.
 
     Returns:
         A model for the same batches, with the factors under "lora" in its parameters.
@@ -137,7 +143,7 @@ def lora(
         >>> ft.models.lora(ft.models.llama(width=64), rank=4).params["lora"]["blocks"]["0"]["attn"]["q"]["a"].shape
         (4, 64)
     """
-    return Lora(rank, alpha, dropout, tuple(targets)).adapt(model)
+    return Lora(rank, alpha, dropout, tuple(usual_targets(model.config) if targets is None else targets)).adapt(model)
 
 
 def _operand(param: Param) -> dict[str, int]:

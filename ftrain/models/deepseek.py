@@ -41,6 +41,7 @@ class DeepSeek(FeedForward, family="deepseek"):
     """
 
     presets: ClassVar = DEEPSEEKS
+    lora_targets: ClassVar = ("q", "kv")
     may_be_zero: ClassVar = (*FeedForward.may_be_zero, "yarn_sharpening")
 
     norm_eps: float = 1e-6

@@ -14,11 +14,11 @@ LLAMAS: Presets = {
     "llama2-70b": dict(layers=80, width=8192, heads=64, kv_heads=8, ffn=28672, vocab=32000),
     "llama3-8b": dict(layers=32, width=4096, heads=32, kv_heads=8, ffn=14336, vocab=128256, rope_base=5e5),
     "mixtral-8x7b": dict(
-        layers=32, width=4096, heads=32, kv_heads=8, ffn=14336, vocab=32000, rope_base=1e6, experts=8, balance=0.02,
+        layers=32, width=4096, heads=32, kv_heads=8, ffn=14336, vocab=32000, rope_base=1e6, experts=8, balance=0.04,
     ),
     "qwen3-30b-a3b": dict(
         layers=48, width=2048, heads=32, kv_heads=4, head_dim=128, ffn=6144, vocab=151936, rope_base=1e6, qk_norm=True,
-        norm_eps=1e-6, experts=128, experts_per_token=8, expert_ffn=768, balance=0.001,
+        norm_eps=1e-6, experts=128, experts_per_token=8, expert_ffn=768, balance=0.008,
     ),
 }
 DEEPSEEKS: Presets = {

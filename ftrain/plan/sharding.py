@@ -108,7 +108,7 @@ class Sharding:
 
 
 def compute_layout(storage: Layout) -> Layout:
-    """Returns a stored weight's layout during compute, where it is all-gathered over every axis but tp and ep."""
+    """Returns a stored weight's layout during compute, where it is all-gathered over every axis but tp, ep and pp."""
     return without(storage, *GATHERED)
 
 

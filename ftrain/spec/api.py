@@ -24,6 +24,8 @@ class Recipe:
 
     def init(self) -> State:
         """Makes the first state, from the spec's seed and starting weights."""
+        if start := self._job.spec.checkpoint.start:
+            raise UserError(f"checkpoint.start is for `ftrain run`. Remove it, and use ft.load({start!r}, like=state).")
         return self._job.first_state(self.step)
 
     def batches(self, step: int = 0) -> Iterator[Batch]:

@@ -15,7 +15,7 @@ from ftrain.core.model import Model
 from ftrain.costs.search import Choice
 from ftrain.interop.peft import our_targets
 from ftrain.models import Config, Transformer
-from ftrain.models.adapters import Lora
+from ftrain.models.adapters import Lora, usual_targets
 from ftrain.plan.mesh import Mesh
 from ftrain.plan.plan import Plan, make_plan
 from ftrain.plan.schedule import Pipeline
@@ -108,7 +108,7 @@ def _lora(origin: Origin, config: Config) -> Lora | None:
     if spec.targets:
         settings["targets"] = our_targets(config, spec.targets) if isinstance(config, Transformer) else (*spec.targets,)
     if not (pretrained and pretrained.adapter):
-        return Lora(**settings)
+        return Lora(**{"targets": usual_targets(config), **settings})
     own, params = pretrained.adapter.lora, config.build().params
     lora = replace(own, **settings)
     same = {"rank": lora.rank == own.rank, "alpha": lora.alpha == own.alpha}

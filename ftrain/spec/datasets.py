@@ -94,12 +94,11 @@ class Datasets:
         """The largest token id in the training sources."""
         return max((each.largest for _, each in self.opened("train") if each is not None), default=0)
 
-    def check(self, training: bool = True) -> list[Mixture]:
-        """Reads the data, which raises for anything wrong with it, and returns the splits that there are."""
-        found = [each for each in (self.train if training else None, self.valid) if each]
+    def check(self, training: bool = True) -> None:
+        """Reads the data, which raises for anything wrong with it."""
+        _ = training and self.train, self.valid
         if training:
             self._require_apart()
-        return found
 
     def _require_apart(self) -> None:
         trained = {file.version[0] for source in self._sources["train"] for file in source.found.files}

@@ -139,7 +139,8 @@ def _anchored(table: Table, folder: Path) -> Table:
             return name
         name = os.path.expanduser(name)
         path = os.path.abspath(folder / name)
-        if os.path.exists(path) or (os.path.basename(path) == BEST and Path(path).with_name("checkpoints").is_dir()):
+        is_best = os.path.basename(path) == BEST and Path(path).with_name("checkpoints").is_dir()
+        if os.path.exists(path) or is_best or key == "checkpoint.start":
             return path
         if key not in ("data.train", "data.valid"):
             return path if os.path.exists(name) or name.startswith(".") else name

@@ -29,7 +29,7 @@ def notes_on(data: Datasets) -> Iterator[str]:
         if overlong := sum(part.overlong for part in parts):
             longest = max(part.examples.longest for part in parts)
             yield (
-                f"data.{key}: {overlong:,} overlong examples are cut to their first {seq_len:,} tokens. "
+                f"data.{key}: {overlong:,} overlong examples are cut to {seq_len:,} tokens. "
                 f"data.seq_len = {longest} would hold all."
             )
         if unanswered := sum(part.unanswered for part in parts):

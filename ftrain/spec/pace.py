@@ -35,6 +35,11 @@ class Pace:
         """The most rows in a step."""
         return max(rows for _, rows in self.ramp)
 
+    @property
+    def unit(self) -> int:
+        """The most data ranks among which every batch can be shared."""
+        return math.gcd(*(rows for _, rows in self.ramp))
+
     def batch_at(self, step: int) -> int:
         """Returns the rows of the step that follows `step` steps."""
         return self.rows_at(step + 1) - self.rows_at(step)

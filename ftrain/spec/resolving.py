@@ -12,12 +12,12 @@ from ftrain.runtime.graph_cache import check_compiler
 from ftrain.runtime.world import started_ranks
 from ftrain.spec.architecture import Architecture
 from ftrain.spec.datasets import Datasets
+from ftrain.spec.estimating import with_mesh
 from ftrain.spec.job import Job
 from ftrain.spec.layout import stated_mesh, stated_pace
 from ftrain.spec.optimizer import own_settings
 from ftrain.spec.origin import Origin
 from ftrain.spec.pace import Pace
-from ftrain.spec.predicting import with_mesh
 from ftrain.spec.schema import DpoSpec, MeshSpec, OptimizerSpec, Spec
 
 

@@ -1,4 +1,4 @@
-"""Builds the spec with which `ftrain eval` evaluates a run's checkpoint."""
+"""Builds the spec with which `ftrain eval` and `ftrain predict` use a run's checkpoint."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -7,12 +7,13 @@ from ftrain.spec.job import Job
 
 
 class BestSoFar:
-    """The starting weights do not count, since they are no checkpoint of the run."""
+    """The lowest validation loss so far, and its age. The starting weights do not count, being no checkpoint."""
 
     def __init__(self, job: Job, stored: Best | None) -> None:
         """`stored` is what the checkpoint that the run resumes from knew."""
         spec, self.patience = job.spec, job.spec.eval.patience
-        self._data = f"{job.data.valid and job.data.valid.fingerprint} {spec.eval.rows} {spec.dpo}"
+        own = f" {spec.objective.settings}" if spec.objective else ""
+        self._data = f"{job.data.valid and job.data.valid.fingerprint} {spec.eval.rows} {spec.dpo}{own}"
         self.record = stored if stored and stored["data"] == self._data else None
 
     def note(self, step: int, loss: float | None) -> None:

@@ -20,18 +20,18 @@ from ftrain.interop.pretrained import config_from
 from ftrain.models import Transformer
 from ftrain.spec.job import Job
 from ftrain.spec.moving import as_moved
+from ftrain.spec.schema import BATCH_SIZES, RUN_LENGTHS
 
 _TOLD_BY_CONTENT = ("data.train", "data.tokenizer", "train.trainable", "optimizer.momentum")
 _TRAINING = (
     "optimizer.*",
     "dpo.*",
     "objective.settings",
-    "train.batch",
-    "train.batch_tokens",
+    *(f"train.{key}" for key in BATCH_SIZES),
     "train.precision",
     "train.overfit",
 )
-_LENGTH = ("train.steps", "train.tokens", "train.epochs")
+_LENGTH = tuple(f"train.{key}" for key in RUN_LENGTHS)
 
 
 def require_same_run(job: Job, run: RunRecord, branch: UPath | None = None) -> None:

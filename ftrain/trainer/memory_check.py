@@ -100,9 +100,8 @@ def _mends(job: Job, hardware: Hardware, estimator: Estimator) -> Iterator[str]:
             tuned = spec.model_copy(update={"train": train, "lora": spec.lora or LoraSpec()})
             if (need := needs(tuned, mesh)) <= hardware.usable_gib:
                 yield f"{' '.join(changes)} lora.rank=8, which trains only adapters ({need:,.1f} GiB)"
-    wider = [
-        each for shift in range(1, 11) if job.batch % (each := replace(mesh, fsdp=mesh.fsdp << shift)).data_ranks == 0
-    ]
+    doubled = (replace(mesh, fsdp=mesh.fsdp << shift) for shift in range(1, 11))
+    wider = [each for each in doubled if job.pace.unit % each.data_ranks == 0]
     leaner = spec.model_copy(update={"train": spec.train.model_copy(update={"microbatch": 1, "remat": "full"})})
     for changed, also in ((spec, ""), (leaner, " train.microbatch=1 train.remat=full")):
         if wider and needs(changed, wider[-1]) <= hardware.usable_gib:

@@ -12,7 +12,7 @@ from ftrain.checkpoint import storage
 from ftrain.core.errors import UserError
 from ftrain.files.run_names import METRICS, RESULTS, SAMPLES, SPEC
 from ftrain.spec.moving import is_resolved
-from ftrain.trainer.report.lines import is_metrics, is_sample, parsed
+from ftrain.trainer.report.lines import OPENING, is_metrics, is_sample, parsed
 
 _HEAD = 1 << 22
 
@@ -42,7 +42,7 @@ def _has_shape(file: UPath, is_ours: Callable[[bytes], bool]) -> bool:
         with file.open("rb") as opened:
             content = opened.read(_HEAD)
         # A kill can leave a log with nothing but the start of its first line.
-        return not content or (b"\n" not in content and content.startswith(b'{"step": ')) or is_ours(content)
+        return not content or (b"\n" not in content and content.startswith(OPENING)) or is_ours(content)
     except (ValueError, KeyError, TypeError, IsADirectoryError):
         return False
 

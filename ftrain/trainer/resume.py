@@ -1,4 +1,4 @@
-"""Where a run starts: its newest good checkpoint, else its starting weights."""
+"""Where a run starts: its newest good checkpoint, else another run's to branch from, else its starting weights."""
 
 import secrets
 from dataclasses import dataclass, field, replace
@@ -40,7 +40,7 @@ class Start:
 
 
 def candidates(job: Job) -> list[int]:
-    """Returns the steps of the checkpoints to try to resume from, best first."""
+    """Returns the steps of the checkpoints to try to resume from, newest first."""
     history, wanted = History(storage.locate(job.spec.out)), job.spec.checkpoint.resume
     steps = history.steps()
     if wanted == "latest" or _is_under_way(job, history):
@@ -84,7 +84,7 @@ def check_resumable(job: Job) -> bool:
 
 
 def start(job: Job, step: Step, folder: RunFolder | None, report: Report) -> Start:
-    """Loads the best checkpoint that is not damaged, or else makes the first state.
+    """Loads the newest checkpoint that is not damaged, or else branches or makes the first state.
 
     Damaged and later checkpoints are moved aside by rank 0, which alone has a `folder`.
     """

@@ -14,11 +14,10 @@ from ftrain.checkpoint import storage
 from ftrain.checkpoint.history import History
 from ftrain.files.run_names import METRICS, RESULTS, SAMPLES, SPEC, SUPERSEDED
 from ftrain.trainer.lock import Hold
-from ftrain.trainer.report.lines import Line, is_metrics, is_sample, parsed
+from ftrain.trainer.report.lines import OPENING, Line, is_metrics, is_sample, parsed
 
 # The first steps compile and warm up, so mean and peak throughput leave them out.
 _WARM_UP = 1
-_OPENING = b'{"step": '
 
 
 class RunFolder:
@@ -94,8 +93,8 @@ class RunFolder:
         else:
             storage.write_atomically(self.path / METRICS, b"".join(self._lines))
 
-    def finish(self, facts: Mapping[str, Any]) -> dict[str, Any]:
-        """Closes the metrics, and writes and returns results.json: their summary, together with `facts`."""
+    def finish(self, facts: Mapping[str, Any]) -> None:
+        """Closes the metrics, and writes results.json: their summary, together with `facts`."""
         self.flush()
         if self._file:
             self._file.close()
@@ -120,7 +119,6 @@ class RunFolder:
             "versions": {"ftrain": version("ftrain"), "torch": version("torch"), "python": python_version()},
         }
         storage.write_atomically(self.path / RESULTS, json.dumps(results, indent=2).encode())
-        return results
 
 
 def _up_to(step: int, file: UPath, is_ours: Callable[[Line], bool]) -> list[bytes]:
@@ -132,6 +130,6 @@ def _up_to(step: int, file: UPath, is_ours: Callable[[Line], bool]) -> list[byte
     def stays(line: bytes) -> bool:
         if is_ours(found := parsed(line)):
             return 0 < step >= found["step"]
-        return bool(found) or not (line.startswith(_OPENING) or _OPENING.startswith(line.rstrip(b"\0")))
+        return bool(found) or not (line.startswith(OPENING) or OPENING.startswith(line.rstrip(b"\0")))
 
     return [line + b"\n" for line in (file.read_bytes().splitlines() if file.exists() else ()) if stays(line)]

@@ -8,8 +8,8 @@ import ftrain as ft
 from ftrain.backends import backend_for, hardware
 from ftrain.commands.inspect import inspect
 from ftrain.commands.plan import rank_layouts
+from ftrain.spec.estimating import sketch
 from ftrain.spec.loading import load_spec, spec_from
-from ftrain.spec.predicting import sketch
 from tests.support.accounts import LAYOUTS, SPEC, predicted_and_measured
 
 

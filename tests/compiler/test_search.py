@@ -14,9 +14,9 @@ from ftrain.backends.hardware import KNOWN
 from ftrain.commands.inspect import inspect
 from ftrain.costs.estimate import pretend_ranks
 from ftrain.costs.search import Choice, Search, Space
+from ftrain.spec.estimating import backend_of, layouts_for, sketch
 from ftrain.spec.loading import load_spec, spec_from
-from ftrain.spec.predicting import backend_of, sketch
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, write_spec
 
 THOROUGH = pytest.mark.thorough
 
@@ -80,3 +80,8 @@ def test_only_a_whole_known_card_has_known_speeds(monkeypatch, name, processors,
     card = SimpleNamespace(name=name, multi_processor_count=processors)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: card)
     assert Cuda().known_hardware() == KNOWN.get(known)
+
+
+def test_a_layout_suits_every_batch_of_a_ramp(tmp_path):
+    spec = load_spec(write_spec(tmp_path), ["train.batch=[[0,3],[2,12]]", "model.layers=1"])
+    assert {each.choice.mesh.data_ranks for each in layouts_for(spec, 2, "h100")} == {1}

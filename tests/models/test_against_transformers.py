@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import ftrain as ft
@@ -87,3 +89,25 @@ def test_a_model_that_hugging_face_has_no_form_for_is_refused_by_its_setting(tmp
     init, step = ft.compile(ft.models.llama(layers=1, width=8, experts=2, shared_experts=1), device="cpu")
     with pytest.raises(ft.UserError, match="shared_experts = 1"):
         ft.export(step, init(), tmp_path / "out")
+
+
+def test_an_imported_balance_loss_is_as_strong_as_transformers(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=32, intermediate_size=8, num_experts_per_tok=3, **sizes)
+    (theirs := transformers.MixtralForCausalLM(config)).save_pretrained(tmp_path)
+    base, ids = ft.pretrained(str(tmp_path)), torch.arange(20)[None]
+    init, step = ft.compile(base.model, compile=False)
+    sums = step.evaluate(init(weights=base), {"tokens": ids, "targets": ids})
+    expected = config.router_aux_loss_coef * theirs(ids, output_router_logits=True).aux_loss.item()
+    assert float(sums["balance_loss"] / sums["count"]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_deepseek_takes_the_default_lora_and_its_bias_alone_is_exported_in_fp32(tmp_path):
+    settings = {"experts": 4, "shared_experts": 1, "router": "sigmoid", "bias_rate": 0.01}
+    model = ft.models.preset("deepseek", layers=1, width=16, vocab=32, **settings)
+    assert set(ft.models.lora(model).params["lora"]["blocks"]["0"]["attn"]) == {"q", "kv"}
+    init, step = ft.compile(model, precision="bf16-pure", compile=False)
+    ft.export(step, init(), tmp_path / "out")
+    dtypes = {name: x.dtype for name, x in load_file(tmp_path / "out/model.safetensors").items()}
+    assert dtypes.pop("model.layers.0.mlp.gate.e_score_correction_bias") == torch.float32
+    assert set(dtypes.values()) == {torch.bfloat16}

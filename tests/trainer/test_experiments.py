@@ -42,11 +42,12 @@ def test_warm_up_and_cool_down_are_shares_of_the_run(spec):
 
 
 @pytest.mark.parametrize("more", [[], ["train.trainable=['blocks.1.*']"]], ids=["whole", "partly frozen"])
-def test_a_cool_down_from_a_branch_is_the_straight_run_and_outlives_its_trunk(spec, more):
+def test_a_cool_down_from_a_branch_is_the_straight_run_and_outlives_its_trunk(spec, more, monkeypatch):
+    monkeypatch.chdir(spec.parent)
     cooling = *more, "optimizer.schedule=wsd", "optimizer.cooldown=0.5"
     straight = run(spec, "straight", *cooling)
     trunk = run(spec, "trunk", *more, "optimizer.schedule=constant", "checkpoint.every=3")
-    start = f"checkpoint.start={trunk}/checkpoints/step-00000003"
+    start = "checkpoint.start=trunk/checkpoints/step-00000003"
     run(spec, "branch", *cooling, start, "train.stop_at=4")
     shutil.rmtree(str(trunk))
     branch = run(spec, "branch", *cooling, start)

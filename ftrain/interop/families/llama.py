@@ -104,6 +104,8 @@ class LlamaForm(LikeLlama, Form):
             # transformers takes either name for the number of experts.
             count = next((name for name in ("num_local_experts", "num_experts") if name in config), "")
             settings |= stated(config, source, settings, **_EXPERT_KEYS[kind] | {"experts": count})
+            # With an even load, transformers' balance loss is a token's number of experts, and ours is 1.
+            settings["balance"] = round(settings["balance"] * settings["experts_per_token"], 12)
             dense, step = config.get("mlp_only_layers") or (), config.get("decoder_sparse_step") or 1
             settings["dense_layers"] = tuple(layer for layer in layers if layer in dense or (layer + 1) % step)
         rope = rotary.read_rope(rotary.rope_of(config), config, source, 1e6 if kind == "mixtral" else 1e4)
@@ -116,6 +118,8 @@ class LlamaForm(LikeLlama, Form):
         more |= {"use_sliding_window": True, "max_window_layers": 0} if c.window and "qwen" in kind else {}
         more |= {"layer_types": layer_types(c)} if c.window and c.global_layers else {}
         more |= {theirs: getattr(c, ours) for ours, theirs in _EXPERT_KEYS.get(kind, {}).items()}
+        if c.experts:
+            more["router_aux_loss_coef"] = c.balance / c.experts_per_token
         if kind == "qwen3_moe":
             more |= {"moe_intermediate_size": c.expert_size, "mlp_only_layers": list(c.dense_layers)}
         return {

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 Line = Mapping[str, Any]
+OPENING = b'{"step": '
+"""How every line begins."""
 
 
 def is_metrics(line: Line) -> bool:

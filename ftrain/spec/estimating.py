@@ -15,7 +15,7 @@ from ftrain.plan.mesh import Mesh
 from ftrain.plan.plan import REMATS, Plan
 from ftrain.spec.architecture import Architecture
 from ftrain.spec.datasets import Datasets
-from ftrain.spec.layout import batch_rows, with_choice
+from ftrain.spec.layout import batch_rows, stated_pace, with_choice
 from ftrain.spec.optimizer import make_optimizer
 from ftrain.spec.origin import Origin
 from ftrain.spec.schema import Spec
@@ -72,14 +72,14 @@ def layouts_for(spec: Spec, devices: int, hardware_name: str = LOCAL, keep_state
 
     # Raises any mistake in the spec itself, which in the search would only rule out every layout.
     make_plan(Choice(Mesh()))
-    schedules = [spec.pipeline.schedule] if "schedule" in spec.pipeline.model_fields_set else ["1f1b", "zero-bubble"]
-    space = Space(devices, schedules, remats, train.microbatch if keep_stated else None)
+    schedules = [spec.pipeline.schedule] if "schedule" in spec.pipeline.model_fields_set else Space.schedules
+    space = Space(devices, schedules, remats, train.microbatch if keep_stated else None, stated_pace(spec).unit)
     with pretend_ranks(devices):
         found = Search(make_plan, optimizer, estimator, hardware, space).ranked()
     if not found:
         raise UserError(
             f"No layout of {devices} x {hardware.name} ({hardware.memory_gib:.3g} GiB each) both fits and divides the "
-            f"batch of {batch_rows(spec)} rows. Use more devices, train.precision=bf16-pure or [lora], or "
+            f"batch of {stated_pace(spec).unit} rows. Use more devices, train.precision=bf16-pure or [lora], or "
             "change train.batch."
         )
     return found
