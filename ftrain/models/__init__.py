@@ -1,9 +1,11 @@
 """The shipped models. Their batches are {"tokens": [batch, seq], "targets": [batch, seq]}."""
 
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, get_type_hints
 
-from ftrain.core.errors import unknown
+from pydantic import TypeAdapter, ValidationError
+
+from ftrain.core.errors import UserError, unknown
 from ftrain.core.model import Model
 from ftrain.models.adapters import lora as lora
 from ftrain.models.bert import Bert as Bert
@@ -15,6 +17,7 @@ from ftrain.models.pairs import on_pairs as on_pairs
 from ftrain.models.regression import mlp as mlp
 from ftrain.models.transformer import FAMILIES as FAMILIES
 from ftrain.models.transformer import Config as Config
+from ftrain.models.transformer import LayerNumbers
 from ftrain.models.transformer import Transformer as Transformer
 from ftrain.nn import RopeScaling
 
@@ -51,10 +54,26 @@ def configure(config: Transformer, **settings: Any) -> Transformer:
     known = [field.name for field in fields(config)]
     for name in settings.keys() - known:
         raise unknown(f"{type(config).__name__} setting", name, known)
-    settings = {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}
+    kinds = get_type_hints(type(config), include_extras=True)
+    settings = {name: _typed(name, x, kinds[name]) for name, x in settings.items()}
     if isinstance(scaling := settings.get("rope_scaling"), dict):
         settings["rope_scaling"] = RopeScaling(**scaling)
+    layers = settings.get("layers", config.layers)
+    for name in (name for name in known if kinds[name] == LayerNumbers):
+        if any(layer >= layers for layer in settings.get(name, ())):
+            raise UserError(f"{name} is {list(settings[name])}, but the layers are numbered from 0 to {layers - 1}.")
+        settings.setdefault(name, tuple(layer for layer in getattr(config, name) if layer < layers))
     return replace(config, **settings)
+
+
+def _typed(name: str, value: object, kind: Any) -> Any:
+    """Returns a setting as its field's type has it, which is how a checkpoint will be read."""
+    if not isinstance(value, str | int | float):
+        return tuple(value) if isinstance(value, list) else value
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise UserError(f"The model's {name} is {value!r:.200}. {error.errors()[0]['msg']}.") from None
 
 
 def preset(name: str, **settings: Any) -> Model:

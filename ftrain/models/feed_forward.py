@@ -12,7 +12,7 @@ from ftrain.core.errors import UserError
 from ftrain.core.param import Init, Param
 from ftrain.core.result import Result
 from ftrain.core.tree import Tree
-from ftrain.models.transformer import Transformer
+from ftrain.models.transformer import LayerNumbers, Transformer
 from ftrain.nn import constrain, linear
 from ftrain.nn.routing import Score, check_routing
 from ftrain.objectives.preferences import counted
@@ -45,7 +45,7 @@ class FeedForward(Transformer):
     experts_per_token: int = 2
     expert_ffn: int | None = None
     shared_experts: int = 0
-    dense_layers: tuple[int, ...] = ()
+    dense_layers: LayerNumbers = ()
     router: Score = "softmax"
     expert_groups: int = 1
     groups_per_token: int = 1

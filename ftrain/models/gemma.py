@@ -37,7 +37,7 @@ class Gemma(Llama, family="gemma"):
     rope_base: float = 1e6
     qk_norm: bool = True
     local_rope_base: float = 1e4
-    query_size: float | None = None
+    query_size: int | None = None
     logit_cap: float | None = None
 
     def __post_init__(self) -> None:

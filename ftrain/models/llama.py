@@ -14,7 +14,7 @@ from ftrain.core.result import Result
 from ftrain.core.tree import Tree
 from ftrain.models.feed_forward import FeedForward, feed_forward, feed_forward_params
 from ftrain.models.sizes import LLAMAS
-from ftrain.models.transformer import decoder
+from ftrain.models.transformer import LayerNumbers, decoder
 from ftrain.nn import constrain, dropout, linear, rms_norm
 
 
@@ -42,7 +42,7 @@ class Llama(FeedForward, family="llama"):
     rope_base: float = 1e4
     rope_scaling: nn.RopeScaling | None = None
     window: int | None = None
-    global_layers: tuple[int, ...] = ()
+    global_layers: LayerNumbers = ()
     qkv_bias: bool = False
     qk_norm: bool = False
     embed_std: float = 0.02
@@ -62,9 +62,12 @@ class Llama(FeedForward, family="llama"):
             raise UserError(f"kv_heads = {self.kv_heads} must divide heads = {self.heads}.")
         if self.head_size % 2:
             raise UserError(f"Rotary embeddings need an even head size, not {self.head_size}. Change heads.")
+        if self.global_layers and not self.window:
+            raise UserError("global_layers are the layers without the window, and there is none. Set `window` too.")
 
     def at_layer(self, layer: int) -> Self:
-        return replace(super().at_layer(layer), window=None if layer in self.global_layers else self.window)
+        window = None if layer in self.global_layers else self.window
+        return replace(super().at_layer(layer), window=window, global_layers=())
 
     def build(self) -> Model:
         params = {

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from ftrain import objectives
 from ftrain.core import tree
@@ -14,6 +14,8 @@ from ftrain.core.param import Param
 from ftrain.core.tree import Tree
 
 MAX_LAYERS = 4096
+LayerNumbers = Annotated[tuple[int, ...], "layers"]
+"""A setting that lists layers, from 0. A preset that is given fewer layers keeps those that are left."""
 FAMILIES: dict[str, type["Transformer"]] = {}
 """The config class of each family, by its name. A subclass of Transformer registers itself with `family=`."""
 

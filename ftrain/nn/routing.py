@@ -84,7 +84,10 @@ def check_routing(experts: int, per_token: int, score: str, groups: int, groups_
     if experts % groups or not 1 <= groups_per_token <= groups:
         raise UserError(f"A token cannot use {groups_per_token} of {groups} equal groups of {experts} experts.")
     if not 1 <= per_token <= (most := experts // groups * groups_per_token):
-        raise UserError(f"A token can choose among {most} experts, so it cannot have {per_token}. Give 1 to {most}.")
+        raise UserError(
+            f"A token is to get {per_token} experts, and {groups_per_token} of {groups} groups offer it {most}. "
+            f"Give 1 to {most} as experts_per_token, or more experts."
+        )
 
 
 def balance(routing: Routing, counted: Tensor | None = None, real: Tensor | None = None) -> Balance:

@@ -22,6 +22,7 @@ from ftrain.files.text import read_text
 from ftrain.spec.moving import Table, at_home, movable
 from ftrain.spec.schema import (
     BATCH_SIZES,
+    MAX_ROWS,
     RUN_LENGTHS,
     ModelSpec,
     ObjectiveSpec,
@@ -207,5 +208,7 @@ def _explained(error: ValidationError, table: Table) -> UserError:
     )
     if key.startswith("hooks.") or key == "objective.name":
         wishes = {'name a function, as "my_module:my_function" does': None}
+    if key == "train.batch":
+        wishes = {f"be from 1 to {MAX_ROWS:,} rows, or a ramp of steps and rows such as [[0, 64], [1000, 256]]": None}
     found = reduce(lambda inner, name: inner[name], key.split("."), table)
     return UserError(f"{key} is {found!r:.200}, but it should {', or '.join(wishes)}.")

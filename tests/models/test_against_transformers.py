@@ -1,5 +1,6 @@
 """Random configs of the families with experts, latent attention and local layers, in and out of transformers."""
 
+import json
 import random
 
 import pytest
@@ -10,6 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import ftrain as ft
+from ftrain.interop.hf_config import to_hf
+from ftrain.interop.pretrained import config_from, describe
 from tests.support.outside import assert_same_logits, load_transformers, random_model
 
 KINDS = ["mixtral", "qwen3_moe", "deepseek_v3", "gemma3_text", "qwen3", "ministral"]
@@ -79,6 +82,9 @@ def test_a_step_from_imported_weights_exports_as_transformers_own_step(tmp_path,
     ft.export(step, state, tmp_path / "out", like=base)
     F.cross_entropy(theirs(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
     ours = load_transformers(tmp_path / "out")
+    # An export from a checkpoint has the config as it was stored.
+    stored = config_from(json.loads(json.dumps(describe(model.config))))
+    transformers.AutoConfig.for_model(**to_hf(stored, base.weights.hints))
     assert ours.config.model_type == kind
     assert_same_logits(model, state.params, ours)
     for (name, before), after in zip(theirs.named_parameters(), ours.parameters(), strict=True):

@@ -36,6 +36,10 @@ def test_presets_have_their_published_parameter_counts(name):
         ({"kv_heads": 3}, "must divide heads"),
         ({"width": 12}, "even head size"),
         ({"layers": 0}, "above 0"),
+        ({"width": 8.5}, "width is 8.5.*integer"),
+        ({"qk_norm": "perhaps"}, "qk_norm.*boolean"),
+        ({"layers": 2, "experts": 4, "dense_layers": [2]}, "from 0 to 1"),
+        ({"global_layers": [0]}, "Set `window`"),
         ({"layers": 10**9}, "limit"),
         ({"layer": 2}, "Did you mean 'layers'"),
         ({"context": 2}, "Unknown Llama setting"),
@@ -52,3 +56,8 @@ def test_pretrained_gpt2_gives_the_losses_that_llm_c_publishes(ranks):
     data = shared_file("llmc_gpt2_losses.json")
     found = on_ranks(ranks, on_each_rank.llmc_losses, hub_model("openai-community/gpt2"), data, {"fsdp": ranks})
     np.testing.assert_allclose(found[0], json.loads(data.read_text())["losses"], rtol=0, atol=1e-3)
+
+
+def test_settings_get_their_types_and_a_shortened_preset_keeps_its_own_layers():
+    config = ft.models.preset("deepseek-v3", layers=2, rope_interleave="False", gate_scale=2).config
+    assert (config.rope_interleave, repr(config.gate_scale), config.dense_layers) == (False, "2.0", (0, 1))

@@ -158,9 +158,9 @@ def test_the_settings_above_are_all_that_there_are():
 
 @pytest.mark.parametrize("name", ["tiny", "tiny_muon", "gpt2_124m", "llama_124m_muon", "llama_7b", "qwen3_30b_a3b"])
 def test_shipped_specs_are_ready_to_run_on_the_builtin_text(name):
-    job = resolve(load_spec(ROOT / "specs" / f"{name}.toml"))
+    job = resolve(load_spec(ROOT / "specs" / f"{name}.toml", ["mesh.ep=1"]))
     assert job.data.train.count > 500 and job.train_batch(0)["tokens"].shape == (
-        job.batch,
+        job.pace.batch_at(0),
         job.spec.data.seq_len,
     )
 

@@ -43,6 +43,7 @@ class GemmaForm(LikeLlama, Form):
         if local["rope_scaling"]:
             raise refusal(source, "rope_parameters", tables)
         spared = global_layers(config, source, range(period - 1, settings["layers"], period))
+        spared = spared if settings.get("window") else ()
         return Gemma(**settings, **wide, local_rope_base=local["rope_base"], global_layers=spared)
 
     def write(self, c: Gemma, hints: Json) -> dict[str, Any]:
