@@ -74,7 +74,8 @@ class TensorParallel:
                 return self.unwrap(found, REPLICATED)
             return found if defer else found.redistribute(placements=[gradient_placement(placement_of(x))])
 
-        return _Convert.apply(x, lambda x: self.unwrap(x, placement), back, self.cause)
+        # Where nothing moves, the shard is `x`'s own object, and autograd would overwrite an earlier call's history.
+        return _Convert.apply(x, lambda x: self.unwrap(x, placement).detach(), back, self.cause)
 
     def placed(self, local: Tensor, placement: Placement, shape: Sequence[int]) -> Tensor:
         """Makes a tensor of `shape` from this rank's part of it. It undoes `local`."""

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import ftrain as ft
 from tests.support import operators
+from tests.support.parity import Case, assert_parity
 from tests.support.ranks import on_ranks
 
 
@@ -28,3 +30,9 @@ def test_a_random_piece_equals_one_process(seed):
 def test_each_operator_equals_one_process(name):
     for sizes in ({"mlp": 6, "heads": 4, "seq": 6}, {"mlp": 11, "heads": 3, "seq": 5}):
         assert_as_in_one_process(2, [name], sizes)
+
+
+def test_a_replicated_input_of_split_and_whole_weights_gets_each_gradient_once():
+    options = {"sharding": ft.Sharding(sequence_parallel=False)}
+    settings = {"layers": 1, "experts": 2, "shared_experts": 1}
+    assert_parity(Case(settings=settings, mesh={"tp": 2}, options=options, lora={"targets": ["all"]}, steps=2))

@@ -92,7 +92,7 @@ def draw_with_experts(seed, ranks=(2, 4, 4, 6, 8, 8), **options):
         "experts_per_token": r.randint(1, min(3, experts // groups)),
         "expert_ffn": r.choice([8, 19]),
         "shared_experts": r.choice([0, 1]),
-        "dense_layers": r.choice([(), (1,)]),
+        "dense_layers": r.choice([(), (1,)[: shared["layers"] - 1]]),
         "router": r.choice(["softmax", "sigmoid"]),
         "expert_groups": groups,
         "normalize_gates": r.random() < 0.5,
