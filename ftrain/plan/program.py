@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ftrain.plan import routes
 from ftrain.plan.plan import Plan
@@ -144,14 +145,14 @@ def _passes(plan: Plan, pp_index: int, microbatches: int, train: bool) -> list[I
     needs = [sorted({bucket_of[path] for path in paths}) for paths in plan.reads]
     passes = [(index, step) for index, step in enumerate(steps) if isinstance(step, Forward | Backward)]
     turns = defaultdict(list)
-    last_backward: dict[int, dict[int, int]] = defaultdict(dict)
+    backwards: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for turn, (_, step) in enumerate(passes):
         for bucket in needs[step.piece]:
             turns[bucket].append(turn)
     for index, each in enumerate(steps):
         if isinstance(each, Backward | BackwardWeights):
             for bucket in needs[each.piece]:
-                last_backward[bucket][each.microbatch] = index
+                backwards[bucket][each.microbatch].append(index)
 
     before: dict[int, list[Instruction]] = defaultdict(list)
     after: dict[int, list[Instruction]] = defaultdict(list)
@@ -161,12 +162,13 @@ def _passes(plan: Plan, pp_index: int, microbatches: int, train: bool) -> list[I
             # One pass early, so that the gather overlaps that pass's compute.
             before[passes[max(0, first - 1)][0]].append(gather)
             after[passes[last][0]].append(Release(bucket))
-    for bucket, ends in last_backward.items():
-        *earlier, final = sorted(ends.values())
-        partway = _reduce(plan, bucket, pp_index, final=False) if plan.reshard else None
-        for index in earlier:
-            after[index] += [partway] if partway else []
-        after[final].append(_reduce(plan, bucket, pp_index, final=True))
+    for bucket, by_microbatch in backwards.items():
+        spans = sorted((indices[-1], indices[0]) for indices in by_microbatch.values())
+        partway = [_reduce(plan, bucket, pp_index, final=False)] if plan.reshard else []
+        for (end, _), (_, next_start) in pairwise(spans):
+            # While the next microbatch is half done, what follows might not give every weight a gradient to reduce.
+            after[end] += partway if end < next_start else []
+        after[spans[-1][0]].append(_reduce(plan, bucket, pp_index, final=True))
     return [each for index, step in enumerate(steps) for each in (*before[index], step, *after[index])]
 
 

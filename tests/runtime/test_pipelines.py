@@ -51,3 +51,10 @@ def test_the_listed_collectives_of_a_shared_head_are_a_real_steps(tmp_path):
     layout = "mesh.pp=2 pipeline.schedule=zero-bubble model.layers=3 model.width=32 train.batch=4"
     (listed, _), (issued, _) = predicted_and_measured(tmp_path, layout)
     assert listed == issued
+
+
+def test_zero_bubble_reduces_resharded_gradients_only_between_microbatches():
+    options = ZERO_BUBBLE | {"sharding": ft.Sharding(reshard=True), "microbatch": 1}
+    assert_parity(
+        Case(settings={"layers": 3, "vocab": 2999}, mesh={"pp": 2, "fsdp": 2}, options=options, rows=6, steps=1)
+    )
