@@ -1,7 +1,7 @@
 """AdamW and Muon on the tiny model, tuned with equal effort on the built-in text, and then timed on another.
 
 Tuning tries the same changes on each, in turn, and keeps those that lower the validation loss. Muon has 220 steps'
-tokens, which take half as long as AdamW's 600.
+tokens, which take about half as long as AdamW's 600.
 """
 
 import argparse
@@ -17,6 +17,12 @@ STARTS = {
     "adamw": {"optimizer.lr": 3e-3, "train.tokens": 600 * STEP_TOKENS},
     "muon": {"optimizer.name": "muon", "optimizer.lr": 5e-3, "train.tokens": 220 * STEP_TOKENS},
 }
+# What tuning found for AdamW. Muon's is specs/tiny_muon.toml.
+TUNED_ADAMW = (
+    "specs/tiny.toml model.qk_norm=true model.zero_init=true train.tokens=1228800 train.batch=[[0,8],[300,16]] "
+    "optimizer.lr=0.0018 optimizer.betas=[0.8,0.95] optimizer.schedule=wsd optimizer.warmup=0.01 "
+    "optimizer.cooldown=0.5 optimizer.groups.embed.lr=0.018 optimizer.groups.*norm*.lr=0.0054"
+)
 
 
 def changes(now):
@@ -82,5 +88,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help='a file to compare on; or "adamw" or "muon", to tune that')
     parser.add_argument("contenders", nargs="*", help="each a spec, with any overrides")
-    chosen = parser.parse_args()
-    tune(chosen.text) if chosen.text in STARTS else compare(chosen.text, chosen.contenders)
+    chosen, default = parser.parse_args(), ["specs/tiny.toml", TUNED_ADAMW, "specs/tiny_muon.toml"]
+    tune(chosen.text) if chosen.text in STARTS else compare(chosen.text, chosen.contenders or default)
