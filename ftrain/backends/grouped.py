@@ -11,6 +11,9 @@ from torch import Tensor, fx
 from ftrain.backends.operators import WAITING, Work, operator, product_flops
 from ftrain.core.nodes import value
 
+# oneDNN compiles a kernel for each shape, which takes longer than a small product. Rounding keeps the shapes few.
+_ROUND_ROWS = 16
+
 
 class Groups(NamedTuple):
     """Where each expert's rows end, and whether the device has one kernel for all groups."""
@@ -43,23 +46,28 @@ def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return F.grouped_mm(a, b, offs=ends)
 
 
-def _split(ends: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    sizes = [end - start for start, end in pairwise([0, *ends.tolist()])]
-    return zip(*(x.split(sizes) for x in tensors), strict=True)
+def _spans(ends: Tensor, rows: int) -> Iterator[tuple[int, int, int]]:
+    """Yields each group's start and end, and an end that is rounded up into the next groups as far as rows go."""
+    for start, end in pairwise([0, *ends.tolist()]):
+        yield start, end, min(rows, end + (start - end) % _ROUND_ROWS)
 
 
 def _looped_products(lefts: list[Tensor], rights: list[Tensor], ends: Tensor) -> Tensor:
     result = lefts[0].new_empty(len(lefts[0]), rights[0].shape[2])
-    for (out, *rows), *matrices in zip(_split(ends, result, *lefts), *rights, strict=True):
-        torch.mm(rows[0], matrices[0], out=out)
-        for a, b in zip(rows[1:], matrices[1:], strict=True):
-            out.addmm_(a, b)
+    # What a group writes past its end, the later ones overwrite.
+    for (start, _, stop), first, *others in zip(_spans(ends, len(result)), *rights, strict=True):
+        out = torch.mm(lefts[0][start:stop], first, out=result[start:stop])
+        for a, b in zip(lefts[1:], others, strict=True):
+            out.addmm_(a[start:stop], b)
     return result
 
 
 def _looped_outer(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-    result = dy.new_empty(len(ends), dy.shape[1], x.shape[1])
-    for (a, b), out in zip(_split(ends, dy, x), result, strict=True):
+    result, pads_dy = dy.new_empty(len(ends), dy.shape[1], x.shape[1]), dy.shape[1] < x.shape[1]
+    for (start, end, stop), out in zip(_spans(ends, len(x)), result, strict=True):
+        # Zeros in the narrower operand cancel the other's rows past the end.
+        padded = F.pad((dy if pads_dy else x)[start:end], (0, 0, 0, stop - end))
+        a, b = (padded, x[start:stop]) if pads_dy else (dy[start:stop], padded)
         torch.mm(a.T, b, out=out)
     return result
 
