@@ -88,11 +88,27 @@ def microbatch_like(plan: Plan, batch: Tree, rows: int, whole_rows: bool = False
     return tree.refill(batch, map(one, tree.leaves(batch), plan.model.sequence_dims(batch)))
 
 
+@dataclass(frozen=True)
+class Uncut:
+    """A piece's rewritten trace, which any recomputation and any schedule can cut into graphs."""
+
+    joint: Joint
+    gradients: list[fx.Node]
+    effects: list[fx.Node]
+    """The additions to the gradients' totals."""
+    fresh: list[int]
+    added: list[int]
+
+
 def trace_pieces(
     plan: Plan, context: TraceContext, batch: Tree[Value], microbatches: int, train: bool,
-    lowering: type[Lowering] = Lowering,
+    lowering: type[Lowering] = Lowering, traces: dict[Hashable, Uncut] | None = None,
 ) -> list[PieceGraphs]:  # fmt: skip
-    """Makes the graphs of every piece, for a microbatch like `batch`. Equal pieces share theirs."""
+    """Makes the graphs of every piece, for a microbatch like `batch`. Equal pieces share theirs.
+
+    `traces` keeps the slow part for later calls, whose tp, cp, precision and batch must be the same.
+    """
+    traces = {} if traces is None else traces
     known: dict[Hashable, PieceGraphs] = {}
     graphs, x = [], None
     for index, (piece, reads) in enumerate(zip(plan.model.pieces, plan.reads, strict=True)):
@@ -104,10 +120,12 @@ def trace_pieces(
         kinds, ruled = [stacking_kind(plan, tensor) for tensor in tensors], [bool(t.param.update) for t in tensors]
         slots = tree.map(reads.index, piece.select(plan.model.paths))
         last = plan.ends_in_loss and index == len(plan.reads) - 1
-        identity = (piece.kind, repr(slots), *weights, *summed, *kinds, *ruled, repr(x), last, axis)
-        if identity not in known:
+        identity = (piece.kind, repr(slots), *weights, *summed, *kinds, *ruled, repr(x), last, axis, tp.size)
+        if identity not in traces:
             call = Call(plan, own, piece, slots, weights, x, batch, train, last, ruled, lowering)
-            known[identity] = _graphs(trace_call(call, kinds), summed)
+            traces[identity] = _rewritten(trace_call(call, kinds), summed)
+        if identity not in known:
+            known[identity] = _graphs(plan, traces[identity])
         graphs.append(known[identity])
         x = graphs[-1].outputs
     return graphs
@@ -128,7 +146,7 @@ def _weight(plan: Plan, tp: TensorParallel, axis: str, tensor: TensorPlan, train
     return Value(shape, local, tensor.compute_dtype, placement, is_trained, is_ep_share=shape != tensor.shape)
 
 
-def _graphs(joint: Joint, summed: Sequence[bool]) -> PieceGraphs:
+def _rewritten(joint: Joint, summed: Sequence[bool]) -> Uncut:
     call, traced, dw = joint.call, joint.traced, joint.dw
     backend, totals = call.plan.backend, traced.inputs[len(traced.inputs) - len(joint.stacks) :]
     if call.last:
@@ -140,14 +158,19 @@ def _graphs(joint: Joint, summed: Sequence[bool]) -> PieceGraphs:
     gradients = [*joint.dx, *(accumulate.unrounded(backend, dw[i]) for i in fresh)]
     backend.rewrite_piece(traced.module.graph)
     call.lowering.finish(traced.module.graph)
+    return Uncut(joint, gradients, effects, fresh, added)
+
+
+def _graphs(plan: Plan, uncut: Uncut) -> PieceGraphs:
+    joint, graphs = uncut.joint, _cut(plan, uncut.joint, uncut.gradients, uncut.effects)
     return PieceGraphs(
-        tree.leaves(call.x), joint.described, joint.terms, joint.stacks, *_cut(joint, gradients, effects), fresh, added,
+        tree.leaves(joint.call.x), joint.described, joint.terms, joint.stacks, *graphs, uncut.fresh, uncut.added,
         joint.id_ranges, joint.placeholders,
     )  # fmt: skip
 
 
 def _cut(
-    joint: Joint, gradients: list[fx.Node], effects: list[fx.Node]
+    plan: Plan, joint: Joint, gradients: list[fx.Node], effects: list[fx.Node]
 ) -> tuple[Graph, Graph | None, Graph | None, Graph | None, Graph | None, Graph | None]:
     call, traced, sources, outputs = joint.call, joint.traced, joint.sources, joint.outputs
     hoists = call.lowering.hoists
@@ -166,7 +189,7 @@ def _cut(
         return take(early[node], node) if node in early else sources.get(node)
 
     forward = backward = backward_weights = None
-    if call.plan.schedule.splits_backward and not (call.plan.schedule.shares_head and call.last):
+    if plan.schedule.splits_backward and not (plan.schedule.shares_head and call.last):
         effects, later, operands = deferring.split(traced.nodes, [*outputs, *gradients], effects, sources)
         held = {node: ("operands", number) for number, node in enumerate(operands)}
         backward_weights = (
@@ -180,7 +203,7 @@ def _cut(
             needed = set(ancestors(outputs))
             passed = [node for node in traced.nodes if producer(node) in needed]
             activations = {node for node in passed if node in sources and sources[node][0] == "x"}
-            plan, cp_group = call.plan, call.context.cp.name if call.context.cp else ""
+            cp_group = call.context.cp.name if call.context.cp else ""
             keep = recompute.kept(passed, activations, plan.remat, cp_group, plan.backend.redoes_activation)
 
             def given_or_saved(node: fx.Node) -> Source | None:

@@ -1,5 +1,6 @@
 """All the costs of a Plan for a batch, with no ranks, no device and no memory."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ftrain.backends.collectives import Group
 from ftrain.backends.hardware import Hardware
 from ftrain.compiler.joint import Value
 from ftrain.compiler.lowering import TraceContext
-from ftrain.compiler.pieces import PieceGraphs, microbatch_like, stacking_kind, term_shapes, trace_pieces
+from ftrain.compiler.pieces import PieceGraphs, Uncut, microbatch_like, stacking_kind, term_shapes, trace_pieces
 from ftrain.core import tree
 from ftrain.core.torch_internals import forget_meshes, start_fake_process_group
 from ftrain.core.tree import Tree
@@ -65,6 +66,7 @@ class Estimator:
         """Takes a running rank's `context`, for plans with its tp and cp. Without one, use it in `pretend_ranks`."""
         self.batch, self.fused, self.context = batch, fused, context
         self._traced: dict[Hashable, tuple[Sequence[PieceGraphs], list[PieceCost]]] = {}
+        self._uncut: dict[Hashable, dict[Hashable, Uncut]] = defaultdict(dict)
         self._mesh = cache(_device_mesh)
 
     def __call__(
@@ -96,7 +98,8 @@ class Estimator:
             context = self.context or TraceContext(
                 self._mesh((("tp", mesh.tp),)), cp, 0, ep, self._mesh((("pp", sharing),)), self.fused
             )
-            pieces = pieces or trace_pieces(plan, context, microbatch_like(plan, self.batch, rows), microbatches, True)
+            batch, traces = microbatch_like(plan, self.batch, rows), self._uncut[mesh.tp, mesh.cp, rows, plan.precision]
+            pieces = pieces or trace_pieces(plan, context, batch, microbatches, True, traces=traces)
             self._traced[kind] = pieces, piece_costs(plan, pieces, context.axes, self.fused)
         return self._traced[kind]
 

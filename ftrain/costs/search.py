@@ -22,8 +22,8 @@ from ftrain.plan.plan import REMATS, Plan
 from ftrain.plan.sharding import expert_parallel_sizes
 
 _MOST_STAGES = 16
-# Nothing is ruled out before so many layouts are found, so that there are runners-up to show.
-_LISTED = 6
+# Until so many layouts are found, those within this factor of the best are examined too, as runners-up to show.
+_LISTED, _MARGIN = 6, 1.15
 # A pass's time is not quite linear in its rows, since some kernels work in whole chunks.
 _SLACK = 0.997
 
@@ -75,7 +75,7 @@ class Space:
         params = plan.model.declared.values()
         for fsdp in _divisors(shape.fsdp)[::-1]:
             eps = expert_parallel_sizes(params, fsdp) if any(each.holds_experts for each in params) else [1]
-            for ep, zero1 in product(eps[::-1], (False, True)[: 1 + (fsdp < shape.fsdp)]):
+            for ep, zero1 in product(eps, (False, True)[: 1 + (fsdp < shape.fsdp)]):
                 mesh = replace(shape, dp=shape.fsdp // fsdp, fsdp=fsdp, ep=ep)
                 yield from (Choice(mesh, zero1, schedule=each) for each in self.schedules[: None if mesh.pp > 1 else 1])
 
@@ -107,23 +107,20 @@ class Search:
         self.hardware, self.space = hardware, space
         self.rows, self.length = tree.leaves(estimator.batch)[0].shape[:2]
         self._found: list[Candidate] = []
-        self._floors: dict[tuple[int, int], float] = {}
+        self._floors: dict[tuple[int, int, int], float] = {}
         self._growth, self._passes = cache(self._measure_growth), cache(self._simulate_passes)
 
     def ranked(self) -> list[Candidate]:
         """Returns the layouts that it has examined and that fit, fastest first, each with its best settings."""
         for shape in self.space.shapes(int(self.hardware.node)):
-            # More tp or cp only adds work and collectives.
-            milder = (floor for (tp, cp), floor in self._floors.items() if shape.tp % tp == shape.cp % cp == 0)
             plain = Choice(shape, remat=self.space.remats[0])
-            is_uneven = gcd(self.rows, self.space.row_unit) % shape.fsdp
-            if is_uneven or self._with_bubble(max(milder, default=0), plain, 1) > self._limit:
+            if gcd(self.rows, self.space.row_unit) % shape.fsdp or self._is_ruled_out(plain):
                 continue
             try:
                 (plan := self.make_plan(plain)).spans(self.length, 0)
                 if _state_gib(plan, self.optimizer) > self.hardware.usable_gib:
                     continue
-                floor = self._floors[shape.tp, shape.cp] = self._growth(plain).seconds
+                self._growth(plain)
             except UserError:
                 # A model may have too few pieces or heads, or use an operator that cannot be split this way.
                 if shape.tp == shape.cp == shape.pp == 1:
@@ -131,9 +128,15 @@ class Search:
                 continue
             for choice in self.space.variants(shape, plan):
                 with suppress(UserError):
-                    if self._with_bubble(floor, choice, 1) <= self._limit and (best := self._best(choice)):
+                    if not self._is_ruled_out(choice) and (best := self._best(choice)):
                         self._found.append(best)
         return sorted(self._found, key=lambda candidate: candidate.seconds)
+
+    def _is_ruled_out(self, choice: Choice) -> bool:
+        """Returns whether a milder mesh is too slow already. More tp, cp or ep only adds work and collectives."""
+        mesh = choice.mesh
+        milder = (x for (tp, cp, ep), x in self._floors.items() if mesh.tp % tp == mesh.cp % cp == mesh.ep % ep == 0)
+        return self._with_bubble(max(milder, default=0), choice, 1) > self._limit
 
     def fitting(self, choice: Choice) -> Candidate | None:
         """Returns one layout with its predicted time, or None if it does not fit."""
@@ -143,7 +146,8 @@ class Search:
 
     @property
     def _limit(self) -> float:
-        return min(each.seconds for each in self._found) if len(self._found) >= _LISTED else inf
+        best = min((each.seconds for each in self._found), default=inf)
+        return best if len(self._found) >= _LISTED else _MARGIN * best
 
     def _best(self, choice: Choice) -> Candidate | None:
         """Tries ever larger microbatches, each with the least recomputation that makes it fit."""
@@ -180,7 +184,11 @@ class Search:
             work = sum(seconds * len(plan.schedule.ranks_of(stage)) for stage, seconds in enumerate(by_stage))
             totals.append(np.array([size, work * share, sum(sum(each.forward.outputs) for each in costs[:-1]) / 2**30]))
         rows, seconds, gib = totals[1] - totals[0] if share > 1 else totals[0] * (1, 1, 0)
-        return _Growth(_SLACK * seconds / rows / choice.mesh.pp, gib / rows / choice.mesh.pp)
+        mesh = choice.mesh
+        growth = _Growth(_SLACK * seconds / rows / mesh.pp, gib / rows / mesh.pp)
+        if choice.remat == self.space.remats[0]:
+            self._floors.setdefault((mesh.tp, mesh.cp, mesh.ep), growth.seconds)
+        return growth
 
     def _simulate_passes(self, choice: Choice) -> float:
         """Returns a step's seconds without the update and the weights' collectives."""
