@@ -1,6 +1,6 @@
 """Grouped products: rows that are sorted by expert, each multiplied by its own expert's matrix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,9 +10,6 @@ from torch import Tensor, fx
 
 from ftrain.backends.operators import WAITING, Work, operator, product_flops
 from ftrain.core.nodes import value
-
-# oneDNN compiles a kernel for each shape, which takes longer than a small product. Rounding keeps the shapes few.
-_ROUND_ROWS = 16
 
 
 class Groups(NamedTuple):
@@ -46,29 +43,39 @@ def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return F.grouped_mm(a, b, offs=ends)
 
 
-def _spans(ends: Tensor, rows: int) -> Iterator[tuple[int, int, int]]:
-    """Yields each group's start and end, and an end that is rounded up into the next groups as far as rows go."""
-    for start, end in pairwise([0, *ends.tolist()]):
-        yield start, end, min(rows, end + (start - end) % _ROUND_ROWS)
+def _spans(ends: Tensor) -> list[tuple[int, int, int]]:
+    """Returns each group's start and end, and its number of rows rounded up, by 16 or by at most an eighth.
+
+    oneDNN compiles and keeps a kernel for each shape, which costs more than a small product. So shapes must be few.
+    """
+    return [
+        (start, end, end - start + (start - end) % (1 << max(4, (end - start).bit_length() - 4)))
+        for start, end in pairwise([0, *ends.tolist()])
+    ]
+
+
+def _padded(x: Tensor, rows: int) -> Tensor:
+    """Returns the first `rows` rows of `x`, with zeros for those that it lacks."""
+    return x[:rows] if len(x) >= rows else F.pad(x, (0, 0, 0, rows - len(x)))
 
 
 def _looped_products(lefts: list[Tensor], rights: list[Tensor], ends: Tensor) -> Tensor:
-    result = lefts[0].new_empty(len(lefts[0]), rights[0].shape[2])
+    spans = _spans(ends)
+    result = lefts[0].new_empty(max(start + rows for start, _, rows in spans), rights[0].shape[2])
     # What a group writes past its end, the later ones overwrite.
-    for (start, _, stop), first, *others in zip(_spans(ends, len(result)), *rights, strict=True):
-        out = torch.mm(lefts[0][start:stop], first, out=result[start:stop])
+    for (start, _, rows), first, *others in zip(spans, *rights, strict=True):
+        out = torch.mm(_padded(lefts[0][start:], rows), first, out=result[start : start + rows])
         for a, b in zip(lefts[1:], others, strict=True):
-            out.addmm_(a[start:stop], b)
-    return result
+            out.addmm_(_padded(a[start:], rows), b)
+    return result[: len(lefts[0])]
 
 
 def _looped_outer(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     result, pads_dy = dy.new_empty(len(ends), dy.shape[1], x.shape[1]), dy.shape[1] < x.shape[1]
-    for (start, end, stop), out in zip(_spans(ends, len(x)), result, strict=True):
+    for (start, end, rows), out in zip(_spans(ends), result, strict=True):
         # Zeros in the narrower operand cancel the other's rows past the end.
-        padded = F.pad((dy if pads_dy else x)[start:end], (0, 0, 0, stop - end))
-        a, b = (padded, x[start:stop]) if pads_dy else (dy[start:stop], padded)
-        torch.mm(a.T, b, out=out)
+        a, b = (dy[start:end], x[start:]) if pads_dy else (dy[start:], x[start:end])
+        torch.mm(_padded(a, rows).T, _padded(b, rows), out=out)
     return result
 
 
