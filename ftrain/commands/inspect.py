@@ -14,7 +14,7 @@ from ftrain.plan.mesh import Layout, nesting, split_dim
 from ftrain.plan.plan import Plan
 from ftrain.plan.sharding import require_matches
 from ftrain.spec.estimating import backend_of, hardware_for, sketch, with_mesh
-from ftrain.spec.layout import batch_rows, mesh_for, stated_mesh, stated_pace
+from ftrain.spec.layout import batch_rows, mesh_for, require_even_batches, stated_mesh, stated_pace
 from ftrain.spec.schema import Spec
 
 
@@ -31,8 +31,7 @@ def inspect(
     mesh = mesh_for(spec, devices) if devices else stated_mesh(spec).over(here)
     figures, (architecture, optimizer, estimator) = hardware_for(spec, hardware, mesh.size), sketch(spec)
     plan = architecture.plan(mesh, backend_of(figures))
-    for _, rows in stated_pace(spec).ramp:
-        plan.split(rows)
+    require_even_batches(plan, stated_pace(spec))
     globs = [only, f"*{only}*"] if only else ["*"]
     require_matches("--tensors", globs[-1:], plan.tensors)
     tiles = {"tiles": list(_tiles(plan, tile))} if tile else {}

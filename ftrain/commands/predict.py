@@ -59,10 +59,8 @@ def predict(job: Job, stop: StopRequest, source: str, known: Mapping[str, str]) 
             answers = answer(job, step, state, [item for item in window if not item.lack], done)
             for item in window:
                 found, note = (blank, f"have {item.lack}, and are answered with null") if item.lack else next(answers)
-                if item.record.after_empty:
-                    notes.setdefault(_AFTER_EMPTY, [0, item.record.place])[0] += 1
-                if note:
-                    notes.setdefault(note, [0, item.record.place])[0] += 1
+                for each in filter(None, (_AFTER_EMPTY if item.record.after_empty else "", note)):
+                    notes.setdefault(each, [0, item.record.place])[0] += 1
                 if is_first:
                     print(json.dumps(found), flush=not classes)
             done += len(window)

@@ -120,6 +120,7 @@ class Search:
                 (plan := self.make_plan(plain)).spans(self.length, 0)
                 if _state_gib(plan, self.optimizer) > self.hardware.usable_gib:
                     continue
+                # This also records the floor by which the variants, and harsher meshes, are ruled out.
                 self._growth(plain)
             except UserError:
                 # A model may have too few pieces or heads, or use an operator that cannot be split this way.

@@ -6,6 +6,7 @@ from itertools import pairwise
 from ftrain.core.errors import UserError
 from ftrain.costs.search import Choice
 from ftrain.plan.mesh import Mesh
+from ftrain.plan.plan import Plan
 from ftrain.spec.pace import Pace
 from ftrain.spec.schema import MAX_ROWS, MeshSpec, Spec
 
@@ -62,3 +63,9 @@ def with_choice(spec: Spec, choice: Choice) -> Spec:
         "pipeline": spec.pipeline.model_copy(update={"schedule": choice.schedule}),
     }
     return spec.model_copy(update=changed)
+
+
+def require_even_batches(plan: Plan, pace: Pace) -> None:
+    """Raises if any of a run's batches cannot be shared among the plan's data ranks."""
+    for _, rows in pace.ramp:
+        plan.split(rows)

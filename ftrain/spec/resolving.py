@@ -14,7 +14,7 @@ from ftrain.spec.architecture import Architecture
 from ftrain.spec.datasets import Datasets
 from ftrain.spec.estimating import with_mesh
 from ftrain.spec.job import Job
-from ftrain.spec.layout import stated_mesh, stated_pace
+from ftrain.spec.layout import require_even_batches, stated_mesh, stated_pace
 from ftrain.spec.optimizer import own_settings
 from ftrain.spec.origin import Origin
 from ftrain.spec.pace import Pace
@@ -37,8 +37,7 @@ def resolve(spec: Spec, training: bool = True) -> Job:
     plan = architecture.plan(mesh, backend)
     if not training and not (spec.train.batch or spec.train.batch_tokens):
         pace = Pace.constant(mesh.data_ranks * max(1, 4096 // spec.data.seq_len))
-    for _, rows in pace.ramp:
-        plan.split(rows)
+    require_even_batches(plan, pace)
     plan.spans(spec.data.seq_len, 0)
     job = Job(_filled_in(architecture, data, mesh, pace.batch, settings), architecture, data, plan, pace, training)
     data.check(training)

@@ -270,10 +270,11 @@ class _Loop:
             return
         if self.folder:
             self.folder.finish(final_facts(job, self.step, self.state, self.tokens, self.best.record))
-            losses = [(line["step"], line["loss"]) for line in self.folder.lines() if line.get("loss") is not None]
-            for line in plot({"*": losses}, "steps"):
-                self.report.say(line)
-            first = next((line.get("valid_loss") for line in self.folder.lines() if line["step"] == 0), None)
+            lines = list(self.folder.lines())
+            losses = [(line["step"], line["loss"]) for line in lines if line.get("loss") is not None]
+            for row in plot({"*": losses}, "steps"):
+                self.report.say(row)
+            first = next((line.get("valid_loss") for line in lines if line["step"] == 0), None)
             if first is not None and self.best.record and first < self.best.record["loss"]:
                 self.report.say(f"No checkpoint has a validation loss as low as the starting weights' {first:.4f}.")
         self.report.say(ending(job, step, self.best))
