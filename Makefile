@@ -15,7 +15,9 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 # The tests on each supported torch, in environments of their own. PyPI's Linux builds take 6 GB each.
+# Those before 2.15 have no build for Python 3.15.
 TORCHES ?= 2.11 2.13 newest
+OLDER_PYTHON ?= python3.12
 test-torches: $(addprefix test-torch-,$(TORCHES))
 
 test-torch-%: .venv-torch-%/.installed
@@ -23,7 +25,7 @@ test-torch-%: .venv-torch-%/.installed
 
 .PRECIOUS: .venv-torch-%/.installed
 .venv-torch-%/.installed: pyproject.toml requirements.lock
-	$(PYTHON) -m venv $(@D)
+	$(if $(filter newest,$*),$(PYTHON),$(OLDER_PYTHON)) -m venv $(@D)
 	grep -vE '^(torch|triton|setuptools)==' requirements.lock > $(@D)/others.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/others.txt --upgrade \
 		'$(if $(filter newest,$*),torch,torch==$*.*)' --editable '.[dev]'
@@ -46,9 +48,10 @@ bench-gpu:
 kernels: .venv-torch-2.11/.installed
 	.venv-torch-2.11/bin/python -m benchmarks.kernels $(ARGS)
 
-# Pins what is installed. A local version label such as +cpu would tie the lock to one kind of machine.
+# Pins what is installed. A local version label such as +cpu would tie the lock to one kind of machine, and torch
+# pins CUDA's libraries itself.
 lock: $(VENV)/.installed-dev
-	$(BIN)/python -m pip freeze --exclude-editable --all | grep -v ^pip= | sed 's/+.*//' > requirements.lock
+	$(BIN)/python -m pip freeze --exclude-editable --all | grep -vE '^(pip=|cuda-|nvidia-(cu|n))' | sed 's/+.*//' > requirements.lock
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,11 +15,13 @@ from torch import Tensor, fx
 
 from ftrain import nn
 from ftrain.backends.adding import add_product_
+from ftrain.backends.capture import Capturer
 from ftrain.backends.collectives import Group
 from ftrain.backends.dispatch import DispatchedExperts
 from ftrain.backends.experts import AllExperts, Layer
 from ftrain.backends.hardware import KNOWN, LOCAL, Hardware
 from ftrain.backends.head import HeadKernel
+from ftrain.backends.moments import DeviceMoment, Moment
 from ftrain.backends.row_head import PLAIN
 from ftrain.backends.tables import Lister, RowsWithLoss
 from ftrain.core.precision import Precision
@@ -28,20 +30,6 @@ from ftrain.primitives.masks import AttentionOptions, attend
 
 # A smaller product is cheaper to add in a fused loop than through an operator of its own.
 _LARGE = 1 << 16
-
-
-class Moment(Protocol):
-    """The time at which the device reaches a point in its work, which on an accelerator is later than the host."""
-
-    def since(self, earlier: Any) -> float:
-        """Returns the seconds from the moment `earlier` to this one, after waiting for the device to reach it."""
-
-
-class Recording(Protocol):
-    """Device work that has been captured so that it can be run again, such as a CUDA graph."""
-
-    def replay(self) -> None:
-        """Does the recorded work again, on the same memory, with no Python in between."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,21 +171,15 @@ class Backend:
 
     # Replay
 
-    def has_room_to_record(self) -> bool:
-        return True
-
-    def record(self, work: Callable[[], None]) -> Recording:
-        """Captures the device work that `work` launches, without running it. Recordings share their scratch memory."""
-        raise NotImplementedError
-
-    def drop_recordings(self) -> None:
-        """Frees all recordings, which must happen before their process groups are destroyed."""
+    def capturer(self) -> Capturer | None:
+        """Returns what captures this device's work as graphs, or None if it has no graphs."""
+        return None
 
     # Measuring
 
     def moment(self) -> Moment:
         """Marks the present point in the device's work, for timing."""
-        return _Event(self.device)
+        return DeviceMoment(self.device)
 
     def gauges(self) -> dict[str, float]:
         """Returns this rank's peak allocated and reserved memory in GiB, for the log."""
@@ -230,15 +212,3 @@ class Backend:
     def nsight(self) -> AbstractContextManager | None:
         """Returns a context whose work Nsight Systems captures, or None if it cannot on this device."""
         return None
-
-
-class _Event:
-    """A `Moment` on an accelerator, measured by a timing event."""
-
-    def __init__(self, device: str) -> None:
-        self._event = torch.Event(device, enable_timing=True)
-        self._event.record()
-
-    def since(self, earlier: "_Event") -> float:
-        self._event.synchronize()
-        return earlier._event.elapsed_time(self._event) / 1e3

@@ -3,16 +3,14 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import update_wrapper
-from typing import Any, ClassVar, Generic, ParamSpec, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
-class Primitive(Generic[Arguments, Returned]):
+class Primitive[**Arguments, Returned]:
     """A decorator for a function of unsharded tensors, which lets an `Interpreter` run a rule in its place.
 
     The function is the definition: every layout must give its result. A rule is called with the interpreter and
@@ -44,7 +42,9 @@ class Primitive(Generic[Arguments, Returned]):
         return register
 
 
-def crossing_positions(definition: Callable[Arguments, Returned]) -> Primitive[Arguments, Returned]:
+def crossing_positions[**Arguments, Returned](
+    definition: Callable[Arguments, Returned],
+) -> Primitive[Arguments, Returned]:
     """Decorates a primitive that mixes or counts a row's positions. Its rules must handle cp and decoding."""
     made = Primitive(definition)
     made.crosses_positions = True

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from fnmatch import fnmatchcase
 from functools import cache, reduce
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
-Leaf = TypeVar("Leaf")
-Tree: TypeAlias = Leaf | Any
+type Tree[Leaf] = Leaf | Any
 
 
 class Node:

@@ -3,17 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Each = TypeVar("Each")
-Result = TypeVar("Result")
 
 # The size of a group, in characters or tokens: enough for a tokenizer to keep many cores busy.
 _GROUP = 1 << 21
 _EACH = 64
 
 
-def in_groups(
+def in_groups[Each, Result](
     work: Callable[[list[Each]], Result], values: Iterable[Each], size: Callable[[Each], int]
 ) -> Iterator[Result]:
     """Yields the result of `work` for each group of `values`, in order.
@@ -29,7 +25,7 @@ def in_groups(
         yield from (each.result() for each in running)
 
 
-def _groups(values: Iterable[Each], size: Callable[[Each], int]) -> Iterator[list[Each]]:
+def _groups[Each](values: Iterable[Each], size: Callable[[Each], int]) -> Iterator[list[Each]]:
     group, total = [], 0
     for value in values:
         group.append(value)

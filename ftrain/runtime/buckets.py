@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,11 +11,10 @@ from ftrain.backends.collectives import Group
 from ftrain.core.torch_internals import copy_each
 from ftrain.plan.routes import room
 
-Result = TypeVar("Result")
-Task = Generator[None, None, Result]
+type Task[Result] = Generator[None, None, Result]
 
 
-def finish(task: Task[Result]) -> Result:
+def finish[Result](task: Task[Result]) -> Result:
     """Runs a task to its end, and returns its result."""
     while True:
         try:

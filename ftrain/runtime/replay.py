@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ftrain.backends.base import Recording
+from ftrain.backends.capture import CapturedGraph
 from ftrain.compiler.graph import without_collection
 from ftrain.core import tree
 from ftrain.core.errors import UserError
@@ -38,7 +38,7 @@ class _Track:
     addresses: list[int] = field(default_factory=list)
     buffers: Inputs | None = None
     runs: Counter[Counts] = field(default_factory=Counter)
-    recordings: dict[Counts, tuple[Recording, Sums]] = field(default_factory=dict)
+    recordings: dict[Counts, tuple[CapturedGraph, Sums]] = field(default_factory=dict)
 
 
 class Replayer:
@@ -97,14 +97,16 @@ class Replayer:
         )
 
     def _record(self, track: _Track, counts: Counts, work: Callable[[], Sums]) -> bool:
+        capturer = self.world.backend.capturer()
+        assert capturer is not None
         made = sum(len(each.recordings) for each in self._tracks.values() if each)
-        if self._agreed(made >= _MOST_RECORDINGS or not self.world.backend.has_room_to_record())[0]:
+        if self._agreed(made >= _MOST_RECORDINGS or not capturer.has_room())[0]:
             return False
         results: Sums = {}
         try:
             # Garbage collection might free an older recording, which the device does not allow meanwhile.
             with without_collection():
-                recording = self.world.backend.record(lambda: results.update(work()))
+                recording = capturer.capture(lambda: results.update(work()))
             track.recordings[counts] = recording, results
         except Exception as error:
             cause = str(error).strip().partition("\n")[0].rstrip(".")

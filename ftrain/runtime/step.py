@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, wraps
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -30,10 +30,8 @@ from ftrain.runtime.taps import Taps
 from ftrain.runtime.updater import Updater
 from ftrain.runtime.world import World
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 
-
-def _computes(method: Method) -> Method:
+def _computes[Method: Callable[..., Any]](method: Method) -> Method:
     @wraps(method)
     def computing(self: "Step", *arguments: Any, **keywords: Any) -> Any:
         # What a step makes outlives the call, and tensors made in inference mode could not be written later.

@@ -78,7 +78,9 @@ def leave() -> None:
     _shared_world.cache_clear()
     forget_hosts()
     while _started:
-        _started.popitem()[1].drop_recordings()
+        capturer = _started.popitem()[1].capturer()
+        if capturer:
+            capturer.drop_all()
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
@@ -122,8 +123,9 @@ def test_grouped_experts_equal_a_loop_with_uneven_and_empty_groups(device):
 def test_a_run_goes_on_after_a_capture_fails(caplog):
     @dataclass(frozen=True, kw_only=True)
     class Failing(Cuda):
-        def record(self, work):
-            return super().record(lambda: (work(), torch.ones((), device="cuda").item()))
+        def capturer(self):
+            real = super().capturer()
+            return mock.Mock(capture=lambda work: real.capture(lambda: (work(), torch.ones((), device="cuda").item())))
 
     options = {"device": Failing(), "compile": False, "cuda_graphs": True, "precision": "bf16"}
     assert_close_updates(on_card(changing(), **options))

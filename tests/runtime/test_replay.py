@@ -1,6 +1,7 @@
 """Steps replayed from a recording of their operators, as a GPU replays them from a CUDA graph."""
 
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
@@ -87,8 +88,8 @@ def test_ranks_record_and_replay_together(mesh):
 def test_a_capture_that_fails_is_reported_once_and_the_run_goes_on(caplog):
     @dataclass(frozen=True, kw_only=True)
     class Failing(GpuOnCpu):
-        def record(self, work):
-            return Tape(lambda: (work(), torch.ones(()).item()))
+        def capturer(self):
+            return mock.Mock(capture=lambda work: Tape(lambda: (work(), torch.ones(()).item())))
 
     options = {"device": Failing(interprets=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
     assert_close_updates(Changing(settings={"layers": 1}, options=options, rows=2, steps=8))
@@ -98,8 +99,8 @@ def test_a_capture_that_fails_is_reported_once_and_the_run_goes_on(caplog):
 def test_a_step_that_has_no_room_for_a_recording_runs_as_usual():
     @dataclass(frozen=True, kw_only=True)
     class Full(GpuOnCpu):
-        def has_room_to_record(self):
-            return False
+        def capturer(self):
+            return mock.Mock(has_room=lambda: False)
 
     options = {"device": Full(interprets=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
     case = Changing(settings={"layers": 1}, options=options, rows=2, steps=6)

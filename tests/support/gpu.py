@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -44,11 +45,8 @@ class GpuOnCpu(Cuda):
     def free_memory(self):
         return 1 << 40
 
-    def has_room_to_record(self):
-        return True
-
-    def record(self, work):
-        return Tape(work)
+    def capturer(self):
+        return SimpleNamespace(has_room=lambda: True, capture=Tape, drop_all=lambda: None)
 
 
 class Tape(TorchDispatchMode):

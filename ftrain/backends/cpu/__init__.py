@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ftrain import nn
-from ftrain.backends.base import Backend, Moment
+from ftrain.backends.base import Backend
 from ftrain.backends.collectives import Group
 from ftrain.backends.cpu import host
 from ftrain.backends.cpu.attention import attend_in_blocks
@@ -22,6 +22,7 @@ from ftrain.backends.cpu.head import TILED
 from ftrain.backends.cpu.loops import FASTER_LOOPS
 from ftrain.backends.cpu.send_receive import BY_SEND_RECEIVE, SendReceiveGroup
 from ftrain.backends.hardware import LOCAL, Hardware
+from ftrain.backends.moments import Moment
 from ftrain.backends.operators import operator
 from ftrain.backends.tables import Lister
 from ftrain.core.precision import Precision

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ftrain.backends.base import Backend, Recording
+from ftrain.backends.base import Backend
+from ftrain.backends.capture import Capturer
 from ftrain.backends.cuda import graphs, products, sums
 from ftrain.backends.cuda.attention import attend_by_edges
 from ftrain.backends.hardware import KNOWN, Hardware
@@ -124,14 +125,8 @@ class Cuda(Backend):
         """Returns options that let independent kernels, such as those of different tensors, share a launch."""
         return {"combo_kernels": True}
 
-    def has_room_to_record(self) -> bool:
-        return graphs.has_room()
-
-    def record(self, work: Callable[[], None]) -> Recording:
-        return graphs.capture(work)
-
-    def drop_recordings(self) -> None:
-        graphs.drop_all()
+    def capturer(self) -> Capturer:
+        return graphs.capturer()
 
     def utilization(self) -> float | None:
         # NVML has errors of its own, and no answer for a part of a GPU.
