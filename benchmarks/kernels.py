@@ -10,7 +10,6 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache
 from unittest import mock
 
 import torch
@@ -22,13 +21,16 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ftrain as ft
-from benchmarks import h100
 from benchmarks.gpu import plain
 from benchmarks.gpu.jobs import JOBS, SHIPPED
+from benchmarks.posing import inductor
+from benchmarks.posing.driver import building_launches
+from benchmarks.posing.gpus import H100
 from ftrain.backends.cuda import Cuda, softmax
 from ftrain.runtime.graph_cache import GraphCache
 
 aten = torch.ops.aten
+_launch_softmax = softmax.softmax
 
 _HEAVY = re.compile(r"attention|mm\b|mm_|_mm")
 _FREE = re.compile(r"empty|unsafe_view|lift_fresh")
@@ -68,9 +70,9 @@ class Tally(TorchDispatchMode):
         self.moved += generated.moved
 
     def compiled(self, module, options=None):
-        generated = h100.generate(module, lambda node: node.name.startswith("counts"), options)
+        generated = inductor.generate(module, lambda node: node.name.startswith("counts"), options)
         if self.assembles:
-            h100.assemble(generated)
+            inductor.build(generated)
         return generated
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -97,19 +99,8 @@ class Tally(TorchDispatchMode):
         """It reads the logits for the sums, and again for the gradient, which it writes."""
         self.count("softmax_rows", logits.nbytes * (finds + 2 * (scales is not None)))
         if self.assembles:
-            _build_softmax(vocab, logits.shape[1], finds, scales is not None)
-
-
-@cache
-def _build_softmax(vocab, width, finds, writes):
-    pointers = {"logits": "*bf16", "targets": "*i64", "sums": "*fp32", "scales": "*fp32", "z_scales": "*fp32"}
-    block, warps = softmax.tiling(width)
-    h100.build(
-        softmax.softmax_rows,
-        pointers,
-        {"VOCAB": vocab, "WIDTH": width, "BLOCK": block, "FINDS": finds, "WRITES": writes, "HAS_Z": False, "CAP": 0.0},
-        warps,
-    )
+            with torch.utils._python_dispatch._disable_current_modes(), building_launches(H100):
+                _launch_softmax(logits, vocab, targets, sums, finds, scales, z_scales, cap)
 
 
 def _bytes_of(name, tensors):
