@@ -5,7 +5,7 @@ PEERS := .venv-peers
 WORKERS ?= --numprocesses=2 --dist=loadfile
 INSTALL := -m pip install --quiet --constraint requirements.lock
 
-.PHONY: demo test test-torches lint bench bench-gpu kernels lock
+.PHONY: demo test test-torches lint bench bench-gpu bench-gpu-tests bench-gpu-speeds kernels lock
 
 # make demo ARGS="data.train=my_text.txt out=runs/mine"
 demo: $(VENV)/.installed
@@ -40,9 +40,14 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.compare --peers-python $(PEERS)/bin/python $(ARGS)
 
-# Installs nothing: PYTHON must already have ftrain's dependencies, pytest, transformers, peft and liger-kernel.
-bench-gpu:
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+# These install nothing: PYTHON must already have ftrain's dependencies, pytest, transformers, peft and liger-kernel.
+bench-gpu: bench-gpu-tests bench-gpu-speeds
+
+bench-gpu-tests:
+	$(PYTHON) -m benchmarks.gpu tests $(ARGS)
+
+bench-gpu-speeds:
+	$(PYTHON) -m benchmarks.gpu speeds $(ARGS)
 
 # Needs no GPU, but torch's CUDA build.
 kernels: .venv-torch-2.11/.installed

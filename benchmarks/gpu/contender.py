@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
@@ -17,7 +18,7 @@ from statistics import median
 import torch
 
 import ftrain as ft
-from benchmarks.gpu.jobs import JOBS, SPECS
+from benchmarks.gpu.jobs import GIB, JOBS, SPECS
 from benchmarks.gpu.peers import DEVICE, plain_peer, transformers_peer
 from benchmarks.gpu.tuning import CONTENDERS
 from ftrain.launch.tasks import Task, run
@@ -46,21 +47,29 @@ def take_turn():
     sys.stdin.readline()
 
 
+class _TimedEnoughError(BaseException):
+    """Ends a spec's run before it saves, which would take the 7B model longer than all its steps."""
+
+
 def after_step(state, facts):
     """A spec's hook."""
     if state.step == 1:
         os.environ["FIRST_STEP_AT"] = str(time.time())
     if state.step == _WARM_UP:
         take_turn()
+    if state.step == int(os.environ["LAST_STEP"]):
+        raise _TimedEnoughError
 
 
 def through_a_spec(name, overrides):
     """The median of the steps' own times in the run's log, so with its data and its logging."""
-    spec, steps = SPECS[name]
+    spec, steps, changes = SPECS[name]
+    os.environ["LAST_STEP"] = str(_WARM_UP + 2 + steps)
     with tempfile.TemporaryDirectory() as out:
-        hook = "hooks.step=benchmarks.gpu.contender:after_step"
-        settings = [f"out={out}", f"train.stop_at={_WARM_UP + 2 + steps}", "eval.rows=1", hook, *overrides]
-        run(lambda: (load_spec(spec, settings), Task()))
+        hook = f"hooks.step={__name__}:after_step"
+        settings = [f"out={out}", "eval.rows=1", hook, *changes.split(), *overrides]
+        with suppress(_TimedEnoughError):
+            run(lambda: (load_spec(spec, settings), Task()))
         lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     lines = [line for line in lines if "loss" in line]
     timed = median(line["tokens_per_second"] for line in lines[_WARM_UP + 2 :])
@@ -91,19 +100,33 @@ def through_a_loop(job, way):
     take_turn()
     # In whole cycles, so that the two losses are of the same batch.
     steps = _BATCHES * max(1, round(_ROUND_SECONDS / seconds_a_step(_BATCHES) / _BATCHES))
-    return (
-        job.rows * job.length / median(seconds_a_step(steps) for _ in range(3)),
-        [losses[_BATCHES - 1], losses[-1]],
-        ready,
-    )
+    seconds = median(seconds_a_step(steps) for _ in range(3))
+    if os.environ.get("BENCHMARK_PROFILE"):
+        print(f"A step takes {1e3 * seconds:.2f} ms.", file=sys.stderr)
+        print_profile(lambda: seconds_a_step(_BATCHES), _BATCHES)
+    return job.rows * job.length / seconds, [losses[_BATCHES - 1], losses[-1]], ready
+
+
+def print_profile(work, steps):
+    """Prints the milliseconds and the launches of each kernel in one step."""
+    with torch.profiler.profile(activities=torch.profiler.supported_activities()) as profile:
+        work()
+    kernels = []
+    for event in profile.key_averages():
+        if event.device_type == torch.profiler.DeviceType.CUDA and not event.is_user_annotation:
+            kernels.append((event.device_time_total / 1e3 / steps, event.count / steps, event.key))
+    print(f"Kernels take {sum(milliseconds for milliseconds, _, _ in kernels):.2f} ms.", file=sys.stderr)
+    for milliseconds, launches, name in sorted(kernels, reverse=True):
+        print(f"{milliseconds:8.3f} {launches:6.0f}  {name[:140]}", file=sys.stderr, flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("job", choices=GIB)
     parser.add_argument("way")
     options, started = parser.parse_args(), time.time()
-    job, overrides = JOBS[options.job], []
+    job = JOBS.get(options.job, JOBS["7b-blocks"])
+    overrides = []
     if DEVICE == "cpu":
         # A rehearsal, in miniature.
         sizes = {"layers": 1, "width": 32, "heads": 4, "ffn": 64, "vocab": 300}

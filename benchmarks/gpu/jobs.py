@@ -68,23 +68,38 @@ _PURE = {"microbatch": 2, "precision": "bf16-pure"}
 _BLOCKS = Job("llama2-7b", {"layers": 4}, 8, 4096, {"microbatch": 1}, peers=("plain",), target=1.16)
 
 JOBS = {
-    "tiny": Job("llama", _llama(4, 128, 4, 4, 384, 259, False), 16, 128, peers=("plain-graphs",), target=3),
-    "smollm2": Job("llama", _SMOLLM2, 8, 512, peers=("plain-graphs", "liger"), target=1.2),
-    "gpt2": Job("gpt2", {"vocab": 50257}, 32, 1024, peers=("plain-whole", "plain-graphs"), target=1.15),
     "7b-blocks": _BLOCKS,
     "7b-blocks-fp8": replace(_BLOCKS, options={"microbatch": 1, "precision": "fp8"}, peers=(), target=1.6),
     "lora-1b": Job("llama", _LLAMA_1B, 4, 2048, {}, 16, True, ("compiled", "liger"), 1.4),
     "experts": Job("qwen3-30b-a3b", _TWO_LAYERS, 8, 4096, _PURE, peers=("compiled",), target=1.5),
+    "gpt2": Job("gpt2", {"vocab": 50257}, 32, 1024, peers=("plain-whole", "plain-graphs"), target=1.15),
+    "smollm2": Job("llama", _SMOLLM2, 8, 512, peers=("plain-graphs", "liger"), target=1.2),
+    "tiny": Job("llama", _llama(4, 128, 4, 4, 384, 259, False), 16, 128, peers=("plain-graphs",), target=3),
     "dpo": Job("llama", _SMOLLM2, 4, 2048, lora_rank=16, peers=("peft",), target=2, task="dpo"),
     "sample": Job("llama", _SMOLLM2, 32, 128, peers=("generate", "generate-compiled"), target=1.5, task="sample"),
 }
+"""The most important come first."""
 
-SPECS = {"tiny": ("specs/tiny.toml", 150), "gpt2": ("specs/gpt2_124m.toml", 2)}
-"""The jobs that are also timed through `ftrain run`, and over how many steps."""
+SPECS = {
+    "tiny": ("specs/tiny.toml", 150, ""),
+    "gpt2": ("specs/gpt2_124m.toml", 4, ""),
+    "7b": ("specs/llama_7b.toml", 4, "train.precision=bf16-pure train.remat=selective train.batch=4"),
+}
+"""The jobs that are timed through `ftrain run`: the spec, the number of steps to time, and the changes to the spec."""
 
-GIB = {"tiny": 2, "smollm2": 10, "gpt2": 26, "7b-blocks": 26, "7b-blocks-fp8": 28, "lora-1b": 19}
-GIB |= {"dpo": 26, "sample": 3, "experts": 30}
-"""The room on the card that each contender is given."""
+GIB = {
+    "7b-blocks": 26,
+    "7b-blocks-fp8": 28,
+    "lora-1b": 19,
+    "experts": 30,
+    "gpt2": 26,
+    "smollm2": 10,
+    "tiny": 2,
+    "dpo": 26,
+    "sample": 3,
+    "7b": 77,
+}
+"""The GPU memory that each contender of a job is given."""
 
 _SMALL = {"layers": 2, "width": 512, "heads": 8, "vocab": 32000, "dropout": 0.1}
 
