@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ftrain import nn
@@ -19,6 +20,7 @@ from ftrain.backends.capture import Capturer
 from ftrain.backends.collectives import Group
 from ftrain.backends.dispatch import DispatchedExperts
 from ftrain.backends.experts import AllExperts, Layer
+from ftrain.backends.fast_kernel import NOT_NVIDIA, Capability, FastKernel
 from ftrain.backends.hardware import KNOWN, LOCAL, Hardware
 from ftrain.backends.head import HeadKernel
 from ftrain.backends.moments import DeviceMoment, Moment
@@ -57,6 +59,15 @@ class Backend:
     """Whether a feed-forward layer's wide activation is recomputed even without remat, at the cost of a pass."""
     replay_flops: float = 0.0
     """The FLOPs per kernel launch below which the host is the bottleneck, or 0 if steps cannot be recorded."""
+    capability: Capability = NOT_NVIDIA
+    has_triton: bool = False
+    """Whether Triton can build kernels for the device."""
+    self_checks: bool = False
+    """Whether runs check their fast kernels first. A device that is only imagined has nothing to check them on."""
+    refused: frozenset[str] = frozenset()
+    """The names of the fast kernels that may not be used, since they have not passed the self-check."""
+    kernels: ClassVar[Sequence[FastKernel]] = ()
+    """The fast kernels of this type of device."""
 
     # The process
 
@@ -64,6 +75,11 @@ class Backend:
     def here(cls) -> "Backend":
         """Makes the backend for this machine's device, which it may ask what it can do."""
         return cls()  # type: ignore[call-arg]
+
+    @classmethod
+    def of(cls, capability: Capability, **settings: Any) -> "Backend":
+        """Makes the backend for a device of this capability, which need not be here."""
+        return cls(capability=capability, **settings)
 
     def device_count(self) -> int:
         return torch.accelerator.device_count()
@@ -81,7 +97,7 @@ class Backend:
     def settle(self, ranks: int, reshards: bool) -> None:
         """Sets up the process for training."""
 
-    def obstacle_to_compiling(self) -> str | None:
+    def obstacle_to_compiling(self, precision: Precision) -> str | None:
         """Returns a message that says why Inductor cannot work here and how to fix that, or None if it can."""
         return None
 
@@ -106,6 +122,12 @@ class Backend:
 
     # Graphs
 
+    def can_use(self, kernel: FastKernel) -> bool:
+        """Returns whether a trace may call `kernel`: this device has it, and the self-check has not refused it."""
+        if kernel.name in self.refused or (kernel.needs_triton and not self.has_triton):
+            return False
+        return kernel.runs_on(self.capability)
+
     def decompositions(self, compiled: bool) -> dict[Any, Callable[..., Any]]:
         """Returns the functions that replace certain operators while a graph is traced."""
         return {}
@@ -125,7 +147,11 @@ class Backend:
         self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions, lister: Lister
     ) -> Tensor:
         """Computes what `primitives.masks.attend` does. `lister` gives tables of the documents."""
-        return attend(q, k, v, spans, options)
+        return attend(q, k, v, spans, options, self.sdpa)
+
+    def sdpa(self, *arguments: Any, **options: Any) -> Tensor:
+        """Computes torch's `scaled_dot_product_attention`, for ftrain's attention and for a model that calls it."""
+        return F.scaled_dot_product_attention(*arguments, **options)
 
     def experts(
         self, x: Tensor, gates: Tensor, choices: Tensor, layers: Sequence[Layer], group: Group | None, compiled: bool
@@ -146,9 +172,9 @@ class Backend:
     ) -> Scores:  # fmt: skip
         """Scores the `valid` rows of `x`, at most `rows` at a time. `HeadTask` describes the arguments."""
         listed = lister(RowsWithLoss())
-        return self.head_kernel(compiled).score(x, head, targets, valid, cap, listed, rows, len(head), group)
+        return self.head_kernel(x.dtype).score(x, head, targets, valid, cap, listed, rows, len(head), group)
 
-    def head_kernel(self, compiled: bool) -> HeadKernel:
+    def head_kernel(self, dtype: torch.dtype) -> HeadKernel:
         return PLAIN
 
     def product_adder(self, product: Tensor) -> Any:

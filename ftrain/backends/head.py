@@ -3,7 +3,7 @@
 A backend brings the kernel. The operators are the same for all, so the compiler's rewrites know only these.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +49,45 @@ class HeadTask(NamedTuple):
     """An fp32 total, to which the head's gradient is added."""
 
 
+class HeadCall(NamedTuple):
+    """What a graph's node says of one call of the head. Its tensors are fake."""
+
+    x: Tensor
+    head: Tensor
+    has_table: bool
+    """Whether the call is told which rows have a target, and may then copy those out."""
+    kernel: "HeadKernel"
+    rows: int
+    tile: int
+    ranks: int
+    cap: float
+    is_backward: bool
+    trains: bool
+    """Whether the call computes the gradient of the head's weight."""
+
+    @staticmethod
+    def of(node: fx.Node) -> "HeadCall":
+        arguments: Any = node.args
+        x, head, _, _, order, _, kernel, rows, tile, ranks, _, cap = arguments[:12]
+        is_backward = node.target is not head_losses
+        return HeadCall(
+            x=value(x),
+            head=value(head),
+            has_table=order is not None,
+            kernel=_KERNELS[kernel],
+            rows=min(rows, len(value(x))),
+            tile=tile,
+            ranks=ranks,
+            cap=cap,
+            is_backward=is_backward,
+            trains=is_backward and bool(arguments[-1]),
+        )
+
+
+def _one_chunk(call: HeadCall) -> int:
+    return call.rows * (len(call.head) + 4 * call.x.shape[1]) * call.x.itemsize
+
+
 @dataclass(frozen=True)
 class HeadKernel:
     """A backend's implementation of the head, registered by its name so that graphs can refer to it."""
@@ -56,6 +95,10 @@ class HeadKernel:
     name: str
     run: Callable[[HeadTask], tuple[Tensor, Tensor]]
     group: type[Group] = Group
+    workspace: Callable[[HeadCall], int] = _one_chunk
+    """Gives the most bytes that a call holds beside its results."""
+    calls: Collection[Any] = ()
+    """The operators that `run` calls, which a graph does not show."""
 
     def __post_init__(self) -> None:
         # An operator's arguments cannot be functions, so graphs name their kernel.
@@ -120,16 +163,17 @@ def _shapes(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 def _work(node: fx.Node) -> Work:
     """Returns the cost of a call of the head, as if every token had a target."""
-    arguments: Any = node.args
-    x, head, (kernel, rows, tile, ranks) = value(arguments[0]), value(arguments[1]), arguments[6:10]
-    chunks = [len(each) for each in torch.empty(len(x), 0).chunk(-(-len(x) // rows))]
-    logits, group = len(x) * len(head), _KERNELS[kernel].group("", ranks)
-    products = 1 if node.target is head_losses else 2 + bool(arguments[-1])
+    call = HeadCall.of(node)
+    tokens, width = call.x.shape
+    chunks = [len(chunk) for chunk in torch.empty(tokens, 0).chunk(-(-tokens // call.rows))]
+    logits = tokens * len(call.head)
+    matmuls = 3 if call.trains else 2 if call.is_backward else 1
+    group = call.kernel.group("", call.ranks)
     return Work(
-        flops=2.0 * products * logits * x.shape[1],
-        traffic=3 * logits * x.itemsize * (tile * rows > _CACHED),
-        workspace=chunks[0] * (len(head) + 4 * x.shape[1]) * x.itemsize,
-        wires=[(group.all_gather_wire(2 * each), 4) for each in chunks if ranks > 1],
+        flops=2.0 * matmuls * logits * width,
+        traffic=3 * logits * call.x.itemsize if call.tile * call.rows > _CACHED else 0,
+        workspace=call.kernel.workspace(call),
+        wires=[(group.all_gather_wire(2 * rows), 4) for rows in chunks if call.ranks > 1],
     )
 
 
@@ -140,6 +184,7 @@ head_gradients = operator(
     lambda x, head, *rest: (*_shapes(x), head.new_empty(head.shape if rest[-1] else 0, dtype=torch.float32)),
     work=_work,
 )
+HEAD_OPERATORS = (head_pass_, head_losses, head_gradients)
 
 
 class _Losses(torch.autograd.Function):

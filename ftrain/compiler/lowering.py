@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -110,8 +111,9 @@ class Lowering(Interpreter):
     def operator(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self.gathers_all:
             args, kwargs = self.whole((args, kwargs))
+        kernel = self.backend.sdpa if func is F.scaled_dot_product_attention else func
         with self.because(f"torch's {getattr(func, '__name__', 'operator').strip('_')}"):
-            return func(*args, **kwargs)
+            return kernel(*args, **kwargs)
 
     def because(self, cause: str) -> AbstractContextManager[None]:
         """Labels the collectives made in the block, and those of their gradients, for `inspect-sharding`."""

@@ -1,6 +1,6 @@
 """Which keys a query sees, and attention in plain torch for any such mask."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,9 @@ from ftrain.core.torch_internals import pytree
 
 QUERY_BLOCK = 512
 """The most queries that one mask covers, so that a long row never needs a mask of seq x seq."""
+
+Sdpa = Callable[..., Tensor]
+"""A function with the arguments and the result of torch's `scaled_dot_product_attention`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,19 +81,24 @@ class AttentionOptions:
 pytree.register_dataclass(AttentionOptions)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions, sdpa: Sdpa | None = None
+) -> Tensor:
     """Attends from the queries at the positions in `spans` to the keys of the whole row, at the default scale."""
+    sdpa = sdpa or F.scaled_dot_product_attention
     length = k.shape[1]
     if not options.needs_mask(spans, length) and not options.cap:
-        return attend_under(q, k, v, None, options)
+        return _attend_under(q, k, v, None, options, sdpa)
     blocks, outputs = list(options.blocks(spans, QUERY_BLOCK, length)), []
     for (block, seen), queries in zip(blocks, q.split([len(block) for block, _ in blocks], dim=1), strict=True):
         keys, values = (x[:, seen.start : seen.stop] for x in (k, v))
-        outputs.append(attend_under(queries, keys, values, options.visible(block, seen, q.device), options))
+        outputs.append(_attend_under(queries, keys, values, options.visible(block, seen, q.device), options, sdpa))
     return torch.cat(outputs, dim=1)
 
 
-def attend_under(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
+def _attend_under(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions, sdpa: Sdpa
+) -> Tensor:
     """Computes attention under the given mask or, if that is None, under the options' causal flag alone."""
     if mask is not None:
         # CUDA's only fused kernel that takes a mask has no grouped queries.
@@ -100,7 +108,7 @@ def attend_under(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: 
         y = capped_attention(q, k, v, mask, options.cap)
     else:
         is_causal, is_grouped = options.causal and mask is None, q.shape[1] != k.shape[1]
-        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped)
+        y = sdpa(q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped)
     return rearrange(y, "batch heads seq dim -> batch seq heads dim")
 
 

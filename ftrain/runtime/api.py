@@ -89,7 +89,5 @@ def compile(
         backend=backend,
         norms=norms,
     )
-    step = Step(
-        plan, optimizer, join(plan.mesh, backend, timeout), choose_compiler(compile, backend), donate, cuda_graphs
-    )
+    step = Step(plan, optimizer, join(plan.mesh, backend, timeout), choose_compiler(compile, plan), donate, cuda_graphs)
     return step.init, step

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ftrain.backends import Backend
 from ftrain.compiler.graph import Graph, without_collection
 from ftrain.core.errors import unknown
 from ftrain.core.torch_internals import backend_named
+from ftrain.plan.plan import Plan
 
 Compiler = str | Callable[..., Any]
 """A backend of torch.compile, or its name."""
@@ -29,13 +29,14 @@ def check_compiler(compile: bool | Compiler) -> None:
         raise unknown("torch.compile backend", compile, known)
 
 
-def choose_compiler(compile: bool | Compiler, backend: Backend) -> Compiler | None:
+def choose_compiler(compile: bool | Compiler, plan: Plan) -> Compiler | None:
     """Returns the torch.compile backend for a user's `compile` setting, or None to run eagerly."""
     check_compiler(compile)
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return None
     compiler = "inductor" if compile is True else compile or None
-    if compiler == "inductor" and (obstacle := backend.obstacle_to_compiling()):
+    obstacle = plan.backend.obstacle_to_compiling(plan.precision) if compiler == "inductor" else None
+    if obstacle:
         logging.getLogger("ftrain").warning(obstacle)
         return None
     return compiler

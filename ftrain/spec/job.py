@@ -140,7 +140,7 @@ class Job:
         """Joins the other ranks and builds the training step. All ranks must call it."""
         train = self.spec.train
         world = join(self.plan.mesh, self.plan.backend, train.timeout)
-        compiler = self.from_rank_zero(lambda: choose_compiler(train.compile, self.plan.backend))
+        compiler = self.from_rank_zero(lambda: choose_compiler(train.compile, self.plan))
         return Step(self.plan, self.optimizer if self.is_training else None, world, compiler, donate, train.cuda_graphs)
 
     def first_state(self, step: Step) -> State:

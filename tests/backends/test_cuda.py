@@ -128,7 +128,7 @@ def test_edges_are_refused_for_a_document_that_comes_back():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_head_equals_cross_entropy_in_float64(cuda, compiled):
     if cuda.device == "cpu":
-        cuda = GpuOnCpu(interprets=compiled and INTERPRETS)
+        cuda = GpuOnCpu(has_triton=compiled and INTERPRETS)
     cases = [(5, 7, 1.0, None, 0), (140, 256, 0.3, None, 0), (40, 8300, 0.7, None, 0), (130, 300, 0.01, None, 0)]
     for rows, vocab, share, cap, z_loss in [*cases, (20, 300, 0.7, 3.0, 0), (20, 300, 0.7, 5.0, 0.2)]:
         (x, wide_x), (head, wide_head) = narrow(cuda, rows, 16), narrow(cuda, vocab, 16)
@@ -148,7 +148,7 @@ def test_the_head_equals_cross_entropy_in_float64(cuda, compiled):
 
 
 def test_the_head_multiplies_only_the_rows_that_carry_a_loss():
-    targets, cuda = torch.full((1, 2048), -100), GpuOnCpu(interprets=False)
+    targets, cuda = torch.full((1, 2048), -100), GpuOnCpu(has_triton=False)
     targets[0, 100:2000:5] = 1
     assert int(lister_of(targets, "cpu")(RowsWithLoss()).used) == 512
     x, head, ids = torch.randn(2048, 8), torch.randn(128, 8), targets[0]

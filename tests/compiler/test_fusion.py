@@ -61,7 +61,7 @@ def test_packed_rows_attend_once_and_with_no_mask():
 def test_biases_summed_row_by_row_follow_one_process(monkeypatch):
     monkeypatch.setattr("ftrain.backends.cuda.sums._MANY", 1)
     assert calls(block_of(ft.models.gpt2(layers=1)).backward)["sum"] > 14
-    assert_close_updates(Case("gpt2", options={"device": GpuOnCpu(interprets=False), "precision": "fp16"}))
+    assert_close_updates(Case("gpt2", options={"device": GpuOnCpu(has_triton=False), "precision": "fp16"}))
 
 
 def casts_in_a_warm_step(case, **options):
@@ -75,7 +75,7 @@ def casts_in_a_warm_step(case, **options):
             found.update((func.name().startswith("aten::_foreach"), tuple(x.shape), x.dtype) for x in made)
             return result
 
-    init, step = replace(case, options={"device": GpuOnCpu(interprets=False), "donate": True} | options).compile()
+    init, step = replace(case, options={"device": GpuOnCpu(has_triton=False), "donate": True} | options).compile()
     state = step(init(), case.batch(0))
     with Casts():
         step(state, case.batch(1))

@@ -33,7 +33,7 @@ NANOCHAT = runpy.run_path(str(ROOT / "examples/nanochat.py"))
         (["z"], {}, {"microbatch": 2, "donate": True}, False),
         (["z"], {"tp": 2, "cp": 2}, {}, True),
         (["squared"], {"fsdp": 2, "pp": 2}, {"remat": "full"}, False),
-        (["squared", ["blocks.[01]*"]], {"tp": 2}, {"device": GpuOnCpu(interprets=False)}, False),
+        (["squared", ["blocks.[01]*"]], {"tp": 2}, {"device": GpuOnCpu(has_triton=False)}, False),
     ],
     ids=range(4),
 )

@@ -86,7 +86,7 @@ def test_replayed_evaluation_equals_the_plain_sums(replays):
 
 
 @pytest.mark.parametrize(
-    "device", [GpuOnCpu(interprets=False), pytest.param("cuda", marks=ON_A_CARD)], ids=["cpu", "card"]
+    "device", [GpuOnCpu(has_triton=False), pytest.param("cuda", marks=ON_A_CARD)], ids=["cpu", "card"]
 )
 def test_replayed_decoding_has_the_log_probabilities_of_a_plain_pass(device, caplog):
     model = Case(settings={"window": 40}).model()

@@ -16,7 +16,7 @@ THOROUGH = pytest.mark.thorough
 
 def on_gpu_route(case, precision="bf16", interprets=False, **options):
     return replace(
-        case, options=case.options | {"device": GpuOnCpu(interprets=interprets), "precision": precision} | options
+        case, options=case.options | {"device": GpuOnCpu(has_triton=interprets), "precision": precision} | options
     )
 
 

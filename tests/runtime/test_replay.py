@@ -12,7 +12,7 @@ from tests.support.parity import assert_close_updates
 from tests.support.ranks import on_ranks
 from tests.support.replaying import Changing, counting_replays, trained_and_replays
 
-QUICK = GpuOnCpu(interprets=False)
+QUICK = GpuOnCpu(has_triton=False)
 
 
 def history(case, cuda_graphs, **options):
@@ -91,7 +91,7 @@ def test_a_capture_that_fails_is_reported_once_and_the_run_goes_on(caplog):
         def capturer(self):
             return mock.Mock(capture=lambda work: Tape(lambda: (work(), torch.ones(()).item())))
 
-    options = {"device": Failing(interprets=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
+    options = {"device": Failing(has_triton=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
     assert_close_updates(Changing(settings={"layers": 1}, options=options, rows=2, steps=8))
     assert caplog.text.count("could not be captured as a CUDA graph: operation not permitted") == 1
 
@@ -102,7 +102,7 @@ def test_a_step_that_has_no_room_for_a_recording_runs_as_usual():
         def capturer(self):
             return mock.Mock(has_room=lambda: False)
 
-    options = {"device": Full(interprets=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
+    options = {"device": Full(has_triton=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
     case = Changing(settings={"layers": 1}, options=options, rows=2, steps=6)
     result, replays = trained_and_replays(case)
     assert_close_updates(case, results=[result])

@@ -30,13 +30,10 @@ class GpuOnCpu(Cuda):
     device: str = "cpu"
     head_logits: int = 1 << 13
     """Small, so that a test's rows are several chunks."""
-    interprets: bool = INTERPRETS
+    has_triton: bool = INTERPRETS
     """The interpreter takes 5 ms for a row of logits."""
 
     take_device, transport, pinned, moment, gauges = Cpu.take_device, Cpu.transport, Cpu.pinned, Cpu.moment, Cpu.gauges
-
-    def head_kernel(self, compiled):
-        return super().head_kernel(self.interprets)
 
     def update_options(self):
         """They are for Triton's kernels."""

@@ -20,7 +20,7 @@ for layout in layouts:
     faulthandler.dump_traceback_later(180, exit=True)
     words = dict(word.partition("=")[::2] for word in layout.split(","))
     options = {
-        "device": GpuOnCpu(interprets=False) if device == "cpu" else device,
+        "device": GpuOnCpu(has_triton=False) if device == "cpu" else device,
         "sharding": ft.Sharding(zero1="zero1" in words),
         "compile": "compile" in words,
     }

@@ -64,7 +64,7 @@ def test_dpo_on_a_random_layout_equals_one_process(seed):
 
 @pytest.mark.parametrize(("mesh", "window"), [({"cp": 2}, None), pytest.param({}, 3, marks=pytest.mark.thorough)])
 def test_the_gpus_kernels_keep_the_replies_apart(mesh, window):
-    options = {"device": GpuOnCpu(interprets=False), "precision": "fp16"}
+    options = {"device": GpuOnCpu(has_triton=False), "precision": "fp16"}
     assert_close_updates(PairsCase(settings={"window": window}, mesh=mesh, options=options, rows=4, length=24, steps=2))
 
 

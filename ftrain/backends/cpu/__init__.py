@@ -74,7 +74,7 @@ class Cpu(Backend):
         if not reshards:
             host.keep_freed_memory()
 
-    def obstacle_to_compiling(self) -> str | None:
+    def obstacle_to_compiling(self, precision: Precision) -> str | None:
         if has_cpp_compiler():
             return None
         return "No C++ compiler was found, so ftrain trains eagerly, which is slower. Install g++ to compile."

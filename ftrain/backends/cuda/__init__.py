@@ -1,37 +1,37 @@
-"""The backend for NVIDIA's GPUs."""
+"""The backend for NVIDIA's GPUs, and for AMD's through ROCm."""
 
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.util import find_spec
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ftrain.backends.adding import add_product_
 from ftrain.backends.base import Backend
 from ftrain.backends.capture import Capturer
-from ftrain.backends.cuda import graphs, products, sums
+from ftrain.backends.cuda import graphs, products, sums, toolchain
 from ftrain.backends.cuda.attention import attend_by_edges
+from ftrain.backends.cuda.grouped_check import GROUPED_GEMM
+from ftrain.backends.cuda.head import TRITON_SOFTMAX, softmax_rows_
+from ftrain.backends.cuda.matmul_checks import ACCUMULATING_MATMUL, FP8_MATMUL, FP32_OUTPUT_MATMUL, SUMMED_MATMULS
+from ftrain.backends.cuda.sdpa import CUDNN_ATTENTION, efficient_attention, flash_takes, kernels_allowed
+from ftrain.backends.cuda.varlen_check import FLASH_VARLEN
+from ftrain.backends.fast_kernel import NOT_NVIDIA, Capability, FastKernel
 from ftrain.backends.hardware import KNOWN, Hardware
 from ftrain.backends.head import HeadKernel
-from ftrain.backends.row_head import by_rows
+from ftrain.backends.row_head import plain_softmax, row_kernel
 from ftrain.backends.tables import Lister
+from ftrain.core.precision import Precision
 from ftrain.optim.orthogonal import orthogonalize, orthogonalize_in
 from ftrain.primitives.masks import AttentionOptions as AttentionOptions
-from ftrain.primitives.masks import attend
 
-_FASTEST_FIRST = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
 # A slice of a card has fewer processors, and the PCIe and NVL cards have other speeds.
 _CARDS = (
     ("A100-SXM4-80GB", 108, KNOWN["a100"]),
@@ -41,19 +41,9 @@ _CARDS = (
 )
 
 
-def _triton_softmax(*arguments: Any) -> None:
-    # Triton is not there on every machine that imports this.
-    from ftrain.backends.cuda.softmax import softmax
-
-    softmax(*arguments)
-
-
-TRITON = HeadKernel("triton", partial(by_rows, _triton_softmax, products.add_wide_product_))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Cuda(Backend):
-    """The backend for NVIDIA's GPUs. Its defaults are an H100's, and `here` adapts them to this machine's GPU."""
+    """The backend for GPUs. Its defaults are an H100's; `of` adapts them to another GPU, and `here` to this one."""
 
     device: str = "cuda"
     muon_dtype: torch.dtype = torch.bfloat16
@@ -61,18 +51,49 @@ class Cuda(Backend):
     redoes_activation: bool = False
     # About 100 microseconds of an H100's products; a launch takes the host up to 36 microseconds.
     replay_flops: float = 6e10
-    capability: tuple[int, int] = (9, 0)
+    capability: Capability = (9, 0)
+    has_triton: bool = True
+    kernels: ClassVar[Sequence[FastKernel]] = (
+        FLASH_VARLEN,
+        CUDNN_ATTENTION,
+        GROUPED_GEMM,
+        TRITON_SOFTMAX,
+        FP32_OUTPUT_MATMUL,
+        ACCUMULATING_MATMUL,
+        SUMMED_MATMULS,
+        FP8_MATMUL,
+    )
 
     @classmethod
-    def here(cls) -> "Cuda":
-        # ROCm also calls itself "cuda", and its capabilities mean other things.
-        capability = (0, 0) if torch.version.hip else torch.cuda.get_device_capability()
-        return Cuda(capability=capability, precision="bf16" if torch.cuda.is_bf16_supported(False) else "fp32")
+    def here(cls) -> Backend:
+        capability = _capability_here()
+        return cls.of(capability, has_triton=toolchain.obstacle_to_triton(capability) is None, self_checks=True)
 
-    @property
-    def _has_ampere_kernels(self) -> bool:
-        """Whether the GPU has FlashAttention, and 16-bit products with fp32 results."""
-        return self.capability >= (8, 0)
+    @classmethod
+    def of(cls, capability: Capability, **settings: Any) -> Backend:
+        defaults: dict[str, Any] = {"muon_dtype": _muon_dtype(capability)}
+        if not _has_bf16(capability):
+            # Tensor cores came with capability 7.0. Without them, fp16 would be no faster.
+            defaults["precision"] = "fp16" if capability >= (7, 0) else "fp32"
+        return cls(capability=capability, **(defaults | settings))
+
+    def _is_native(self, dtype: torch.dtype) -> bool:
+        """Returns whether the GPU computes in `dtype` itself. torch emulates bf16, but only in its simpler kernels."""
+        return dtype != torch.bfloat16 or _has_bf16(self.capability)
+
+    def obstacle_to_compiling(self, precision: Precision) -> str | None:
+        if not self.has_triton:
+            return toolchain.obstacle_to_triton(self.capability)
+        if self._is_native(precision.compute):
+            return None
+        return (
+            f"This GPU only emulates bf16, so ftrain runs {precision.name} eagerly, and several times more slowly. "
+            f'Leave the precision at "auto", which is {self.precision} here.'
+        )
+
+    def computing(self) -> AbstractContextManager:
+        """Keeps torch from choosing cuDNN's attention, which it would do with masks too, except where `sdpa` asks."""
+        return kernels_allowed(cudnn=False)
 
     def settle(self, ranks: int, reshards: bool) -> None:
         # Neither of Inductor's warnings helps: full fp32 is intended, and a user cannot change how a softmax is summed.
@@ -87,38 +108,67 @@ class Cuda(Backend):
         return y.view(*x.shape[:-inputs], *outputs)
 
     def scaled_product(self, a: Tensor, b: Tensor, scales: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        if self.capability >= (8, 9) and all(size % 16 == 0 for size in (*a.shape, *b.shape)):
+        if self.can_use(FP8_MATMUL) and all(size % 16 == 0 for size in (*a.shape, *b.shape)):
             return products.scaled_product(a, b, *scales, dtype)
         return super().scaled_product(a, b, scales, dtype)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions, lister: Lister
     ) -> Tensor:
-        if self._has_ampere_kernels and options.needs_mask(spans, k.shape[1]):
+        has_kernel = self.can_use(FLASH_VARLEN) and flash_takes(self.capability, q.dtype, q.shape[3])
+        if has_kernel and options.needs_mask(spans, k.shape[1]):
             y = attend_by_edges(q, k, v, spans, options, lister)
             if y is not None:
                 return y
         # As a slice of a stacked product, v would keep the queries and keys from before their rotation alive.
         v = v.contiguous() if q.is_contiguous() else v
-        with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
-            return attend(q, k, v, spans, options)
+        return super().attention(q, k, v, spans, options, lister)
+
+    def sdpa(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        options["is_causal"] = is_causal
+        if dropout_p:
+            options["dropout_p"] = dropout_p
+        suits_flash = flash_takes(self.capability, query.dtype, query.shape[-1]) and value.shape[-1] == key.shape[-1]
+        # cuDNN takes masks too, but can then give gradients that are NaN.
+        if attn_mask is None and suits_flash:
+            with kernels_allowed(cudnn=self.can_use(CUDNN_ATTENTION)):
+                return F.scaled_dot_product_attention(query, key, value, **options)
+        dtype = query.dtype if self._is_native(query.dtype) else torch.float32
+        return efficient_attention(query, key, value, attn_mask, dtype, **options)
 
     @property
     def has_grouped_kernel(self) -> bool:
-        return self.capability[0] in (9, 10)
+        return self.can_use(GROUPED_GEMM)
 
-    def head_kernel(self, compiled: bool) -> HeadKernel:
-        """Returns the Triton head only for compiled runs, since eager runs may lack the C compiler that it needs."""
-        return TRITON if compiled and self._has_ampere_kernels else super().head_kernel(compiled)
+    def head_kernel(self, dtype: torch.dtype) -> HeadKernel:
+        softmax = softmax_rows_ if self.can_use(TRITON_SOFTMAX) and self._is_native(dtype) else plain_softmax
+        accumulates = self._widens(ACCUMULATING_MATMUL, dtype)
+        return row_kernel(softmax, products.add_wide_product_ if accumulates else add_product_)
 
     def product_adder(self, product: Tensor) -> Any:
-        return products.add_wide_product_ if self.wide_product(product) else super().product_adder(product)
+        if self._widens(ACCUMULATING_MATMUL, product.dtype):
+            return products.add_wide_product_
+        return super().product_adder(product)
 
     def wide_product(self, product: Tensor) -> Any:
-        return products.wide_product if product.itemsize == 2 and self._has_ampere_kernels else None
+        return products.wide_product if self._widens(FP32_OUTPUT_MATMUL, product.dtype) else None
+
+    def _widens(self, matmul: FastKernel, dtype: torch.dtype) -> bool:
+        """Returns whether `matmul` can give fp32 results of operands in `dtype`."""
+        return dtype.itemsize == 2 and self._is_native(dtype) and self.can_use(matmul)
 
     def rewrite_piece(self, graph: fx.Graph) -> None:
-        products.sum_in_epilogues(graph)
+        if self.can_use(SUMMED_MATMULS):
+            products.sum_in_epilogues(graph)
         sums.sum_each_row_first(graph)
 
     def update_options(self) -> dict[str, Any]:
@@ -147,4 +197,19 @@ class Cuda(Backend):
             yield
 
 
-orthogonalize.register_kernel("cuda", partial(orthogonalize_in, Cuda.muon_dtype))
+def _capability_here() -> Capability:
+    # ROCm also calls itself "cuda", and its capabilities mean other things.
+    return NOT_NVIDIA if torch.version.hip else torch.cuda.get_device_capability()
+
+
+def _has_bf16(capability: Capability) -> bool:
+    return capability == NOT_NVIDIA or capability >= (8, 0)
+
+
+def _muon_dtype(capability: Capability) -> torch.dtype:
+    return torch.bfloat16 if _has_bf16(capability) else torch.float32
+
+
+@orthogonalize.register_kernel("cuda")
+def _orthogonalize(*arguments: Any) -> list[Tensor]:
+    return orthogonalize_in(_muon_dtype(_capability_here()), *arguments)

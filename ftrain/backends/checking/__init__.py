@@ -1,0 +1,1 @@
+"""The self-check, which compares each fast kernel with its plain definition on the device that will run it."""
