@@ -14,8 +14,11 @@ class CapturedGraph(Protocol):
 class Capturer(Protocol):
     """The maker and owner of a device's graphs, which share their scratch memory."""
 
-    def has_room(self) -> bool:
-        """Returns whether there is memory for another graph."""
+    def measure(self, work: Callable[[], None]) -> int:
+        """Runs `work`, and returns the bytes of scratch memory that a graph of it would take."""
+
+    def has_room(self, nbytes: int) -> bool:
+        """Returns whether so much memory can be set aside, and all work that has run so far would still fit."""
 
     def capture(self, work: Callable[[], None]) -> CapturedGraph:
         """Captures the device work that `work` launches, without running it."""

@@ -26,15 +26,22 @@ class _Trip:
     """The way of a microbatch's tokens to their experts' ranks and back."""
 
     def __init__(self, choices: Tensor, experts: int, group: Group, received: Tensor | None = None) -> None:
-        """`experts` is the number on each rank, and `received` the number of tokens from each, if it is known."""
+        """`experts` is the number on each rank. `received`, if it is known, has each rank's tokens and picks for us."""
         self.group, self.choices, self.experts = group, choices, experts
         ranks = torch.arange(group.size, device=choices.device)
-        is_visited = (choices[:, :, None] // experts == ranks).any(1)
+        is_picked = choices[:, :, None] // experts == ranks
+        is_visited = is_picked.any(1)
         sorting = Sorting.of(torch.where(is_visited, ranks, group.size), group.size)
-        sent, each = is_visited.sum(0), [1] * group.size
-        self.received = group.start_all_to_all(sent, each, each)() if received is None else received
-        self._sizes = torch.stack([sent, self.received]).tolist()
-        self._sorting = sorting.cut(sum(self._sizes[0]))
+        sent = torch.stack([is_visited.sum(0), is_picked.sum((0, 1))], 1)
+        if received is None:
+            one_each = [1] * group.size
+            received = group.start_all_to_all(sent, one_each, one_each)()
+        self.received = received
+        # This is the pass's only wait for the device: the sizes of its messages must be known on the host.
+        tokens_sent, _, tokens_received, picks_received = torch.cat([sent, received], 1).T.tolist()
+        self._sizes = [tokens_sent, tokens_received]
+        self._picks = sum(picks_received)
+        self._sorting = sorting.cut(sum(tokens_sent))
 
     def go(self, gates: Tensor, *rows: Tensor) -> tuple[Sorting, Tensor, Sequence[Tensor]]:
         """Returns what this rank's experts get: its sorting, its gates and its rows."""
@@ -46,7 +53,7 @@ class _Trip:
         gates, choices = picks().chunk(2, 1)
         own = choices.long() - self.experts * process_group(self.group.name).rank()
         sorting = Sorting.of(torch.where((own >= 0) & (own < self.experts), own, self.experts), self.experts)
-        return sorting.cut(int(sorting.ends[-1])), gates, rows_there().chunk(len(rows), 1)
+        return sorting.cut(self._picks), gates, rows_there().chunk(len(rows), 1)
 
     def come_back(self, *results: Tensor) -> list[Tensor]:
         """Returns, for each of this rank's own tokens, the sums of the ranks' `results`."""
@@ -94,7 +101,7 @@ def _work(node: fx.Node) -> Work:
     # The bytes of the sorted rows at the model's width, and at the experts'.
     wide, narrow = (tokens * picks * size * x.itemsize for size in (width, weights[0].shape[1]))
     if node.target is dispatched_forward:
-        messages += [(ranks, 8), (visits * width, x.itemsize)]
+        messages += [(2 * ranks, 8), (visits * width, x.itemsize)]
         traffic, workspace = 3 * wide + 11 * narrow, wide + 4 * narrow
     else:
         messages += [(visits * picks, 4), (visits * 2 * width, x.itemsize)]
@@ -110,7 +117,7 @@ def _work(node: fx.Node) -> Work:
 
 
 def _forward_like(x: Tensor, gates: Tensor, choices: Tensor, weights: Any, *rest: Any, **_: Any) -> tuple[Tensor, ...]:
-    return x.new_empty(x.shape), _hidden_like(x, choices, weights), choices.new_empty(rest[2])
+    return x.new_empty(x.shape), _hidden_like(x, choices, weights), choices.new_empty(rest[2], 2)
 
 
 def _backward_like(x: Tensor, gates: Tensor, choices: Tensor, weights: Any, *rest: Any, **_: Any) -> list[Tensor]:

@@ -55,8 +55,12 @@ def _sort_picks(picks: Tensor, bins: int) -> tuple[Tensor, Tensor, Tensor]:
 def _add_up_rows(rows: Tensor, places: Tensor) -> Tensor:
     if len(rows) == places.numel() > 0:
         return F.embedding_bag(places, rows, mode="sum")
-    counts = (is_kept := places < len(rows)).sum(1)
-    return F.embedding_bag(places[is_kept], rows, counts.cumsum(0) - counts, mode="sum")
+    is_kept = places < len(rows)
+    # `places[is_kept]` would make the host wait for its length, which is known. Cut picks all land in a spare slot.
+    slots = torch.where(is_kept.flatten(), is_kept.flatten().cumsum(0) - 1, len(rows))
+    kept = places.new_empty(len(rows) + 1).scatter_(0, slots, places.flatten())[:-1]
+    counts = is_kept.sum(1)
+    return F.embedding_bag(kept, rows, counts.cumsum(0) - counts, mode="sum")
 
 
 sort_picks = operator(

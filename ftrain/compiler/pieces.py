@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.distributed.tensor import Shard
 
 from ftrain.compiler import accumulate, deferring, recompute
+from ftrain.compiler.constants import find_constants, make_uploads_explicit
 from ftrain.compiler.graph import Graph, Source, is_collective
 from ftrain.compiler.joint import Call, Joint, Value, trace_call
 from ftrain.compiler.lowering import IdRange, Lowering, TraceContext
@@ -16,14 +17,11 @@ from ftrain.compiler.tensor_parallel import TensorParallel
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model
-from ftrain.core.nodes import PREPARED, ancestors, aten, is_view, producer, sort_topologically, value
+from ftrain.core.nodes import PREPARED, ancestors, is_view, producer, sort_topologically, value
 from ftrain.core.placements import REPLICATED
 from ftrain.core.tree import Tree
 from ftrain.plan.mesh import split_dim, without
 from ftrain.plan.plan import Plan, TensorPlan
-
-# Larger values are recomputed at each call: a fused loop makes a mask faster than memory delivers it.
-_CONSTANT_LIMIT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -158,6 +156,7 @@ def _rewritten(joint: Joint, summed: Sequence[bool]) -> Uncut:
     gradients = [*joint.dx, *(accumulate.unrounded(backend, dw[i]) for i in fresh)]
     backend.rewrite_piece(traced.module.graph)
     call.lowering.finish(traced.module.graph)
+    make_uploads_explicit(traced.module.graph)
     return Uncut(joint, gradients, effects, fresh, added)
 
 
@@ -177,7 +176,7 @@ def _cut(
     prepared = (
         node for node in _made_from(joint, "weights") if hoists or (node.meta.get(PREPARED) and not is_view(node))
     )
-    constants = dict.fromkeys(_constants(joint), "constants")
+    constants = dict.fromkeys(find_constants(traced.module.graph), "constants")
     early = dict.fromkeys(prepared, "prepared") | dict.fromkeys(_made_from(joint, "batch") if hoists else (), "common")
     early |= constants
     taken: dict[str, dict[fx.Node, int]] = {"constants": {}, "prepared": {}, "common": {}, "saved": {}}
@@ -227,21 +226,6 @@ def _cut(
         backward,
         backward_weights,
     )
-
-
-def _constants(joint: Joint) -> Iterator[fx.Node]:
-    """Yields the small tables that depend on no input, such as rotary's cosines. They are computed once."""
-    varying, tables = set(joint.sources), set()
-    for node in joint.traced.nodes:
-        if any(each in varying for each in node.all_input_nodes):
-            varying.add(node)
-        elif node.op == "get_attr":
-            tables.add(node)
-            yield node
-        elif getattr(node.target, "overloadpacket", None) is aten.arange or tables & set(node.all_input_nodes):
-            tables.add(node)
-            if isinstance(value(node), Tensor) and not is_view(node) and value(node).numel() <= _CONSTANT_LIMIT:
-                yield node
 
 
 def _made_from(joint: Joint, group: str) -> Iterator[fx.Node]:

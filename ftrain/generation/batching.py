@@ -17,12 +17,14 @@ from ftrain.core.errors import UserError
 from ftrain.core.state import State
 from ftrain.generation.decoder import Decoder, Programs
 from ftrain.generation.sampling import MAX_TOKENS, Sampling
+from ftrain.runtime.reuse import Reusable
 from ftrain.runtime.step import Step
 
 _PACKED = 1024
 """The most prompt tokens that are packed into one row for prefill. A longer prompt gets a row to itself."""
 
 _programs: WeakKeyDictionary[Step, Programs] = WeakKeyDictionary()
+_idle_decoders: WeakKeyDictionary[Step, Reusable[Decoder]] = WeakKeyDictionary()
 
 
 class Token(NamedTuple):
@@ -54,6 +56,7 @@ def stream(
     if step not in _programs:
         with torch.inference_mode(False):
             _programs[step] = Programs(step)
+        _idle_decoders[step] = Reusable(step.world.backend)
     programs, texts = _programs[step], [_Text(n, [int(id) for id in ids]) for n, ids in enumerate(prompts, first)]
     for text in texts:
         if not text.ids:
@@ -65,27 +68,31 @@ def stream(
             )
     if rows < 1:
         raise UserError(f"batch is {rows}. Give 1 or more.")
-    return (
-        _Batcher(programs, step.parameters.stored(state.params), texts, sampling, rows).tokens() if texts else iter(())
-    )
+    if not texts:
+        return iter(())
+    batcher = _Batcher(programs, _idle_decoders[step], texts, sampling, rows)
+    return batcher.tokens(step.parameters.stored(state.params))
 
 
 class _Batcher:
     """The scheduler of one call, which gives prompts their slots and alternates between prefill and decoding."""
 
     def __init__(
-        self, programs: Programs, stored: Mapping[str, Tensor], texts: list[_Text], sampling: Sampling, rows: int
+        self, programs: Programs, idle: Reusable[Decoder], texts: list[_Text], sampling: Sampling, rows: int
     ) -> None:
         self.programs, self.world, self.sampling = programs, programs.world, sampling
         mesh, place = self.world.mesh, self.world.place
         self.rows = min(rows, rounded_up(-(-len(texts) // mesh.data_ranks), 1))
         longest = min(max(len(text.ids) for text in texts) + sampling.max_tokens, programs.limit or MAX_TOKENS << 8)
-        self.decoder = Decoder(programs, stored, self.rows, rounded_up(longest, 256))
+        self.idle = idle
+        self.decoder = self._decoder_for(rounded_up(longest, 256))
         self.waiting = deque(texts)
         self.slots: list[_Text | None] = [None] * (self.rows * mesh.data_ranks)
         self.first = (place["dp"] * mesh.fsdp + place["fsdp"]) * self.rows
 
-    def tokens(self) -> Iterator[Token]:
+    def tokens(self, stored: Mapping[str, Tensor]) -> Iterator[Token]:
+        with torch.inference_mode(False):
+            self.decoder.begin(stored)
         while self.waiting or any(self.slots):
             free = [slot for slot, text in enumerate(self.slots) if text is None]
             # Prefill stalls all other texts, so it waits until there is room for several.
@@ -93,6 +100,16 @@ class _Batcher:
             with torch.inference_mode(False), torch.no_grad(), self.world.backend.computing():
                 found = self._read(free) if is_refilling and self.programs.is_cached else self._advance(free)
             yield from found
+        if self.decoder.end():
+            self.idle.keep(self.decoder, self.decoder.nbytes)
+
+    def _decoder_for(self, room: int) -> Decoder:
+        """Returns the last call's decoder, with its CUDA graphs, if every rank still has it and it is large enough."""
+        decoder = self.idle.take()
+        is_unfit = decoder is None or decoder.rows != self.rows or decoder.room < room
+        if self.world.hosts.largest(is_unfit)[0] or decoder is None:
+            return Decoder(self.programs, self.rows, room)
+        return decoder
 
     def _read(self, free: list[int]) -> list[Token]:
         """Prefills as many waiting prompts as fit one packed row on each data rank. Returns their first tokens."""

@@ -18,8 +18,10 @@ from ftrain.compiler.probe import first_to_mix
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.primitive import Interpreter, Primitive
+from ftrain.core.torch_internals import zero_each
 from ftrain.core.tree import Tree
 from ftrain.generation.decoding import Decoding
+from ftrain.generation.weights import WeightsInBuffers
 from ftrain.objectives.targets import logits_in
 from ftrain.plan.program import Gather, Release, program
 from ftrain.runtime import batches
@@ -57,7 +59,9 @@ class Programs:
 
     def __init__(self, step: Step) -> None:
         self.world, self.graphs, self.eager = step.world, step.graphs, GraphCache(None)
-        self.replay_settings = step.cuda_graphs, step.compiler == "inductor"
+        self.cuda_graphs = step.cuda_graphs
+        # Eager decoding launches thousands of kernels a token. Other compilers' code may not be capturable.
+        self.captures_by_default = step.compiler in (None, "inductor")
         self.plan = step.plan.ending_in(_picked_logits)
         self._whole_rows = replace(self.plan, mesh=replace(self.plan.mesh, cp=1))
         self._context = replace(step.passes.context, cp=None, cp_index=0)
@@ -89,18 +93,52 @@ class Programs:
 
 
 class Decoder:
-    """One call's caches and gathered weights. Each of its `rows` slots holds one text of up to `room` tokens.
+    """The caches, gathered weights and CUDA graphs of generation. Each of `rows` slots holds up to `room` tokens.
 
-    Its methods return [rows, vocab] on the last stage, and None on the others.
+    It serves one call at a time, between `begin` and `end`. The methods that compute return [rows, vocab] on the
+    last stage, and None on the others.
     """
 
-    def __init__(self, programs: Programs, stored: Mapping[str, Tensor], rows: int, room: int) -> None:
-        self.programs, self.stored, self.world, self.rows = programs, stored, programs.world, rows
+    def __init__(self, programs: Programs, rows: int, room: int) -> None:
+        self.programs = programs
+        self.world = programs.world
+        self.rows = rows
+        self.room = room
         # A spare slot takes the padding. The tensor is empty: it only tells the trace of these sizes.
         self._room = torch.empty(rows + 1, room, 0)
         self._caches: list[dict[int, Tensor]] = []
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._replay = Replayer(self.world, programs.cuda_graphs, programs.captures_by_default)
+        self._may_replay = self._replay.is_on
+        self._stored: Mapping[str, Tensor] = {}
+        self._read_in_place: list[Tensor] = []
         self._weights: dict[Hashable, Weights] = {}
-        self._replay = Replayer(self.world, *programs.replay_settings)
+        self._has_decoded = False
+
+    def begin(self, stored: Mapping[str, Tensor]) -> None:
+        """Starts a call with this rank's `stored` shards of the weights."""
+        plan = self.programs.plan
+        self._stored = stored
+        # A graph reads these weights where they are stored, and so is bound to them.
+        self._read_in_place = [x for path, x in stored.items() if plan.reshard or not plan.tensors[path].is_copied]
+        self._has_decoded = False
+        # What a mask hides must be finite, which earlier weights may not have been.
+        zero_each(self._cache_tensors())
+
+    def end(self) -> bool:
+        """Lets go of the call's weights. Returns whether a later call would gain from this decoder's graphs."""
+        self._stored = {}
+        self._read_in_place = []
+        self._weights = {}
+        if self._may_replay and not self._replay.is_on:
+            # A capture has failed, and those of later calls would too.
+            self.programs.cuda_graphs = False
+        return self._replay.is_in_use
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that it holds between calls, beside the graphs' own."""
+        return sum(x.nbytes for x in [*self._cache_tensors(), *self._buffers.values()])
 
     def read(self, texts: Mapping[int, Sequence[int]], length: int) -> Tensor | None:
         """Prefills the caches with each slot's prompt in `texts`, packed into one row of `length`."""
@@ -134,12 +172,25 @@ class Decoder:
             for each, count in zip(executable.tables, counts.T, strict=True)
         ]
         feed = Feed(executable, batches.Share(batch, range(self.rows), 1), {"batch": leaves, "tables": tables}, counts)
-        # Prompts come in many lengths, and their products are large, so they are neither compiled nor recorded.
+        # Prompts come in many lengths, and their products are large, so they are neither compiled nor captured.
         if "picks" in batch:
             batches.check_ids(batch, executable.id_ranges)
             return self._execute(self.programs.eager, feed).get("logits")
         work = partial(self._execute, self.programs.graphs)
-        return (self._replay(feed, (), work) if self._replay.suits(executable) else work(feed)).get("logits")
+        # A call's first token brings the compute copies up to date, which no graph does.
+        if self._replay.suits(executable) and self._has_decoded:
+            return self._replay(feed, self._read_in_place, work, "a token of generation").get("logits")
+        self._has_decoded = True
+        return work(feed).get("logits")
+
+    def _new_weights(self, executable: Executable) -> Weights:
+        plan = self.programs.plan
+        if plan.reshard:
+            return Weights(plan, self.world, executable.bucket_stacks, self._stored, {})
+        return WeightsInBuffers(plan, self.world, executable.bucket_stacks, self._stored, self._buffers)
+
+    def _cache_tensors(self) -> list[Tensor]:
+        return [cache for caches in self._caches for cache in caches.values()]
 
     def _execute(self, graphs: GraphCache, feed: Feed) -> Sums:
         executable, inputs, plan = feed.executable, self.world.uploaded(feed.inputs), self.programs.plan
@@ -147,7 +198,7 @@ class Decoder:
         # Unless the model is too large for that, the weights are gathered once, and stay.
         instructions = [each for each in executable.program if plan.reshard or not isinstance(each, Release)]
         if (stacks := tuple(each.paths for bucket in executable.bucket_stacks for each in bucket)) not in self._weights:
-            self._weights[stacks] = Weights(plan, self.world, executable.bucket_stacks, self.stored, {})
+            self._weights[stacks] = self._new_weights(executable)
         elif not plan.reshard:
             instructions = [each for each in instructions if not isinstance(each, Gather)]
         tables = {name: each[0] for name, each in zip(executable.tables, inputs["tables"], strict=True)}

@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from multiprocessing import connection, forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -126,6 +127,8 @@ def _run_own_rank(work: Work, scratch: str) -> None:
     threading.Thread(target=_follow_launcher, daemon=True).start()
     import torch
 
+    from ftrain.runtime import watchdog
+
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
@@ -133,18 +136,25 @@ def _run_own_rank(work: Work, scratch: str) -> None:
     if rank == 0:
         for report in Path(scratch).glob("error.*"):
             report.unlink()
+    report_error = partial(_report_error, scratch, rank)
+    watchdog.report_stall = report_error
     try:
         work(stop, f"file://{scratch}/ranks-{restart_count()}?rank={rank}&world_size={ranks}")
     except Exception as error:
-        kind = "input" if isinstance(error, UserError) else "failure"
-        known = isinstance(error, UserError | RunError)
-        text = str(error) if known else f"Rank {rank} failed:\n{traceback.format_exc()}"
-        Path(scratch, f"error.{time.time_ns()}.{rank}.{kind}").write_text(redacted(text))
-        if is_incurable(error):
-            Path(scratch, _INCURABLE).touch()
+        report_error(error)
         with suppress(OSError, AttributeError):
             sys.stdout.flush()
         os._exit(1)
+
+
+def _report_error(scratch: str, rank: int, error: Exception) -> None:
+    """Leaves a rank's error where the launcher looks for it."""
+    kind = "input" if isinstance(error, UserError) else "failure"
+    known = isinstance(error, UserError | RunError)
+    text = str(error) if known else f"Rank {rank} failed:\n{traceback.format_exc()}"
+    Path(scratch, f"error.{time.time_ns()}.{rank}.{kind}").write_text(redacted(text))
+    if is_incurable(error):
+        Path(scratch, _INCURABLE).touch()
 
 
 def _follow_launcher() -> None:

@@ -27,6 +27,7 @@ from ftrain.runtime import batches
 from ftrain.runtime.executable import Executable
 from ftrain.runtime.executor import Executor, Microbatch, Watch
 from ftrain.runtime.graph_cache import GraphCache
+from ftrain.runtime.reuse import make_way
 from ftrain.runtime.weights import Paths, Weights
 from ftrain.runtime.world import World
 
@@ -148,6 +149,7 @@ class ForwardBackward:
         self, batch: Tree[Tensor], share: batches.Share, train: bool, has_tables: bool = True
     ) -> Executable:
         if (kind := _kind(batch, train, has_tables)) not in self._executables:
+            make_way()
             plan, pieces = self.plan, self.trace(batch, train, has_tables)
             for path in sorted(plan.model.batch_axes.keys() - tree.flatten(batch).keys()) if train else ():
                 raise unknown("tensor in batch_axes", path, tree.flatten(batch))

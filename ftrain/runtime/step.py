@@ -68,7 +68,9 @@ class Step:
         self.plan, self.optimizer, self.world, self.donate = plan, optimizer, world, donate
         self.compiler, self.graphs, self.cuda_graphs = compiler, GraphCache(compiler), cuda_graphs
         self.parameters, self.passes = Parameters(plan, world), ForwardBackward(plan, world, self.graphs)
-        self._replay = Replayer(world, cuda_graphs, compiler == "inductor")
+        # Eager training is for debugging, while inference is eager to spare the wait for a compiler.
+        is_eager_inference = compiler is None and optimizer is None
+        self._replay = Replayer(world, cuda_graphs, by_default=compiler == "inductor" or is_eager_inference)
         self._copies: KeptCopies | None = None
         self._scratch: LocalState | None = None
         plan.backend.settle(plan.mesh.size, plan.reshard)
@@ -124,13 +126,14 @@ class Step:
 
         # A pure step copies the state only when the activations are gone, unless a recording needs it in one place.
         target = cache(lambda: self._writable(state, held))
+        label = f"step {state.step + 1}"
         if not self._replay.suits(feed.executable, lambda: sum(x.nbytes for x in held.written) * (not self.donate)):
             self._scratch, metrics = None, work(feed, held, target)
         elif self.donate:
-            metrics = self._replay(feed, held.tensors, lambda feed: work(feed, held, target))
+            metrics = self._replay(feed, held.tensors, lambda feed: work(feed, held, target), label)
         else:
             held = self._scratch = held.copied(into=self._scratch)
-            metrics = self._replay(feed, held.tensors, lambda feed: work(feed, held, lambda: held))
+            metrics = self._replay(feed, held.tensors, lambda feed: work(feed, held, lambda: held), label)
         following = State(*self._placed(params, opt, target()), state.step + 1, metrics, state.seed)
         copies.note(following)
         return following
@@ -195,7 +198,11 @@ class Step:
         def work(feed: Feed) -> Sums:
             return self.passes.run(feed, stored, None)[0]
 
-        return self._replay(feed, list(stored.values()), work) if self._replay.suits(feed.executable) else work(feed)
+        # A graph's memory is closed to other work, so by default it waits until training has shown what it needs.
+        is_yet_to_train = self.optimizer is not None and self._copies is None and self.cuda_graphs == "auto"
+        if is_yet_to_train or not self._replay.suits(feed.executable):
+            return work(feed)
+        return self._replay(feed, list(stored.values()), work, f"an evaluation at step {state.step}")
 
     def activations(self, state: State, batch: Tree, piece: int = -1) -> Tree[Tensor]:
         """Computes the input of one piece, with no dropout.

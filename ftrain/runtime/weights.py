@@ -71,6 +71,10 @@ class Weights:
             made[graph] = prepare()
         return made[graph]
 
+    def new_copy(self, stacked: Stacked) -> Tensor:
+        """Returns the memory into which a stack is gathered or cast."""
+        return self._empty(stacked.stack.shape)
+
     def _gather(self, bucket: int, exchanges: Sequence[Exchange]) -> Task[None]:
         plan, ready = self.plan, {}
         copies: dict[str, Tensor] = {}
@@ -78,7 +82,7 @@ class Weights:
             if each.paths in self.kept:
                 ready[each.paths] = self.kept[each.paths]
             elif plan.tensors[each.paths[0]].is_copied:
-                ready[each.paths] = self._empty(each.stack.shape)
+                ready[each.paths] = self.new_copy(each)
                 copies |= each.parts(ready[each.paths])
             else:
                 ready[each.paths] = self.stored[each.paths[0]]

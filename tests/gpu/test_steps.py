@@ -74,7 +74,7 @@ def test_a_compiled_and_replayed_run_follows_fp32(case, options, caplog, replays
 
 @only_on_a_card
 def test_replayed_evaluation_equals_the_plain_sums(replays):
-    init, step = (case := on_card(changing(), precision="bf16")).compile()
+    init, step = (case := on_card(changing(), precision="bf16", cuda_graphs=True)).compile()
     state, evaluated = init(seed=1), replace(case, settings=case.settings | {"dropout": 0.0}).model()
     for number in range(9):
         sums, (total, count) = (
@@ -125,7 +125,10 @@ def test_a_run_goes_on_after_a_capture_fails(caplog):
     class Failing(Cuda):
         def capturer(self):
             real = super().capturer()
-            return mock.Mock(capture=lambda work: real.capture(lambda: (work(), torch.ones((), device="cuda").item())))
+            return mock.Mock(
+                measure=real.measure,
+                capture=lambda work: real.capture(lambda: (work(), torch.ones((), device="cuda").item())),
+            )
 
     options = {"device": Failing(), "compile": False, "cuda_graphs": True, "precision": "bf16"}
     assert_close_updates(on_card(changing(), **options))

@@ -89,7 +89,9 @@ def test_a_capture_that_fails_is_reported_once_and_the_run_goes_on(caplog):
     @dataclass(frozen=True, kw_only=True)
     class Failing(GpuOnCpu):
         def capturer(self):
-            return mock.Mock(capture=lambda work: Tape(lambda: (work(), torch.ones(()).item())))
+            return mock.Mock(
+                measure=lambda work: work(), capture=lambda work: Tape(lambda: (work(), torch.ones(()).item()))
+            )
 
     options = {"device": Failing(has_triton=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
     assert_close_updates(Changing(settings={"layers": 1}, options=options, rows=2, steps=8))
@@ -100,7 +102,7 @@ def test_a_step_that_has_no_room_for_a_recording_runs_as_usual():
     @dataclass(frozen=True, kw_only=True)
     class Full(GpuOnCpu):
         def capturer(self):
-            return mock.Mock(has_room=lambda: False)
+            return mock.Mock(measure=lambda work: work(), has_room=lambda _: False)
 
     options = {"device": Full(has_triton=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
     case = Changing(settings={"layers": 1}, options=options, rows=2, steps=6)

@@ -43,7 +43,9 @@ class GpuOnCpu(Cuda):
         return 1 << 40
 
     def capturer(self):
-        return SimpleNamespace(has_room=lambda: True, capture=Tape, drop_all=lambda: None)
+        return SimpleNamespace(
+            measure=lambda work: work(), has_room=lambda _: True, capture=Tape, drop_all=lambda: None
+        )
 
 
 class Tape(TorchDispatchMode):

@@ -1,0 +1,63 @@
+"""The values in a piece that depend on no input. They are computed, and sent to the device, only once."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, fx
+
+from ftrain.core.nodes import aten, call, is_view, value
+
+# Larger tables are recomputed at each call: a fused loop makes a mask faster than memory delivers it.
+_MOST_ELEMENTS = 1 << 20
+
+
+def make_uploads_explicit(graph: fx.Graph) -> None:
+    """Adds a node for each upload that an operator would do by itself, as indexing does with host indices."""
+    fixed = _without_inputs(graph)
+    for node in list(graph.nodes):
+        if not _is_on_device(node) or node.target is aten._to_copy.default:
+            continue
+        for operand in node.all_input_nodes:
+            # A kernel takes a host scalar by value.
+            if operand in fixed and _is_on_host(operand) and value(operand).ndim > 0:
+                device = value(node).device
+                upload = call(aten._to_copy.default, operand, before=node, like=value(operand).to(device))
+                upload.kwargs = {"device": device}
+                node.replace_input_with(operand, upload)
+
+
+def find_constants(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Yields the nodes to compute once: small tables, such as rotary's cosines, and uploads of any size.
+
+    An upload makes the host wait, and cannot be part of a CUDA graph.
+    """
+    fixed = _without_inputs(graph)
+    tables: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node not in fixed:
+            continue
+        is_upload = _is_on_device(node) and any(map(_is_on_host, node.all_input_nodes))
+        is_range = getattr(node.target, "overloadpacket", None) is aten.arange
+        if node.op == "get_attr" or is_upload:
+            tables.add(node)
+            yield node
+        elif is_range or not tables.isdisjoint(node.all_input_nodes):
+            tables.add(node)
+            if isinstance(value(node), Tensor) and not is_view(node) and value(node).numel() <= _MOST_ELEMENTS:
+                yield node
+
+
+def _without_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """Returns the nodes that are computed from none of the graph's inputs."""
+    fixed: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.op != "placeholder" and fixed.issuperset(node.all_input_nodes):
+            fixed.add(node)
+    return fixed
+
+
+def _is_on_host(node: fx.Node) -> bool:
+    return isinstance(value(node), Tensor) and value(node).device.type == "cpu"
+
+
+def _is_on_device(node: fx.Node) -> bool:
+    return isinstance(value(node), Tensor) and value(node).device.type != "cpu"
