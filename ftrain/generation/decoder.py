@@ -21,7 +21,7 @@ from ftrain.core.primitive import Interpreter, Primitive
 from ftrain.core.torch_internals import zero_each
 from ftrain.core.tree import Tree
 from ftrain.generation.decoding import Decoding
-from ftrain.generation.weights import WeightsInBuffers
+from ftrain.generation.weights import Buffers, WeightsInBuffers
 from ftrain.objectives.targets import logits_in
 from ftrain.plan.program import Gather, Release, program
 from ftrain.runtime import batches
@@ -107,13 +107,14 @@ class Decoder:
         # A spare slot takes the padding. The tensor is empty: it only tells the trace of these sizes.
         self._room = torch.empty(rows + 1, room, 0)
         self._caches: list[dict[int, Tensor]] = []
-        self._buffers: dict[Hashable, Tensor] = {}
+        self._buffers = Buffers()
         self._replay = Replayer(self.world, programs.cuda_graphs, programs.captures_by_default)
         self._may_replay = self._replay.is_on
         self._stored: Mapping[str, Tensor] = {}
         self._read_in_place: list[Tensor] = []
         self._weights: dict[Hashable, Weights] = {}
         self._has_decoded = False
+        self._decoding: Executable | None = None
 
     def begin(self, stored: Mapping[str, Tensor]) -> None:
         """Starts a call with this rank's `stored` shards of the weights."""
@@ -130,6 +131,9 @@ class Decoder:
         self._stored = {}
         self._read_in_place = []
         self._weights = {}
+        if self._decoding is not None:
+            # Prefill has many shapes, and no graphs.
+            self._buffers = self._buffers.used_by(self._decoding)
         if self._may_replay and not self._replay.is_on:
             # A capture has failed, and those of later calls would too.
             self.programs.cuda_graphs = False
@@ -138,7 +142,7 @@ class Decoder:
     @property
     def nbytes(self) -> int:
         """The device memory that it holds between calls, beside the graphs' own."""
-        return sum(x.nbytes for x in [*self._cache_tensors(), *self._buffers.values()])
+        return sum(cache.nbytes for cache in self._cache_tensors()) + self._buffers.nbytes
 
     def read(self, texts: Mapping[int, Sequence[int]], length: int) -> Tensor | None:
         """Prefills the caches with each slot's prompt in `texts`, packed into one row of `length`."""
@@ -181,13 +185,14 @@ class Decoder:
         if self._replay.suits(executable) and self._has_decoded:
             return self._replay(feed, self._read_in_place, work, "a token of generation").get("logits")
         self._has_decoded = True
+        self._decoding = executable
         return work(feed).get("logits")
 
     def _new_weights(self, executable: Executable) -> Weights:
         plan = self.programs.plan
         if plan.reshard:
             return Weights(plan, self.world, executable.bucket_stacks, self._stored, {})
-        return WeightsInBuffers(plan, self.world, executable.bucket_stacks, self._stored, self._buffers)
+        return WeightsInBuffers(executable, self.world, self._stored, self._buffers)
 
     def _cache_tensors(self) -> list[Tensor]:
         return [cache for caches in self._caches for cache in caches.values()]

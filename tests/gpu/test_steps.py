@@ -125,10 +125,9 @@ def test_a_run_goes_on_after_a_capture_fails(caplog):
     class Failing(Cuda):
         def capturer(self):
             real = super().capturer()
-            return mock.Mock(
-                measure=real.measure,
-                capture=lambda work: real.capture(lambda: (work(), torch.ones((), device="cuda").item())),
-            )
+            capturer = mock.Mock(measure=real.measure)
+            capturer.capture = lambda work: real.capture(lambda: (work(), torch.ones((), device="cuda").item()))
+            return capturer
 
     options = {"device": Failing(), "compile": False, "cuda_graphs": True, "precision": "bf16"}
     assert_close_updates(on_card(changing(), **options))

@@ -89,9 +89,9 @@ def test_a_capture_that_fails_is_reported_once_and_the_run_goes_on(caplog):
     @dataclass(frozen=True, kw_only=True)
     class Failing(GpuOnCpu):
         def capturer(self):
-            return mock.Mock(
-                measure=lambda work: work(), capture=lambda work: Tape(lambda: (work(), torch.ones(()).item()))
-            )
+            capturer = super().capturer()
+            capturer.capture = lambda work: Tape(lambda: (work(), torch.ones(()).item()))
+            return capturer
 
     options = {"device": Failing(has_triton=False), "cuda_graphs": True, "donate": True, "precision": "fp16"}
     assert_close_updates(Changing(settings={"layers": 1}, options=options, rows=2, steps=8))

@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -43,9 +42,7 @@ class GpuOnCpu(Cuda):
         return 1 << 40
 
     def capturer(self):
-        return SimpleNamespace(
-            measure=lambda work: work(), has_room=lambda _: True, capture=Tape, drop_all=lambda: None
-        )
+        return mock.Mock(measure=lambda work: work(), capture=Tape)
 
 
 class Tape(TorchDispatchMode):
