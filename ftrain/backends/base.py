@@ -26,6 +26,7 @@ from ftrain.backends.head import HeadKernel
 from ftrain.backends.moments import DeviceMoment, Moment
 from ftrain.backends.row_head import PLAIN
 from ftrain.backends.tables import Lister, RowsWithLoss
+from ftrain.core.nodes import aten, value
 from ftrain.core.precision import Precision
 from ftrain.primitives.logits import Scores
 from ftrain.primitives.masks import AttentionOptions, attend
@@ -139,6 +140,10 @@ class Backend:
         """Computes `linear` in decoding, where each row has one token."""
         return nn.linear(x, weight, bias, inputs=inputs)
 
+    def to_fp8(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Rounds `x` to an fp8 format. The result is an operand for `scaled_product`, perhaps in a wider dtype."""
+        return x.to(dtype)
+
     def scaled_product(self, a: Tensor, b: Tensor, scales: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """Returns `a @ b.T` times both scales, for contiguous fp8 matrices. This emulation too accumulates in fp32."""
         return ((a.float() @ b.float().T) * (scales[0] * scales[1])).to(dtype)
@@ -177,12 +182,15 @@ class Backend:
     def head_kernel(self, dtype: torch.dtype) -> HeadKernel:
         return PLAIN
 
-    def product_adder(self, product: Tensor) -> Any:
-        """Returns an operator of (total, a, b) that accumulates such a product into an fp32 total, or None.
+    def accumulator_for(self, matmul: fx.Node) -> Any:
+        """Returns an operator of a total and a node's arguments, which adds the node's result to that fp32 total.
 
-        None means that a separate addition is as fast.
+        None means that there is none, or that a separate addition is as fast.
         """
-        return add_product_ if product.dtype == torch.float32 and product.numel() >= _LARGE else None
+        if matmul.target is not aten.mm.default:
+            return None
+        result = value(matmul)
+        return add_product_ if result.dtype == torch.float32 and result.numel() >= _LARGE else None
 
     def wide_product(self, product: Tensor) -> Any:
         """Returns an operator of (a, b) that gives such a product in fp32 with no cast, or None if there is none."""

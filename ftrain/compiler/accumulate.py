@@ -20,8 +20,9 @@ def add_in_place(backend: Backend, gradient: fx.Node, total: fx.Node) -> list[fx
             return [effect for term in terms for effect in add_in_place(backend, term, total)]
     made_by = producer(origin)
     with graph.inserting_after(gradient):
-        if origin.target is aten.mm.default and (add_product := backend.product_adder(value(origin))):
-            return [graph.call_function(add_product, (total, *origin.args))]
+        accumulator = backend.accumulator_for(origin)
+        if accumulator:
+            return [graph.call_function(accumulator, (total, *origin.args))]
         if origin.target is aten.embedding_dense_backward.default and origin.args[3:] == (-1, False):
             if _same_shapes(gradient, origin):
                 return [graph.call_function(add_rows_, (total, origin.args[1], origin.args[0]))]

@@ -1,4 +1,4 @@
-"""A linear layer whose three products run in fp8, each operand scaled once to fill the format's range."""
+"""A linear layer whose three matmuls run in fp8, each operand scaled once to fill the format's range."""
 
 from math import prod
 from typing import Any
@@ -9,7 +9,8 @@ from torch import Tensor
 from ftrain.backends import Backend
 from ftrain.core.nodes import PREPARED, noting
 
-_VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+_VALUES = torch.float8_e4m3fn
+_GRADIENTS = torch.float8_e5m2
 
 
 def fp8_linear(backend: Backend, x: Tensor, weight: Tensor, bias: Tensor | None, inputs: int) -> Tensor:
@@ -19,29 +20,35 @@ def fp8_linear(backend: Backend, x: Tensor, weight: Tensor, bias: Tensor | None,
     return y if bias is None else y + bias
 
 
-def _quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _quantize(backend: Backend, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns a matrix in fp8, and the scale that gives it back its size."""
+    # Taken row by row, the maximum runs over the same loops as the kernel that writes `x`, and so joins that kernel.
+    peak = x.abs().amax(1).amax().float().clamp(min=1e-12)
     # A power of two loses nothing when it scales, so the rounding hardly depends on which shard set it.
     largest = torch.finfo(dtype).max
-    scale = torch.exp2(torch.log2(x.abs().amax().float().clamp(min=1e-12) / largest).ceil())
-    return (x.float() / scale).clamp(-largest, largest).to(dtype).contiguous(), scale
+    scale = torch.exp2(torch.log2(peak / largest).ceil())
+    scaled = (x.float() * scale.reciprocal()).clamp(-largest, largest)
+    return backend.to_fp8(scaled, dtype).contiguous(), scale
 
 
 class _Fp8Linear(torch.autograd.Function):
-    """An fp8 product for autograd. Operands must be contiguous along the summed axis, so backward transposes them."""
+    """An fp8 matmul for autograd. Operands must be contiguous along the summed axis, so backward transposes them."""
 
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, weight: Tensor) -> Tensor:
         with noting(PREPARED, True):
-            narrow_weight, weight_scale = _quantize(weight, _VALUES)
-            transposed = narrow_weight.T.contiguous()
-        narrow_x, x_scale = _quantize(x, _VALUES)
+            fp8_weight, weight_scale = _quantize(backend, weight, _VALUES)
+            transposed_weight = fp8_weight.T.contiguous()
+        fp8_x, x_scale = _quantize(backend, x, _VALUES)
         ctx.backend = backend
-        ctx.save_for_backward(narrow_x, x_scale, transposed, weight_scale)
-        return backend.scaled_product(narrow_x, narrow_weight, (x_scale, weight_scale), x.dtype)
+        ctx.save_for_backward(fp8_x, x_scale, transposed_weight, weight_scale)
+        return backend.scaled_product(fp8_x, fp8_weight, (x_scale, weight_scale), x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, Tensor]:
-        x, x_scale, weight, weight_scale = ctx.saved_tensors
-        narrow, scale = _quantize(dy, _GRADIENTS)
-        dx = ctx.backend.scaled_product(narrow, weight, (scale, weight_scale), dy.dtype)
-        return None, dx, ctx.backend.scaled_product(narrow.T.contiguous(), x.T.contiguous(), (scale, x_scale), dy.dtype)
+        backend = ctx.backend
+        fp8_x, x_scale, transposed_weight, weight_scale = ctx.saved_tensors
+        fp8_dy, dy_scale = _quantize(backend, dy, _GRADIENTS)
+        dx = backend.scaled_product(fp8_dy, transposed_weight, (dy_scale, weight_scale), dy.dtype)
+        d_weight = backend.scaled_product(fp8_dy.T.contiguous(), fp8_x.T.contiguous(), (dy_scale, x_scale), dy.dtype)
+        return None, dx, d_weight

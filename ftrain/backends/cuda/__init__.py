@@ -28,6 +28,7 @@ from ftrain.backends.hardware import KNOWN, Hardware
 from ftrain.backends.head import HeadKernel
 from ftrain.backends.row_head import plain_softmax, row_kernel
 from ftrain.backends.tables import Lister
+from ftrain.core.nodes import aten, value
 from ftrain.core.precision import Precision
 from ftrain.optim.orthogonal import orthogonalize, orthogonalize_in
 from ftrain.primitives.masks import AttentionOptions as AttentionOptions
@@ -107,6 +108,12 @@ class Cuda(Backend):
         y = torch.addmm(bias.flatten(), x.reshape(-1, matrix.shape[1]).to(weight.dtype), matrix.T)
         return y.view(*x.shape[:-inputs], *outputs)
 
+    def to_fp8(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if FP8_MATMUL.runs_on(self.capability):
+            return super().to_fp8(x, dtype)
+        # Triton has no fp8 types for this GPU, so no kernel of Inductor's may see one.
+        return products.rounded_to_fp8(x, dtype)
+
     def scaled_product(self, a: Tensor, b: Tensor, scales: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         if self.can_use(FP8_MATMUL) and all(size % 16 == 0 for size in (*a.shape, *b.shape)):
             return products.scaled_product(a, b, *scales, dtype)
@@ -154,10 +161,10 @@ class Cuda(Backend):
         accumulates = self._widens(ACCUMULATING_MATMUL, dtype)
         return row_kernel(softmax, products.add_wide_product_ if accumulates else add_product_)
 
-    def product_adder(self, product: Tensor) -> Any:
-        if self._widens(ACCUMULATING_MATMUL, product.dtype):
+    def accumulator_for(self, matmul: fx.Node) -> Any:
+        if matmul.target is aten.mm.default and self._widens(ACCUMULATING_MATMUL, value(matmul).dtype):
             return products.add_wide_product_
-        return super().product_adder(product)
+        return super().accumulator_for(matmul)
 
     def wide_product(self, product: Tensor) -> Any:
         return products.wide_product if self._widens(FP32_OUTPUT_MATMUL, product.dtype) else None

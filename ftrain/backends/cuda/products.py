@@ -35,6 +35,12 @@ def _scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtyp
     return F.scaled_mm(a, b.T, a_scale.view(1, 1), whole, b_scale.view(1, 1), whole, output_dtype=dtype)
 
 
+def _rounded_to_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
+    # bf16 holds every value of both fp8 formats.
+    return x.to(dtype).bfloat16()
+
+
+rounded_to_fp8 = operator(_rounded_to_fp8, lambda x, dtype: torch.empty_like(x, dtype=torch.bfloat16), is_product=False)
 wide_product = operator(
     _wide_product,
     lambda a, b: a.new_empty(len(a), b.shape[1], dtype=torch.float32),
