@@ -50,7 +50,7 @@ def explaining_errors(name: str) -> Iterator[None]:
 
 def _generators() -> tuple[object, ...]:
     state = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]  # type: ignore[index]
+    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 def _place(error: Exception) -> str:

@@ -63,10 +63,14 @@ class Examples:
     @staticmethod
     def of(examples: Sequence[Example]) -> "Examples":
         """Holds a few examples in memory."""
-        stops = np.cumsum(lengths := [len(each.inputs) for each in examples])
+        lengths = np.array([len(example.inputs) for example in examples])
+        stops = lengths.cumsum()
+        ones = np.ones_like(stops)
+        spans = np.stack([stops - lengths, stops, ones], 1)
+        tokens = np.concatenate([example.inputs for example in examples])
+        targets = np.concatenate([example.targets for example in examples])
         types = [np.zeros(len(each.inputs), bool) if each.types is None else each.types for each in examples]
-        tokens, targets = (np.concatenate([each[column] for each in examples]) for column in (0, 1))
-        spans, parts = np.stack([stops - lengths, stops, np.ones_like(stops)], 1), np.concatenate(types)
+        parts = np.concatenate(types)
         more = np.zeros(len(examples), bool)
         return Examples(tokens, targets, parts if parts.any() else parts[:0], spans, more, None, "", 0, 0, False, [])
 
@@ -79,7 +83,9 @@ class Examples:
 
     def without_classes(self, numbers: Sequence[int]) -> "Examples":
         """Returns the examples whose class is not one of `numbers`."""
-        labels = np.maximum(self.targets[self.spans[:, 0]], self.targets[self.spans[:, 1] - 1])
+        first_targets = self.targets[self.spans[:, 0]]
+        last_targets = self.targets[self.spans[:, 1] - 1]
+        labels = np.maximum(first_targets, last_targets)
         return replace(self, spans=self.spans[~np.isin(labels, numbers)])
 
     def split(self, share: float) -> tuple["Examples", "Examples"]:
@@ -142,9 +148,12 @@ def _write(folder: Path, reading: Reading, form: Form, tokenizer: Tokenizer, cla
             tokens, targets = (
                 np.concatenate([np.empty(0, "<i4"), *each], dtype="<i4", casting="unsafe") for each in columns
             )
-            stops = np.cumsum([len(each.inputs) for each in kept], dtype="<i8")
-            counts = np.diff(np.cumsum(targets != IGNORED, dtype="<i8")[stops - 1], prepend=0)
-            spans = np.stack([written + stops - np.diff(stops, prepend=0), written + stops, counts], 1)
+            lengths = np.array([len(example.inputs) for example in kept], dtype="<i8")
+            stops = lengths.cumsum()
+            targets_so_far = np.cumsum(targets != IGNORED, dtype="<i8")
+            counts = np.diff(targets_so_far[stops - 1], prepend=0)
+            starts = written + stops - lengths
+            spans = np.stack([starts, starts + lengths, counts], 1)
             for name, array, digest in zip(
                 ("tokens", "targets", "spans"), (tokens, targets, spans), digests, strict=True
             ):

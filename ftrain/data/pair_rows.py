@@ -32,9 +32,11 @@ class PairRows(ExampleRows):
             row.put(at, self.examples.tokens[places], self.examples.targets[places], document)
             own = {name: array[at : at + len(places)] for name, array in row.more.items()}
             own["branches"][:] = self.examples.types[places]
-            own["positions"][:] = np.concatenate([np.arange(prompt + chosen), prompt + np.arange(kept[2])])
+            own["positions"][: prompt + chosen] = np.arange(prompt + chosen)
+            own["positions"][prompt + chosen :] = np.arange(prompt, prompt + kept[2])
             own["ends"][:] = at + np.repeat([len(places), prompt + chosen, len(places)], kept)
-            own["reference"][[prompt, prompt + chosen]] = np.nan_to_num(self.reference[member])
+            reference = self.reference[int(member)]
+            own["reference"][[prompt, prompt + chosen]] = np.nan_to_num(reference)
             at += len(places)
 
     @cached_property
@@ -45,11 +47,15 @@ class PairRows(ExampleRows):
 
     def _kept(self, start: int, stop: int) -> list[np.ndarray]:
         """Returns the places of the tokens that a row has of a pair's prompt, chosen reply and rejected reply."""
-        sizes = np.bincount(self.examples.types[start:stop], minlength=3)
+        sizes: list[int] = np.bincount(self.examples.types[start:stop], minlength=3).tolist()
         room = max(0, self.seq_len - sizes[PROMPT])
         chosen = min(sizes[CHOSEN], max(room - sizes[REJECTED], -(-room // 2)))
         kept = sizes[PROMPT], chosen, min(sizes[REJECTED], room - chosen)
-        return [start + first + np.arange(count) for first, count in zip(sizes.cumsum() - sizes, kept, strict=True)]
+        places = []
+        for size, count in zip(sizes, kept, strict=True):
+            places.append(np.arange(start, start + count))
+            start += size
+        return places
 
     def _still_differs(self, start: int, stop: int) -> bool:
         chosen, rejected = (self.examples.targets[places] for places in self._kept(start, stop)[1:])

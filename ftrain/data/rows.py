@@ -157,7 +157,11 @@ class ExampleRows:
         middle = stop - int(self.examples.types[start:stop].sum())
         first = min(middle - start, max(self.seq_len - (stop - middle), -(-self.seq_len // 2)))
         texts = (start, middle, first), (middle, stop, self.seq_len - first)
-        return np.concatenate([np.append(np.arange(a, a + kept - 1), b - 1) for a, b, kept in texts if kept])
+        positions: list[int] = []
+        for text_start, text_stop, kept in texts:
+            if kept:
+                positions += [*range(text_start, text_start + kept - 1), text_stop - 1]
+        return np.array(positions)
 
     @cached_property
     def _answered(self) -> np.ndarray:
@@ -176,15 +180,17 @@ class ExampleRows:
         start, stop, targets = self._answered.T
         if self.class_numbers is not None:
             return self._answered[:, :2]
-        stop = np.where(targets == stop - start, stop, np.minimum(stop, start + self.seq_len))
+        truncated = stop.clip(max=start + self.seq_len)
+        stop = np.where(targets == stop - start, stop, truncated)
         parts = -((start - stop) // self.seq_len)
         behind = np.repeat(parts.cumsum(), parts) - 1 - np.arange(parts.sum())
         stops = np.repeat(stop, parts) - behind * self.seq_len
-        return np.stack([np.maximum(np.repeat(start, parts), stops - self.seq_len), stops], 1)
+        starts = (stops - self.seq_len).clip(min=start.repeat(parts))
+        return np.stack([starts, stops], 1)
 
     @cached_property
     def _lengths(self) -> np.ndarray:
-        return np.minimum(self._pieces[:, 1] - self._pieces[:, 0], self.seq_len)
+        return (self._pieces[:, 1] - self._pieces[:, 0]).clip(max=self.seq_len)
 
     @cached_property
     def _rows(self) -> tuple[Sequence[int] | np.ndarray, Sequence[int] | np.ndarray]:

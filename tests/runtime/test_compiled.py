@@ -1,5 +1,9 @@
 """The few questions that need torch.compile."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch._inductor.config
 
@@ -49,3 +53,10 @@ def test_without_a_cpp_compiler_a_cpu_run_says_so_and_is_eager(monkeypatch, capl
     monkeypatch.setattr(torch._inductor.config.cpp, "cxx", ("/no/such/compiler",))
     assert_parity(Case(options={"compile": True}))
     assert "No C++ compiler" in caplog.text
+
+
+def test_a_cpu_run_hears_nothing_of_a_cuda_toolkit_without_a_gpu(tmp_path):
+    script = "import ftrain as ft; ft.compile(ft.models.mlp(inputs=3)); import torch.utils.cpp_extension"
+    environment = os.environ | {"CUDA_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    process = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert (process.returncode, process.stderr) == (0, "")

@@ -1,5 +1,6 @@
 """The CPU's backend."""
 
+import logging
 import os
 import resource
 import sys
@@ -73,6 +74,8 @@ class Cpu(Backend):
         # A model large enough to reshard needs its memory back more than it needs to avoid page faults.
         if not reshards:
             host.keep_freed_memory()
+        # Inductor imports this to find torch's headers, and it then warns that a CUDA toolkit has no GPU to go with it.
+        logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda)
 
     def obstacle_to_compiling(self, precision: Precision) -> str | None:
         if has_cpp_compiler():
@@ -163,6 +166,10 @@ class Cpu(Backend):
 
     def peak_flops(self, precision: Precision) -> float:
         return host.best_product()
+
+
+def _is_not_about_cuda(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("No CUDA runtime is found")
 
 
 class _Now:
