@@ -23,6 +23,7 @@ COMMANDS = (
     "predict",
     "generate",
     "export",
+    "doctor",
 )
 app = typer.Typer(
     help="Train models on any mesh: change the mesh, keep the run.",

@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 import torch
 
 from ftrain.backends.base import Backend
+from ftrain.backends.hardware import Hardware
 from ftrain.core.errors import UserError
 
 __all__ = ["Backend", "backend_for", "find_backend", "imagined_backend"]
@@ -35,6 +36,6 @@ def backend_for(device: str) -> Backend:
     return resolve_name(_BACKENDS[device]).here() if device in _BACKENDS else Backend(device=device)
 
 
-def imagined_backend(device: str) -> Backend:
-    """Returns the backend of a device that need not be here, for predictions. CUDA is taken to be an H100."""
-    return resolve_name(_BACKENDS[device])() if device in _BACKENDS else Backend(device=device)
+def imagined_backend(hardware: Hardware) -> Backend:
+    """Returns the backend of a device that need not be here, for predictions."""
+    return resolve_name(_BACKENDS[hardware.device]).of(hardware.capability)

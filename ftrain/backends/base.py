@@ -21,7 +21,7 @@ from ftrain.backends.collectives import Group
 from ftrain.backends.dispatch import DispatchedExperts
 from ftrain.backends.experts import AllExperts, Layer
 from ftrain.backends.fast_kernel import NOT_NVIDIA, Capability, FastKernel
-from ftrain.backends.hardware import KNOWN, LOCAL, Hardware
+from ftrain.backends.hardware import LOCAL, Hardware, guessed_hardware
 from ftrain.backends.head import HeadKernel
 from ftrain.backends.moments import DeviceMoment, Moment
 from ftrain.backends.row_head import PLAIN
@@ -84,6 +84,23 @@ class Backend:
 
     def device_count(self) -> int:
         return torch.accelerator.device_count()
+
+    def device_name(self, index: int | None) -> str:
+        """Returns the model of one of this machine's devices, by default the current one."""
+        module = torch.get_device_module(self.device)
+        return module.get_device_name(index) if hasattr(module, "get_device_name") else self.device
+
+    def describe_device(self, index: int) -> dict[str, Any]:
+        """Returns what `ftrain doctor` shows of one device."""
+        return {"name": self.device_name(index), "memory_gib": self.total_memory(index) / 2**30, "capability": None}
+
+    def versions(self) -> dict[str, str | None]:
+        """Returns the version of the driver and of each library that kernels depend on besides torch, by its name."""
+        return {}
+
+    def compilers(self) -> dict[str, str | None]:
+        """Returns the path of each compiler that Inductor needs here, or None for one that is missing."""
+        return {}
 
     def take_device(self, local_rank: int | None) -> torch.device:
         """Selects and returns this process's device. Without a launcher's `local_rank`, it keeps the current one."""
@@ -228,10 +245,14 @@ class Backend:
         """Returns the bytes of device memory that are free, not counting those that torch has reserved."""
         return torch.get_device_module(self.device).mem_get_info()[0]
 
+    def total_memory(self, index: int | None) -> int:
+        """Returns the bytes of memory of one device, by default the current one."""
+        return torch.get_device_module(self.device).get_device_properties(index).total_memory
+
     def hardware(self, ranks: int) -> Hardware:
         """Returns the speeds and memory that one rank has, when `ranks` ranks run on this machine."""
-        memory = torch.get_device_module(self.device).get_device_properties(0).total_memory / 2**30
-        like = self.known_hardware() or replace(KNOWN["a100"], is_guess=True)
+        memory = self.total_memory(None) / 2**30
+        like = self.known_hardware() or guessed_hardware(memory, self.capability)
         return replace(like, name=LOCAL, device=self.device, memory_gib=memory, node=self.device_count())
 
     def known_hardware(self) -> Hardware | None:

@@ -14,7 +14,10 @@ Capability = tuple[int, int]
 NOT_NVIDIA: Capability = (0, 0)
 
 Variant = dict[str, Any]
-"""The settings of a run that select a kernel's code: a "dtype", and any numbers or flags such as a head size."""
+"""The settings of a run that select a kernel's code: a "dtype", and others such as a head size.
+
+Each is a dtype, a number, a flag, a string or a tuple of numbers.
+"""
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from platformdirs import user_cache_path
 from upath import UPath
 
 from ftrain.files import locks
+from ftrain.files.cache_root import cache_root
 
 # Increase this whenever a change to the code gives other content for the same key.
 _LAYOUT = 2
@@ -60,8 +60,7 @@ def is_cached(key: object) -> bool:
 
 
 def _folder(key: object) -> Path:
-    root = Path(os.environ.get("FTRAIN_CACHE") or user_cache_path("ftrain"))
-    return root / "data" / xxhash.xxh3_128_hexdigest(repr((_LAYOUT, key)).encode())
+    return cache_root() / "data" / xxhash.xxh3_128_hexdigest(repr((_LAYOUT, key)).encode())
 
 
 def version(path: Path) -> tuple[object, ...]:

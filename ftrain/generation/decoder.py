@@ -83,7 +83,10 @@ class Programs:
             described = tree.map(lambda x: Value(tuple(x.shape), tuple(x.shape), x.dtype), batch)
             lowering = Decoding if self.is_cached else Lowering
             context = replace(self._context, compiled=self._context.compiled and "picks" not in batch)
-            pieces = trace_pieces(self._whole_rows, context, described, 1, False, lowering)
+            tracer = partial(
+                trace_pieces, context=context, batch=described, microbatches=1, train=False, lowering=lowering
+            )
+            pieces = self.world.kernel_guard.trace(self._whole_rows, tracer, self.world.hosts)
             instructions = program(self.plan, self.world.place["pp"], 1, train=False)
             self._executables[kind] = Executable.of(self.plan, pieces, instructions)
             if len(self._executables) > _MOST_SHAPES:

@@ -4,7 +4,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,7 @@ class ForwardBackward:
         self._traces: OrderedDict[Hashable, list[PieceGraphs]] = OrderedDict()
         self._executables: dict[Hashable, Executable] = {}
         self._compared: set[bool] = set()
+        self._checked: set[Hashable] = set()
 
     @cached_property
     def context(self) -> TraceContext:
@@ -129,11 +130,20 @@ class ForwardBackward:
 
     def trace(self, batch: Tree[Tensor | Value], train: bool, has_tables: bool = True) -> list[PieceGraphs]:
         """Returns the graphs of each piece for such a batch. It needs only the shapes, and allocates nothing."""
-        if (kind := _kind(batch, train, has_tables)) not in self._traces:
-            microbatches, rows = self.plan.split(tree.leaves(batch)[0].shape[0])
-            context, described = replace(self.context, has_tables=has_tables), microbatch_like(self.plan, batch, rows)
-            self._traces[kind] = trace_pieces(self.plan, context, described, microbatches, train)
-            self._limit_shapes()
+        kind = _kind(batch, train, has_tables)
+        if kind in self._traces:
+            return self._traces[kind]
+        microbatches, rows = self.plan.split(tree.leaves(batch)[0].shape[0])
+        context = replace(self.context, has_tables=has_tables)
+        described = microbatch_like(self.plan, batch, rows)
+        tracer = partial(trace_pieces, context=context, batch=described, microbatches=microbatches, train=train)
+        # Whether tables can describe a batch, and so which traces are dropped and made again, differs between ranks.
+        if has_tables and kind not in self._checked:
+            self._traces[kind] = self.world.kernel_guard.trace(self.plan, tracer, self.world.hosts)
+            self._checked.add(kind)
+        else:
+            self._traces[kind] = self.world.kernel_guard.trace_alone(self.plan, tracer)
+        self._limit_shapes()
         return self._traces[kind]
 
     def _limit_shapes(self) -> None:

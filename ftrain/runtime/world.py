@@ -23,6 +23,7 @@ from ftrain.core.tree import Tree
 from ftrain.plan.mesh import EXPERT_NESTING, NESTING, Mesh, nesting
 from ftrain.runtime import rendezvous
 from ftrain.runtime.hosts import LAZY_GLOO, TIMEOUT_SECONDS, Hosts, forget_hosts, hosts
+from ftrain.runtime.kernel_guard import KernelGuard
 
 _started: dict[object, Backend] = {}
 
@@ -96,6 +97,7 @@ class World:
     def __init__(self, mesh: Mesh, backend: Backend, timeout: float) -> None:
         self.mesh, self.timeout = mesh, timedelta(seconds=timeout)
         self.backend, self.device = backend, _take_device(backend)
+        self.kernel_guard = KernelGuard(backend, self.device.index)
         self.rank = dist.get_rank() if mesh.size > 1 else 0
         self.place = mesh.coordinates(self.rank)
         self.where = RankPlace(mesh, self.place, backend, self.device_mesh)

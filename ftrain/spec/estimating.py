@@ -34,7 +34,7 @@ def hardware_for(spec: Spec, name: str, devices: int) -> Hardware:
 
 def backend_of(hardware: Hardware) -> Backend:
     """Returns the backend to predict with. For hardware other than "local", it does not depend on this machine."""
-    return backend_for(hardware.device) if hardware.name == LOCAL else imagined_backend(hardware.device)
+    return backend_for(hardware.device) if hardware.name == LOCAL else imagined_backend(hardware)
 
 
 def sketch(spec: Spec) -> tuple[Architecture, Transform, Estimator]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from ftrain.backends.hardware import Hardware
+from ftrain.backends.hardware import Hardware, has_bf16
 from ftrain.compiler.joint import Value
 from ftrain.core import tree
 from ftrain.core.errors import UserError
@@ -87,7 +87,9 @@ def _mends(job: Job, hardware: Hardware, estimator: Estimator) -> Iterator[str]:
         plan = architecture.plan(on, backend)
         return _needed(job, estimator(plan, replace(job, spec=changed, plan=plan).optimizer))
 
-    steps: list[tuple[str, object]] = [("microbatch", 1), ("remat", "full"), ("precision", "bf16-pure")]
+    steps: list[tuple[str, object]] = [("microbatch", 1), ("remat", "full")]
+    if has_bf16(backend.capability):
+        steps.append(("precision", "bf16-pure"))
     changes: list[str] = []
     train = spec.train
     for key, value in (each for each in steps if getattr(spec.train, each[0]) != each[1]):

@@ -3,10 +3,10 @@ import math
 import random
 
 import pytest
-import torch
 
 import ftrain as ft
 from ftrain.backends import imagined_backend
+from ftrain.backends.hardware import KNOWN
 from ftrain.plan import stages
 from ftrain.plan.plan import make_plan
 from ftrain.plan.program import Gather, Reduce, program
@@ -94,11 +94,11 @@ def test_what_cannot_work_is_refused_with_what_would(mesh, options, message):
         make_plan(Case().model(), ft.Mesh(**mesh), **options)
 
 
-def test_auto_precision_is_fp32_on_a_cpu_and_bf16_on_an_accelerator():
-    found = [
-        make_plan(Case().model(), backend=imagined_backend(device)).precision.compute for device in ("cpu", "cuda")
-    ]
-    assert found == [torch.float32, torch.bfloat16]
+def test_auto_precision_is_the_fastest_that_the_device_computes_in():
+    assert make_plan(Case().model()).precision.name == "fp32"
+    for name, hardware in KNOWN.items():
+        plan = make_plan(Case().model(), backend=imagined_backend(hardware))
+        assert plan.precision.name == ("fp16" if name == "t4" else "bf16")
 
 
 @pytest.mark.parametrize(("microbatch", "expected"), [(None, (1, 6)), (4, (2, 3)), (1, (6, 1)), (99, (1, 6))])

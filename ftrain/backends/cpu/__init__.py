@@ -3,13 +3,14 @@
 import logging
 import os
 import resource
+import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,9 +20,11 @@ from ftrain.backends.base import Backend
 from ftrain.backends.collectives import Group
 from ftrain.backends.cpu import host
 from ftrain.backends.cpu.attention import attend_in_blocks
+from ftrain.backends.cpu.checks import BLOCKED_ATTENTION, ONEDNN_MATMUL, TILED_HEAD
 from ftrain.backends.cpu.head import TILED
 from ftrain.backends.cpu.loops import FASTER_LOOPS
 from ftrain.backends.cpu.send_receive import BY_SEND_RECEIVE, SendReceiveGroup
+from ftrain.backends.fast_kernel import FastKernel
 from ftrain.backends.hardware import LOCAL, Hardware
 from ftrain.backends.moments import Moment
 from ftrain.backends.operators import operator
@@ -58,9 +61,21 @@ class Cpu(Backend):
     head_logits: int = 7 << 22
     fill_elements: int = 1 << 16
     has_slow_mkl: bool = field(default_factory=host.is_amd_with_avx512)
+    kernels: ClassVar[Sequence[FastKernel]] = (BLOCKED_ATTENTION, TILED_HEAD, ONEDNN_MATMUL)
+    """They are made of torch's ordinary operators, so only `ftrain doctor` checks them."""
 
     def device_count(self) -> int:
         return 1
+
+    def device_name(self, index: int | None) -> str:
+        return host.processor_name()
+
+    def total_memory(self, index: int | None) -> int:
+        return host.host_memory()
+
+    def compilers(self) -> dict[str, str | None]:
+        default = "clang++" if sys.platform == "darwin" else "g++"
+        return {"c++": shutil.which(os.environ.get("CXX", default))}
 
     def take_device(self, local_rank: int | None) -> torch.device:
         return torch.device("cpu")

@@ -75,6 +75,14 @@ def _products(precision: str | None) -> Iterator[None]:
         settings.fp32_precision = before
 
 
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
 @cache
 def is_amd_with_avx512() -> bool:
     """Returns whether this is an AMD CPU with AVX-512, on which MKL keeps to AVX2.

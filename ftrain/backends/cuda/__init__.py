@@ -24,7 +24,7 @@ from ftrain.backends.cuda.matmul_checks import ACCUMULATING_MATMUL, FP8_MATMUL, 
 from ftrain.backends.cuda.sdpa import CUDNN_ATTENTION, efficient_attention, flash_takes, kernels_allowed
 from ftrain.backends.cuda.varlen_check import FLASH_VARLEN
 from ftrain.backends.fast_kernel import NOT_NVIDIA, Capability, FastKernel
-from ftrain.backends.hardware import KNOWN, Hardware
+from ftrain.backends.hardware import KNOWN, Hardware, has_bf16
 from ftrain.backends.head import HeadKernel
 from ftrain.backends.row_head import plain_softmax, row_kernel
 from ftrain.backends.tables import Lister
@@ -39,6 +39,13 @@ _CARDS = (
     ("A100-SXM4-40GB", 108, replace(KNOWN["a100"], memory_gbps=1555)),
     ("H100( 80GB HBM3)?", 132, KNOWN["h100"]),
     ("H200", 132, KNOWN["h200"]),
+    ("B200", 148, KNOWN["b200"]),
+    ("(Tesla )?T4", 40, KNOWN["t4"]),
+    ("L4", 58, KNOWN["l4"]),
+    ("L40S", 142, KNOWN["l40s"]),
+    ("GeForce RTX 3090", 82, KNOWN["rtx3090"]),
+    ("GeForce RTX 4090", 128, KNOWN["rtx4090"]),
+    ("GeForce RTX 5090", 170, KNOWN["rtx5090"]),
 )
 
 
@@ -73,14 +80,25 @@ class Cuda(Backend):
     @classmethod
     def of(cls, capability: Capability, **settings: Any) -> Backend:
         defaults: dict[str, Any] = {"muon_dtype": _muon_dtype(capability)}
-        if not _has_bf16(capability):
+        if not has_bf16(capability):
             # Tensor cores came with capability 7.0. Without them, fp16 would be no faster.
             defaults["precision"] = "fp16" if capability >= (7, 0) else "fp32"
         return cls(capability=capability, **(defaults | settings))
 
+    def describe_device(self, index: int) -> dict[str, Any]:
+        gpu = torch.cuda.get_device_properties(index)
+        capability = gpu.gcnArchName if torch.version.hip else f"{gpu.major}.{gpu.minor}"
+        return super().describe_device(index) | {"capability": capability}
+
+    def versions(self) -> dict[str, str | None]:
+        return toolchain.versions()
+
+    def compilers(self) -> dict[str, str | None]:
+        return {"c": toolchain.c_compiler()}
+
     def _is_native(self, dtype: torch.dtype) -> bool:
         """Returns whether the GPU computes in `dtype` itself. torch emulates bf16, but only in its simpler kernels."""
-        return dtype != torch.bfloat16 or _has_bf16(self.capability)
+        return dtype != torch.bfloat16 or has_bf16(self.capability)
 
     def obstacle_to_compiling(self, precision: Precision) -> str | None:
         if not self.has_triton:
@@ -209,12 +227,8 @@ def _capability_here() -> Capability:
     return NOT_NVIDIA if torch.version.hip else torch.cuda.get_device_capability()
 
 
-def _has_bf16(capability: Capability) -> bool:
-    return capability == NOT_NVIDIA or capability >= (8, 0)
-
-
 def _muon_dtype(capability: Capability) -> torch.dtype:
-    return torch.bfloat16 if _has_bf16(capability) else torch.float32
+    return torch.bfloat16 if has_bf16(capability) else torch.float32
 
 
 @orthogonalize.register_kernel("cuda")
