@@ -1,6 +1,6 @@
 """The values in a piece that depend on no input. They are computed, and sent to the device, only once."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from torch import Tensor, fx
 
@@ -10,9 +10,9 @@ from ftrain.core.nodes import aten, call, is_view, value
 _MOST_ELEMENTS = 1 << 20
 
 
-def make_uploads_explicit(graph: fx.Graph) -> None:
+def make_uploads_explicit(graph: fx.Graph, inputs: Container[fx.Node]) -> None:
     """Adds a node for each upload that an operator would do by itself, as indexing does with host indices."""
-    fixed = _without_inputs(graph)
+    fixed = _without_inputs(graph, inputs)
     for node in list(graph.nodes):
         if not _is_on_device(node) or node.target is aten._to_copy.default:
             continue
@@ -25,12 +25,12 @@ def make_uploads_explicit(graph: fx.Graph) -> None:
                 node.replace_input_with(operand, upload)
 
 
-def find_constants(graph: fx.Graph) -> Iterator[fx.Node]:
+def find_constants(graph: fx.Graph, inputs: Container[fx.Node]) -> Iterator[fx.Node]:
     """Yields the nodes to compute once: small tables, such as rotary's cosines, and uploads of any size.
 
     An upload makes the host wait, and cannot be part of a CUDA graph.
     """
-    fixed = _without_inputs(graph)
+    fixed = _without_inputs(graph, inputs)
     tables: set[fx.Node] = set()
     for node in graph.nodes:
         if node not in fixed:
@@ -46,11 +46,11 @@ def find_constants(graph: fx.Graph) -> Iterator[fx.Node]:
                 yield node
 
 
-def _without_inputs(graph: fx.Graph) -> set[fx.Node]:
-    """Returns the nodes that are computed from none of the graph's inputs."""
+def _without_inputs(graph: fx.Graph, inputs: Container[fx.Node]) -> set[fx.Node]:
+    """Returns the nodes that are computed from none of `inputs`, which need not all be the graph's placeholders."""
     fixed: set[fx.Node] = set()
     for node in graph.nodes:
-        if node.op != "placeholder" and fixed.issuperset(node.all_input_nodes):
+        if node not in inputs and fixed.issuperset(node.all_input_nodes):
             fixed.add(node)
     return fixed
 

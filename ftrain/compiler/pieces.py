@@ -156,7 +156,7 @@ def _rewritten(joint: Joint, summed: Sequence[bool]) -> Uncut:
     gradients = [*joint.dx, *(accumulate.unrounded(backend, dw[i]) for i in fresh)]
     backend.rewrite_piece(traced.module.graph)
     call.lowering.finish(traced.module.graph)
-    make_uploads_explicit(traced.module.graph)
+    make_uploads_explicit(traced.module.graph, joint.sources)
     return Uncut(joint, gradients, effects, fresh, added)
 
 
@@ -176,7 +176,7 @@ def _cut(
     prepared = (
         node for node in _made_from(joint, "weights") if hoists or (node.meta.get(PREPARED) and not is_view(node))
     )
-    constants = dict.fromkeys(find_constants(traced.module.graph), "constants")
+    constants = dict.fromkeys(find_constants(traced.module.graph, sources), "constants")
     early = dict.fromkeys(prepared, "prepared") | dict.fromkeys(_made_from(joint, "batch") if hoists else (), "common")
     early |= constants
     taken: dict[str, dict[fx.Node, int]] = {"constants": {}, "prepared": {}, "common": {}, "saved": {}}
