@@ -34,27 +34,31 @@ def flash_takes(capability: Capability, dtype: torch.dtype, head_size: int) -> b
     return head_size <= 256 and not (has_small_shared_memory and 192 < head_size <= 224)
 
 
-def efficient_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dtype: torch.dtype, **options: Any
-) -> Tensor:
-    """Computes attention in `dtype`, on operands that the memory-efficient kernel takes.
+def efficient_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """Computes attention on operands that the memory-efficient kernel takes.
 
     Given grouped queries or unaligned heads, torch would silently hold all scores instead.
     """
-    operands = [q, k, v]
+    head_size = q.shape[-1]
+    value_size = v.shape[-1]
     if options.pop("enable_gqa", False):
-        operands[1:] = [x.repeat_interleave(q.shape[-3] // x.shape[-3], dim=-3) for x in (k, v)]
-    if q.shape[-1] % _ALIGNMENT or v.shape[-1] % _ALIGNMENT:
-        operands = [F.pad(x, (0, -x.shape[-1] % _ALIGNMENT)) for x in operands]
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], dim=-3) for x in (k, v))
+    is_padded = head_size % _ALIGNMENT != 0 or value_size % _ALIGNMENT != 0
+    if is_padded:
+        q, k, v = (F.pad(x, (0, -x.shape[-1] % _ALIGNMENT)) for x in (q, k, v))
         if options.get("scale") is None:
-            options["scale"] = q.shape[-1] ** -0.5
-    if mask is not None and mask.is_floating_point():
-        mask = mask.to(dtype)
+            options["scale"] = head_size**-0.5
     with kernels_allowed(cudnn=False):
-        y = F.scaled_dot_product_attention(*[x.to(dtype) for x in operands], mask, **options)
-    if y.shape[-1] != v.shape[-1]:
-        y = y[..., : v.shape[-1]]
-    return y.to(q.dtype)
+        y = F.scaled_dot_product_attention(q, k, v, mask, **options)
+    return y[..., :value_size] if is_padded else y
+
+
+def attention_in_fp32(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """Computes `efficient_attention` for a dtype that the GPU only emulates, which that kernel does not take."""
+    if mask is not None and mask.is_floating_point():
+        mask = mask.float()
+    with torch.autocast(q.device.type, enabled=False):
+        return efficient_attention(q.float(), k.float(), v.float(), mask, **options).to(q.dtype)
 
 
 def _variant_of(node: fx.Node) -> Variant:
