@@ -84,8 +84,14 @@ class HeadCall(NamedTuple):
         )
 
 
+def _even_chunks(call: HeadCall) -> list[int]:
+    """Returns the sizes of the fewest equal chunks of at most `call.rows` rows."""
+    tokens = len(call.x)
+    return [len(chunk) for chunk in torch.empty(tokens, 0).chunk(-(-tokens // call.rows))]
+
+
 def _one_chunk(call: HeadCall) -> int:
-    return call.rows * (len(call.head) + 4 * call.x.shape[1]) * call.x.itemsize
+    return _even_chunks(call)[0] * (len(call.head) + 4 * call.x.shape[1]) * call.x.itemsize
 
 
 @dataclass(frozen=True)
@@ -165,7 +171,6 @@ def _work(node: fx.Node) -> Work:
     """Returns the cost of a call of the head, as if every token had a target."""
     call = HeadCall.of(node)
     tokens, width = call.x.shape
-    chunks = [len(chunk) for chunk in torch.empty(tokens, 0).chunk(-(-tokens // call.rows))]
     logits = tokens * len(call.head)
     matmuls = 3 if call.trains else 2 if call.is_backward else 1
     group = call.kernel.group("", call.ranks)
@@ -173,7 +178,7 @@ def _work(node: fx.Node) -> Work:
         flops=2.0 * matmuls * logits * width,
         traffic=3 * logits * call.x.itemsize if call.tile * call.rows > _CACHED else 0,
         workspace=call.kernel.workspace(call),
-        wires=[(group.all_gather_wire(2 * rows), 4) for rows in chunks if call.ranks > 1],
+        wires=[(group.all_gather_wire(2 * rows), 4) for rows in _even_chunks(call) if call.ranks > 1],
     )
 
 

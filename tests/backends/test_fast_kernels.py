@@ -8,7 +8,8 @@ from torch.utils import _pytree as pytree
 
 from ftrain.backends.checking.comparing import compare
 from ftrain.backends.cuda import Cuda
-from tests.support.gpu import INTERPRETS
+from tests.support.gpu import INTERPRETS, GpuOnCpu
+from tests.support.parity import Case, assert_close_updates
 
 each_kernel = pytest.mark.parametrize("kernel", Cuda.kernels, ids=lambda kernel: kernel.name)
 
@@ -22,6 +23,12 @@ def test_a_kernel_passes_its_check(kernel):
     if kernel.needs_triton and not INTERPRETS:
         pytest.skip("needs Triton's interpreter")
     assert compare(kernel, typical_variant(kernel), "cpu").severity <= 1
+
+
+def test_a_run_that_is_refused_every_fast_kernel_has_the_right_updates():
+    backend = GpuOnCpu(refused=frozenset(kernel.name for kernel in Cuda.kernels))
+    options = {"device": backend, "precision": "fp16", "microbatch": 4}
+    assert_close_updates(Case(settings={"layers": 1}, options=options, documents=True, steps=2))
 
 
 class Spoiled:

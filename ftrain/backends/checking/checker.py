@@ -8,7 +8,6 @@ import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -98,7 +97,6 @@ class Checker:
         return self._folder / f"{_digest(repr(check))}.json"
 
 
-@cache
 def _code_version(backend_type: type) -> str:
     """Returns a digest of all code that a kernel or its cases may consist of."""
     files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(torch_internals.__file__)]

@@ -15,6 +15,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
 
 import torch
 
@@ -114,23 +116,25 @@ def _answer(check: Check, verdict: Verdict) -> None:
 def _run_workers(request: _Request, checks: Sequence[Check], at_once: int) -> Iterator[tuple[Check, Verdict]]:
     context = multiprocessing.get_context("fork")
     waiting = list(checks)
-    running = {}
+    running: dict[Connection, tuple[Check, BaseProcess]] = {}
     while waiting or running:
         while waiting and len(running) < at_once:
             check = waiting.pop(0)
             receiver, sender = context.Pipe(duplex=False)
-            worker = context.Process(target=_work, args=(request, check, sender))
+            worker: BaseProcess = context.Process(target=_work, args=(request, check, sender))
             worker.start()
             sender.close()
             running[receiver] = check, worker
         # A pipe is ready once its worker has answered or died.
-        for receiver in wait(list(running)):  # type: ignore[assignment]
+        ready: list[Any] = wait(list(running))
+        for receiver in ready:
             check, worker = running.pop(receiver)
             worker.join()
             try:
-                yield check, receiver.recv()
+                verdict = receiver.recv()
             except EOFError:
-                yield check, _verdict_of_exit(request, worker.exitcode or 0)
+                verdict = _verdict_of_exit(request, worker.exitcode or 0)
+            yield check, verdict
 
 
 def _work(request: _Request, check: Check, sender: Connection) -> None:

@@ -22,7 +22,7 @@ class Check:
 
     @staticmethod
     def of(kernel: str, variant: Variant) -> "Check":
-        settings = []
+        settings: list[tuple[str, Any]] = []
         for name, setting in sorted(variant.items()):
             if isinstance(setting, torch.dtype):
                 settings.append((name, str(setting)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,10 @@ def _attention_cases(dtype: torch.dtype) -> Iterator[Case]:
     # Short rows and long ones take different code.
     for length, window in ((37, None), (300, 50)):
         documents = (torch.rand(2, length) < 0.02).cumsum(1)
-        mask = {"spans": [range(length)], "options": AttentionOptions(documents=documents, window=window)}
+        mask: dict[str, Any] = {
+            "spans": [range(length)],
+            "options": AttentionOptions(documents=documents, window=window),
+        }
         q, dy = torch.randn(2, 2, length, 4, 24, dtype=dtype)
         k, v = torch.randn(2, 2, length, 2, 24, dtype=dtype)
         yield _both_passes(partial(attend_in_blocks, **mask), partial(attend, **mask), dy, q, k, v)
