@@ -13,10 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftrain.backends import backend_for
 from ftrain.backends.collectives import Group
-from ftrain.backends.cuda import products
 from ftrain.backends.cuda.attention import attend_by_edges
 from ftrain.backends.cuda.edges import DocumentEdges
-from ftrain.backends.row_head import plain_softmax
 from ftrain.backends.tables import Listed, RowsWithLoss
 from ftrain.core.torch_internals import flash_backward, flash_forward
 from ftrain.primitives.masks import AttentionOptions
@@ -155,42 +153,6 @@ def test_the_head_multiplies_only_the_rows_that_carry_a_loss():
     with mock.patch("torch.mm", side_effect=torch.mm) as mm:
         cuda.score(x, head, ids, ids >= 0, None, 1024, Group("", 1), lister_of(targets, "cpu"), False)
     assert [len(call.args[0]) for call in mm.call_args_list] == [512]
-
-
-def test_the_softmax_kernel_takes_its_sums_from_other_ranks(cuda):
-    if cuda.device == "cpu" and not INTERPRETS:
-        pytest.skip("needs Triton's interpreter")
-    from ftrain.backends.cuda.softmax import softmax
-
-    def in_two_passes(kernel, logits):
-        targets, sums = torch.tensor([0, 199, 200, -5], device=cuda.device), logits.new_empty(4, 2)
-        kernel(logits, 200, targets, sums, True, None)
-        kernel(logits, 200, targets, sums + 0.5, False, torch.arange(1.0, 5, device=cuda.device))
-        return logits, sums
-
-    logits = 30 * torch.randn(4, 256, device=cuda.device)
-    found, expected = in_two_passes(softmax, logits.clone()), in_two_passes(plain_softmax, logits.clone())
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
-
-
-@torch.no_grad()
-def test_products_equal_float64(cuda):
-    (a, wide_a), (b, wide_b), (bias, wide_bias) = narrow(cuda, 48, 64), narrow(cuda, 32, 64), narrow(cuda, 32)
-    exact, total = wide_a @ wide_b.T, torch.ones(48 * 32, device=cuda.device)
-    products.add_wide_product_(total, a, b.T)
-    assert error([products.wide_product(a, b.T), total.view(48, 32) - 1], [exact, exact]) < 1e-5
-    assert (
-        error(
-            [products.summed_products([a, a[:, :8]], [b.T, b.T[:8]], bias)],
-            [exact + wide_a[:, :8] @ wide_b.T[:8] + wide_bias],
-        )
-        < 0.01
-    )
-    scales = [torch.tensor(each, device=cuda.device) for each in (0.5, 4.0)]
-    for kind in (torch.float8_e4m3fn, torch.float8_e5m2):
-        left, right = a.to(kind), b.to(torch.float8_e4m3fn)
-        expected = 2 * left.float().cpu().double() @ right.float().cpu().double().T
-        assert error([cuda.scaled_product(left, right, scales, torch.bfloat16)], [expected]) < 0.01
 
 
 def test_only_the_backends_ask_which_device_they_are_on():

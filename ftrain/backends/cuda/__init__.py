@@ -21,13 +21,7 @@ from ftrain.backends.cuda.attention import attend_by_edges
 from ftrain.backends.cuda.grouped_check import GROUPED_GEMM
 from ftrain.backends.cuda.head import TRITON_SOFTMAX, softmax_rows_
 from ftrain.backends.cuda.matmul_checks import ACCUMULATING_MATMUL, FP8_MATMUL, FP32_OUTPUT_MATMUL, SUMMED_MATMULS
-from ftrain.backends.cuda.sdpa import (
-    CUDNN_ATTENTION,
-    attention_in_fp32,
-    efficient_attention,
-    flash_takes,
-    kernels_allowed,
-)
+from ftrain.backends.cuda.sdpa import CUDNN_ATTENTION, efficient_attention, flash_takes, kernels_allowed
 from ftrain.backends.cuda.varlen_check import FLASH_VARLEN
 from ftrain.backends.fast_kernel import NOT_NVIDIA, Capability, FastKernel
 from ftrain.backends.hardware import KNOWN, Hardware, has_bf16
@@ -173,8 +167,8 @@ class Cuda(Backend):
         if attn_mask is None and suits_flash:
             with kernels_allowed(cudnn=self.can_use(CUDNN_ATTENTION)):
                 return F.scaled_dot_product_attention(query, key, value, **options)
-        kernel = efficient_attention if self._is_native(query.dtype) else attention_in_fp32
-        return kernel(query, key, value, attn_mask, **options)
+        dtype = query.dtype if self._is_native(query.dtype) else torch.float32
+        return efficient_attention(query, key, value, attn_mask, dtype, **options)
 
     @property
     def has_grouped_kernel(self) -> bool:

@@ -34,11 +34,22 @@ def flash_takes(capability: Capability, dtype: torch.dtype, head_size: int) -> b
     return head_size <= 256 and not (has_small_shared_memory and 192 < head_size <= 224)
 
 
-def efficient_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    """Computes attention on operands that the memory-efficient kernel takes.
+def efficient_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dtype: torch.dtype, **options: Any
+) -> Tensor:
+    """Computes attention in `dtype`, on operands that the memory-efficient kernel takes.
 
-    Given grouped queries or unaligned heads, torch would silently hold all scores instead.
+    Given grouped queries, unaligned heads or an emulated dtype, torch would silently hold all scores instead.
     """
+    if dtype == q.dtype:
+        return _ungrouped_and_aligned(q, k, v, mask, **options)
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(dtype)
+    with torch.autocast(q.device.type, enabled=False):
+        return _ungrouped_and_aligned(q.to(dtype), k.to(dtype), v.to(dtype), mask, **options).to(q.dtype)
+
+
+def _ungrouped_and_aligned(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     head_size = q.shape[-1]
     value_size = v.shape[-1]
     if options.pop("enable_gqa", False):
@@ -51,14 +62,6 @@ def efficient_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **
     with kernels_allowed(cudnn=False):
         y = F.scaled_dot_product_attention(q, k, v, mask, **options)
     return y[..., :value_size] if is_padded else y
-
-
-def attention_in_fp32(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    """Computes `efficient_attention` for a dtype that the GPU only emulates, which that kernel does not take."""
-    if mask is not None and mask.is_floating_point():
-        mask = mask.float()
-    with torch.autocast(q.device.type, enabled=False):
-        return efficient_attention(q.float(), k.float(), v.float(), mask, **options).to(q.dtype)
 
 
 def _variant_of(node: fx.Node) -> Variant:
