@@ -15,11 +15,12 @@ from ftrain.backends.hardware import Hardware
 from ftrain.compiler.joint import Value
 from ftrain.compiler.lowering import TraceContext
 from ftrain.compiler.pieces import PieceGraphs, Uncut, microbatch_like, stacking_kind, term_shapes, trace_pieces
+from ftrain.compiler.treewise import Unit
 from ftrain.core import tree
 from ftrain.core.torch_internals import forget_meshes, start_fake_process_group
 from ftrain.core.tree import Tree
 from ftrain.costs.ledger import Bookkeeper, Ledger, PieceCost, piece_costs
-from ftrain.costs.optimizer import update_cost
+from ftrain.costs.optimizer import update_cost, with_scratch
 from ftrain.costs.timing import Timing, step_timing
 from ftrain.optim import Transform
 from ftrain.plan.mesh import Mesh
@@ -65,6 +66,8 @@ class Estimator:
     def __init__(self, batch: Tree[Value], fused: bool, context: TraceContext | None = None) -> None:
         """Takes a running rank's `context`, for plans with its tp and cp. Without one, use it in `pretend_ranks`."""
         self.batch, self.fused, self.context = batch, fused, context
+        self.update_scratch: dict[Unit, float] = {}
+        """What `scratch_per_element` gave, for the estimates that do not trace the update."""
         self._traced: dict[Hashable, tuple[Sequence[PieceGraphs], list[PieceCost]]] = {}
         self._uncut: dict[Hashable, dict[Hashable, Uncut]] = defaultdict(dict)
         self._mesh = cache(_device_mesh)
@@ -80,7 +83,7 @@ class Estimator:
             terms = term_shapes(plan.model, pieces)
             update = update_cost(plan, optimizer, terms, partial(self._stage, plan.mesh), self.fused)
         else:
-            update = update_cost(plan, optimizer)
+            update = with_scratch(update_cost(plan, optimizer), plan, self.update_scratch)
         keeper = Bookkeeper(plan, pieces, costs, update, microbatches)
         return Estimate(plan, microbatches, costs, [keeper.ledger(index) for index in range(plan.mesh.pp)])
 

@@ -59,6 +59,8 @@ class PieceCost:
     """The bytes that are computed from the piece's weights and kept beside them, such as fp8 copies."""
     operands: int
     """The bytes that wait from the backward pass for that of the weights."""
+    constants: int
+    """The bytes that depend on no input, and are kept for the whole run."""
 
     @property
     def passes(self) -> tuple[GraphCost, GraphCost, GraphCost]:
@@ -75,7 +77,9 @@ def piece_costs(plan: Plan, pieces: Sequence[PieceGraphs], axes: Mapping[str, st
         operands = [value(node) for node in p.backward_weights.nodes.nodes] if p.backward_weights else []
         reads = p.backward_weights.reads if p.backward_weights else ()
         held = sum(x.nbytes for x, (group, _) in zip(operands, reads, strict=False) if group == "operands")
-        return PieceCost(forward, backward, weights, sum(cost(p.prepare, is_shared).outputs), held)
+        prepared = sum(cost(p.prepare, is_shared).outputs)
+        constants = sum(cost(p.constants, is_shared).outputs)
+        return PieceCost(forward, backward, weights, prepared, held, constants)
 
     return [one(each, plan.is_shared(number)) for number, each in enumerate(pieces)]
 
@@ -113,7 +117,7 @@ class Bookkeeper:
             gradients=0,
             gathered=self._copies(path for path in held if plan.keeps_copy(plan.tensors[path])),
             activations=0,
-            buffers=0,
+            buffers=self._constants(),
         )
         self._live: dict[tuple[object, ...], tuple[str, int]] = {}
         self._unreduced: set[str] = set()
@@ -154,6 +158,11 @@ class Bookkeeper:
                 case Send(piece, microbatch, gradient) | Receive(piece, microbatch, gradient):
                     self._link(piece, microbatch, gradient, isinstance(step, Send))
         return self._ledger
+
+    def _constants(self) -> int:
+        """Returns the bytes of the tables that are computed once, such as masks. Equal pieces share theirs."""
+        by_graph = {piece.constants: cost.constants for piece, cost in zip(self.pieces, self.costs, strict=True)}
+        return sum(by_graph.values())
 
     def _forward(self, piece: int, microbatch: int) -> None:
         cost, edge = self.costs[piece].forward, len(self.pieces[piece + 1].inputs)

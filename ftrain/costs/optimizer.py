@@ -1,13 +1,16 @@
 """The optimizer's state and work. Equal blocks are traced once, so depth costs nothing."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
+from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
-from ftrain.compiler.treewise import RankPlace, Unit
+from ftrain.compiler.graph import Graph
+from ftrain.compiler.treewise import RankPlace, TreeProgram, Unit
 from ftrain.compiler.update import compile_update, optimizer_slots
 from ftrain.core import tree
 from ftrain.core.param import Param
@@ -61,14 +64,53 @@ def update_cost(
     program = compile_update(sample, optimizer, opt, terms, where, writes_copies=False)
     meshes = filter(None, map(device_mesh, {nesting(each.optimizer) for each in tensors.values()}))
     axes = {str(mesh.get_group(axis).group_name): axis for mesh in meshes for axis in mesh.mesh_dim_names or ()}
-    slots = tree.flatten(program.outputs)
     work: dict[Unit, list[GraphCost]] = {unit: [] for unit in state}
-    for graph in (graph for phase in program.phases for graph in phase.units):
-        paths = (re.sub(r"^grads", "params", name) for group, name in graph.reads if group == "tensors")
-        work[next((slots[path].unit for path in paths if path in slots), ())].append(graph_cost(graph, axes, fused))
+    for unit, graph in _graphs_with_units(program):
+        work[unit].append(graph_cost(graph, axes, fused))
     return UpdateCost(
         state, work | {unit: work[like[unit]] for unit in units}, [len(p.sums) for p in program.phases if p.sums]
     )
+
+
+def scratch_per_element(plan: Plan, program: TreeProgram, fused: bool) -> dict[Unit, float]:
+    """Returns the bytes of temporaries that a traced update holds for each element that it trains, by unit.
+
+    That is much the same in any layout and precision, which then need no trace of their own.
+    """
+    elements = _trained_elements(plan)
+    scratch: dict[Unit, float] = {}
+    # Equal pieces share their nodes.
+    peaks: dict[fx.Graph, int] = {}
+    for unit, graph in _graphs_with_units(program):
+        if graph.nodes not in peaks:
+            peaks[graph.nodes] = graph_cost(graph, {}, fused).peak
+        if elements[unit]:
+            scratch[unit] = max(scratch.get(unit, 0), peaks[graph.nodes] / elements[unit])
+    return scratch
+
+
+def with_scratch(cost: UpdateCost, plan: Plan, scratch: Mapping[Unit, float]) -> UpdateCost:
+    """Returns `cost` with the update's temporaries, as `scratch_per_element` found them for some plan."""
+    elements = _trained_elements(plan)
+    work = {unit: [GraphCost(peak=round(nbytes * elements[unit]))] for unit, nbytes in scratch.items()}
+    return replace(cost, work=work)
+
+
+def _trained_elements(plan: Plan) -> Counter[Unit]:
+    elements: Counter[Unit] = Counter()
+    for path, tensor in plan.tensors.items():
+        if tensor.trainable:
+            elements[tensor.readers] += plan.numel((path,), "optimizer")
+    return elements
+
+
+def _graphs_with_units(program: TreeProgram) -> Iterator[tuple[Unit, Graph]]:
+    slots = tree.flatten(program.outputs)
+    for phase in program.phases:
+        for graph in phase.units:
+            paths = [re.sub(r"^grads", "params", name) for group, name in graph.reads if group == "tensors"]
+            units = [slots[path].unit for path in paths if path in slots]
+            yield units[0] if units else (), graph
 
 
 def _on_one_stage(plan: Plan, tensor: TensorPlan) -> TensorPlan:

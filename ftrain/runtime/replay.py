@@ -58,7 +58,7 @@ class Replayer:
         is_ours = world.mesh.size == 1 or started_the_group()
         wanted = by_default and is_ours if setting == "auto" else setting
         self.world = world
-        self.is_on = bool(wanted and world.backend.replay_flops)
+        self.is_on = bool(wanted and world.backend.replay_flops and world.backend.capturer())
         """Whether any work may be captured. A failed capture turns it off."""
         self._is_forced = setting is True
         self._tracks: WeakKeyDictionary[Executable, _Track | None] = WeakKeyDictionary()

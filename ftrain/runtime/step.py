@@ -8,6 +8,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor
 
+from ftrain.compiler.treewise import TreeProgram
 from ftrain.compiler.update import first_metrics
 from ftrain.core import tree
 from ftrain.core.errors import UserError
@@ -115,7 +116,7 @@ class Step:
         """
         may_be_fresh = self._copies is not None and self._copies.may_be_of(state)
         params, opt, feed = state.params, state.opt, self.passes.feed(state, batch, train=True)
-        held, program = self._held(params, opt), self._updater.program(feed.executable.terms, self.donate)
+        held, program = self._held(params, opt), self.update_program(feed.executable.terms)
         feed = replace(feed, inputs=feed.inputs | self._updater.inputs(program, state))
         copies = self._kept_copies(feed.executable)
         copies.bring_up_to(params, held, may_be_fresh)
@@ -244,6 +245,11 @@ class Step:
     def log_probs(self, state: State, batch: Tree) -> Tensor:
         """Returns [batch, seq], the log-probability of each of the batch's targets, without holding all logits."""
         return cast(Tensor, self._entering(self._log_prob_passes, state, batch, len(self.plan.reads)))
+
+    @torch.no_grad()
+    def update_program(self, terms: Mapping[str, tuple[int, ...]]) -> TreeProgram:
+        """Returns the traced update of a step whose loss has sums of these shapes. It allocates nothing."""
+        return self._updater.program(terms, writes_copies=self.donate)
 
     @_computes
     def _entering(self, passes: ForwardBackward, state: State, batch: Tree, piece: int) -> Tree[Tensor]:

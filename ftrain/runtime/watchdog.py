@@ -24,7 +24,8 @@ _POLL_SECONDS = 0.2
 
 
 def _print_error(error: RunError) -> None:
-    print(f"Error: {error}", file=sys.stderr, flush=True)
+    # A live display, or a notebook, may have replaced sys.stderr by something that needs the blocked thread.
+    os.write(2, f"Error: {error}\n".encode())
 
 
 report_stall: Callable[[RunError], None] = _print_error

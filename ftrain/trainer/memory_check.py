@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from ftrain.backends.hardware import Hardware, has_bf16
 from ftrain.compiler.joint import Value
+from ftrain.compiler.pieces import term_shapes
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.costs.estimate import Estimate, Estimator
+from ftrain.costs.optimizer import scratch_per_element
 from ftrain.plan.mesh import Mesh
 from ftrain.runtime.step import Step
 from ftrain.spec.architecture import Architecture
@@ -26,7 +28,10 @@ def check_fit(job: Job, step: Step) -> Estimate:
     shape = job.batch, job.spec.data.seq_len
     batch = tree.map(lambda x: Value(shape, shape, x.dtype), job.data.train.batch(range(0), 0, False))
     estimator = Estimator(batch, context.compiled, context)
-    found = estimator(plan, job.optimizer, pieces=step.passes.trace(batch, train=True))
+    pieces = step.passes.trace(batch, train=True)
+    update = step.update_program(term_shapes(plan.model, pieces))
+    estimator.update_scratch = scratch_per_element(plan, update, context.compiled)
+    found = estimator(plan, job.optimizer, pieces=pieces)
     hardware = plan.backend.hardware(int(os.environ.get("LOCAL_WORLD_SIZE", plan.mesh.size)))
 
     def check() -> None:
