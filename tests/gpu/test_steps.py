@@ -11,14 +11,24 @@ import torch
 
 import ftrain as ft
 from ftrain.backends.cuda import Cuda
-from tests.support.gpu import ON_A_CARD, GpuOnCpu, Tape
-from tests.support.outside import our_logits
+from ftrain.backends.cuda.graphs import CudaGraphs
+from tests.support.gpu import ON_A_CARD, GpuOnCpu
 from tests.support.pairs import PairsCase
 from tests.support.parity import Case, assert_close_updates, assert_parity
-from tests.support.replaying import Changing, counting_replays
+from tests.support.replaying import (
+    Changing,
+    assert_decoding_follows_a_plain_pass,
+    counting_replays,
+    sample_between_steps,
+)
 from tests.support.runs import ROOT
 
 SIZES = {"width": 128, "ffn": 256, "vocab": 1001, "dropout": 0.1}
+MIB = 1 << 20
+
+
+def scratch(nbytes):
+    torch.empty(nbytes, dtype=torch.uint8, device="cuda")[:1].zero_()
 
 
 def on_card(case, **options):
@@ -85,23 +95,77 @@ def test_replayed_evaluation_equals_the_plain_sums(replays):
     assert replays.called
 
 
-@pytest.mark.parametrize(
-    "device", [GpuOnCpu(has_triton=False), pytest.param("cuda", marks=ON_A_CARD)], ids=["cpu", "card"]
-)
-def test_replayed_decoding_has_the_log_probabilities_of_a_plain_pass(device, caplog):
-    model = Case(settings={"window": 40}).model()
-    params = ft.tree.map(lambda x: 8 * x if x.ndim > 1 else x, model.init())
-    init, step = ft.compile(model, device=device, precision="fp16", compile=device == "cuda", cuda_graphs=True)
-    # The longest passes 256 tokens on its way, which takes a second recording.
-    prompts = [[1, 2, 3], [7] * 248, [9], [4, 5]]
-    with counting_replays(torch.cuda.CUDAGraph if device == "cuda" else Tape) as replay:
-        completions = ft.sample(step, init(params=params), prompts, 14, batch=3)
-    for prompt, each in zip(prompts, completions, strict=True):
-        log_probs = our_logits(model, params, torch.tensor([prompt + each.ids]))[0, len(prompt) - 1 : -1].log_softmax(
-            -1
-        )
-        assert each.log_probs == pytest.approx(log_probs[range(14), each.ids].tolist(), abs=0.03)
-    assert replay.call_count > 15 and "could not be captured" not in caplog.text
+@only_on_a_card
+@pytest.mark.parametrize("compile", [False, True])
+def test_replayed_decoding_has_the_log_probabilities_of_a_plain_pass(compile, caplog, replays):
+    assert_decoding_follows_a_plain_pass(device="cuda", compile=compile)
+    assert replays.call_count > 15 and "could not be captured" not in caplog.text
+
+
+@only_on_a_card
+def test_twenty_calls_of_sample_between_steps_capture_once(caplog, replays):
+    sample_between_steps(on_card(Case("gemma", rows=2), compile=False, precision="fp16"), calls=20)
+    graphs = {call.args[0] for call in replays.call_args_list}
+    assert len(graphs) == 1 and replays.call_count == 38 and "could not be captured" not in caplog.text
+
+
+@only_on_a_card
+def test_a_graph_is_charged_for_its_own_memory_and_the_peak_stays():
+    graphs = CudaGraphs()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    free, _ = torch.cuda.mem_get_info()
+    scratch(int(0.6 * free))
+    peak = torch.cuda.max_memory_allocated()
+
+    needed = graphs.measure(lambda: scratch(64 * MIB))
+    assert 40 * MIB <= needed <= 96 * MIB and torch.cuda.max_memory_allocated() == peak
+    assert graphs.has_room(needed) and not graphs.has_room(free // 2)
+    torch.cuda.reset_peak_memory_stats()
+
+
+@only_on_a_card
+def test_a_failed_capture_leaves_the_allocator_and_other_graphs_working():
+    graphs = Cuda().capturer()
+    counter = torch.zeros((), device="cuda")
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    with pytest.raises(RuntimeError):
+        graphs.capture(lambda: (scratch(256 * MIB), counter.item()))
+    # An allocator that believed itself to be capturing would give back neither this nor the failed capture's memory.
+    scratch(256 * MIB)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - reserved < 64 * MIB
+
+    earlier = graphs.capture(lambda: counter.add_(1))
+    with pytest.raises(RuntimeError):
+        graphs.capture(counter.item)
+    later = graphs.capture(lambda: counter.add_(10))
+    earlier.replay()
+    later.replay()
+    assert counter.item() == 11
+
+
+_STALLING = """
+import torch
+import ftrain as ft
+from ftrain.runtime.watchdog import Watchdog
+
+mark_end = Watchdog.mark_end
+# A kernel that spins for about a minute, inside the graph.
+Watchdog.mark_end = lambda watchdog: (torch.cuda._sleep(10**11), mark_end(watchdog))
+init, step = ft.compile(ft.models.mlp(inputs=3), ft.optim.sgd(0.1), compile=False, cuda_graphs=True, timeout=2)
+state = init()
+for _ in range(3):
+    state = step(state, {"x": torch.ones(4, 3), "y": torch.ones(4, 1)})
+    float(state.metrics["loss"])
+"""
+
+
+@only_on_a_card
+def test_a_stalled_replay_ends_the_process_at_the_timeout():
+    done = subprocess.run([sys.executable, "-c", _STALLING], cwd=ROOT, capture_output=True, text=True, timeout=50)
+    assert done.returncode == 1 and "waited 2 s for its GPU to finish step 3" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_A_CARD)])
@@ -152,14 +216,14 @@ def test_muon_iterates_in_bf16_and_follows_the_cpu():
 @pytest.mark.parametrize(
     ("device", "layouts"),
     [
-        pytest.param("cpu", "pp=2", marks=pytest.mark.thorough),
+        pytest.param("pretend", "pp=2", marks=pytest.mark.thorough),
         *(
             pytest.param("cuda", layouts, marks=ON_A_CARD)
             for layouts in ("fsdp=2 dp=2,zero1 pp=2", "tp=2 cp=2", "tp=2,compile", "fsdp=2,tp=2 fsdp=2,pp=2 cp=2,dp=2")
         ),
         *(
             pytest.param(device, "fsdp=2,experts pp=2,zero-bubble", marks=marks)
-            for device, marks in (("cpu", pytest.mark.thorough), ("cuda", ON_A_CARD))
+            for device, marks in (("pretend", pytest.mark.thorough), ("cuda", ON_A_CARD))
         ),
     ],
 )

@@ -1,20 +1,15 @@
-"""The CUDA backend on CPU tensors: its graphs, its collectives over gloo, its Triton kernel in the interpreter.
+"""The CUDA backend on CPU tensors: its traces, its collectives over gloo, its Triton kernel in the interpreter.
 
 torch's operators that exist only for CUDA get CPU kernels here, written from their documentation. They refuse what
 the real ones refuse.
 """
 
 import os
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
-from unittest import mock
 
 import pytest
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ftrain.backends.cpu import Cpu
 from ftrain.backends.cuda import Cuda
@@ -42,66 +37,8 @@ class GpuOnCpu(Cuda):
         return 1 << 40
 
     def capturer(self):
-        return mock.Mock(measure=lambda work: work(), capture=Tape)
-
-
-class Tape(TorchDispatchMode):
-    """What a CUDA graph is to kernels: it runs them again on the same memory, with the same arguments."""
-
-    def __init__(self, work):
-        super().__init__()
-        self.calls, self._before = [], []
-        try:
-            with self, self._noting_triton():
-                work()
-        finally:
-            # A capture runs nothing.
-            for tensor, values in reversed(self._before):
-                tensor.copy_(values)
-
-    def replay(self):
-        for call in self.calls:
-            call()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if func.namespace == "ftrain":
-            # Our operators are Python too, which a replay must do without.
-            with self:
-                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-        if func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
-            raise RuntimeError("operation not permitted when stream is capturing")
-        for declared, given in zip(func._schema.arguments, args, strict=False):
-            if declared.alias_info and declared.alias_info.is_write:
-                self._before += [(x, x.clone()) for x in pytree.tree_leaves(given)]
-        self._before += [(x, x.clone()) for x in pytree.tree_leaves(kwargs.get("out", []))]
-        results = func(*args, **kwargs)
-        is_view = func.is_view and all(torch._C._is_alias_of(x, args[0]) for x in pytree.tree_leaves(results))
-        if not is_view and "empty" not in func.name():
-            self.calls.append(partial(_again, func, args, kwargs, results))
-        return results
-
-    def _noting_triton(self):
-        if not INTERPRETS:
-            return nullcontext()
-        from ftrain.backends.cuda import softmax
-
-        def launch(*arguments, real=softmax.softmax):
-            self.calls.append(partial(real, *arguments))
-            with _disable_current_modes():
-                real(*arguments)
-
-        return mock.patch.object(softmax, "softmax", launch)
-
-
-def _again(func, args, kwargs, results):
-    for old, new in zip(pytree.tree_leaves(results), pytree.tree_leaves(func(*args, **kwargs)), strict=True):
-        if isinstance(new, torch.ScriptObject):
-            torch.distributed.Work.unbox(new).wait()
-        elif func.namespace == "_c10d_functional":
-            torch.ops._c10d_functional.wait_tensor(new)
-        if isinstance(new, torch.Tensor) and new is not old:
-            old.copy_(new)
+        """Graphs are tested on the pretend GPU."""
+        return None
 
 
 def _wide_mm(a, b, dtype):

@@ -8,19 +8,21 @@ from dataclasses import replace
 import torch
 
 import ftrain as ft
-from tests.support.gpu import GpuOnCpu, Tape
 from tests.support.parity import assert_close_updates, train
+from tests.support.pretend import driver
 from tests.support.replaying import Changing, counting_replays
 
 # NCCL takes several ranks on one card only if it believes them to be on different hosts.
 os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
 
 device, *layouts = sys.argv[1:]
+if device == "pretend":
+    driver.install()
 for layout in layouts:
     faulthandler.dump_traceback_later(180, exit=True)
     words = dict(word.partition("=")[::2] for word in layout.split(","))
     options = {
-        "device": GpuOnCpu(has_triton=False) if device == "cpu" else device,
+        "device": device,
         "sharding": ft.Sharding(zero1="zero1" in words),
         "compile": "compile" in words,
     }
@@ -33,7 +35,7 @@ for layout in layouts:
         case = replace(case, settings=case.settings | {"layers": 3, "tie": False, "vocab": 9999})
         options["pipeline"] = ft.Pipeline("zero-bubble")
     case = replace(case, options=options | {"precision": "fp16", "cuda_graphs": True, "donate": True, "microbatch": 2})
-    with counting_replays(Tape if device == "cpu" else torch.cuda.CUDAGraph) as replay:
+    with counting_replays(torch.cuda.CUDAGraph) as replay:
         assert_close_updates(case, results=[train(case)], is_whole=False)
     assert replay.called != ("experts" in words)
     print(f"{layout} agrees", flush=True)
