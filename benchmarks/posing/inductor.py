@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
 
@@ -27,7 +27,7 @@ _CALL = re.compile(
     r"^\s+(?:\w+ = )?(triton_\w+(?=\.run)|extern_kernels\.\w+|(?:torch\.ops\.)?aten\.[\w.]+|workspace(?=.*\.sum))[.(_]",
     re.M,
 )
-_KERNEL = re.compile(r"async_compile\.triton\('(\w+)', '''(.*?)'''", re.S)
+_KERNEL = re.compile(r"(\w+) = async_compile\.triton\('(\w+)', '''(.*?)'''", re.S)
 
 
 @dataclass
@@ -36,10 +36,12 @@ class Generated:
 
     gpu: Gpu
     source: str = ""
+    kernels: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """For each Triton kernel that it launches, the name of its function and the source of its module."""
     moved: int = 0
     """The bytes of every tensor that one of its Triton kernels reads or writes."""
     run: Callable | None = None
-    """The compiled graph, which takes the original's arguments."""
+    """The compiled graph, which takes the original's arguments, if its source was loaded."""
 
     @property
     def launches(self) -> list[str]:
@@ -50,7 +52,7 @@ class Generated:
 
 @contextmanager
 def posing_as(gpu: Gpu) -> Iterator[None]:
-    """Makes torch's compiler believe in `gpu`, which must be one of NVIDIA's."""
+    """Answers torch's questions about the GPU as `gpu` would. Inductor can be deceived only with one of NVIDIA's."""
     answers = {
         "torch.cuda.get_device_properties": gpu,
         "torch.cuda.get_device_capability": gpu.capability,
@@ -92,17 +94,21 @@ def generate(
     stays_on_host: Callable[[fx.Node], bool] = lambda node: False,
     options: dict | None = None,
     gpu: Gpu = H100,
-    load: Callable[[str], Callable] = lambda source: _cannot_run,
+    load: Callable[[str], Callable] | None = None,
 ) -> Generated:
     """Compiles a graph that was traced on another device. `load` turns Inductor's source into its function `call`."""
     generated = Generated(gpu)
 
     def compile_to_module(lowering: GraphLowering) -> SimpleNamespace:
         generated.source = lowering.codegen()[0].value
+        # torch 2.16 keeps the kernels' sources apart, and 2.11 quotes them in the wrapper's.
+        generated.kernels = dict(getattr(lowering.wrapper_code, "kernel_sources", {}))
+        for name, function, source in _KERNEL.findall(generated.source):
+            generated.kernels[name] = function, source
         for kernel in lowering.scheduler.nodes:
             if not kernel.is_extern():
                 generated.moved += _bytes_of(kernel)
-        return SimpleNamespace(call=load(generated.source))
+        return SimpleNamespace(call=load(generated.source) if load else _cannot_run)
 
     module = _moved_to_gpu(module)
     with (
@@ -116,7 +122,9 @@ def generate(
             like = node.meta["val"]
             device = "cpu" if stays_on_host(node) else CUDA
             examples.append(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device))
-        generated.run = compile_fx(module, examples, config_patches=options or None)
+        compiled = compile_fx(module, examples, config_patches=options or None)
+    if load:
+        generated.run = compiled
     return generated
 
 
@@ -140,12 +148,12 @@ def _bytes_of(kernel) -> int:
 
 def build(generated: Generated) -> list[str]:
     """Builds each kernel as Inductor does, with the first of its block sizes, and returns the kernels' names."""
-    names = []
+    names = sorted({name for name in generated.launches if name.startswith("triton_")})
     with posing_as(generated.gpu), building_launches(generated.gpu):
-        for name, source in _KERNEL.findall(generated.source):
-            autotuner = getattr(PyCodeCache.load(source), name)
+        for name in names:
+            function, source = generated.kernels[name]
+            autotuner = getattr(PyCodeCache.load(source), function)
             binary = autotuner._precompile_config(autotuner.configs[0]).kernel
             # Loading it checks that it fits the GPU.
             binary._init_handles()
-            names.append(name)
     return names
