@@ -91,7 +91,7 @@ class Tally(TorchDispatchMode):
         self.moved += generated.moved
 
     def compiled(self, module, options=None):
-        generated = inductor.generate(module, lambda node: node.name.startswith("counts"), options)
+        generated = inductor.generate(module, lambda node: node.meta["val"].is_cpu, options)
         if self.builds:
             inductor.build(generated)
         return generated

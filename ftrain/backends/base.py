@@ -21,6 +21,7 @@ from ftrain.backends.collectives import Group
 from ftrain.backends.dispatch import DispatchedExperts
 from ftrain.backends.experts import AllExperts, Layer
 from ftrain.backends.fast_kernel import NOT_NVIDIA, Capability, FastKernel
+from ftrain.backends.grouped import LOOPED, GroupedKernel
 from ftrain.backends.hardware import LOCAL, Hardware, guessed_hardware
 from ftrain.backends.head import HeadKernel
 from ftrain.backends.moments import DeviceMoment, Moment
@@ -179,14 +180,14 @@ class Backend:
         self, x: Tensor, gates: Tensor, choices: Tensor, layers: Sequence[Layer], group: Group | None, compiled: bool
     ) -> Tensor:
         """Computes `ft.nn.experts` on [tokens, width]. With a `group`, `layers` are this rank's experts alone."""
-        settings = [len(layer) for layer in layers], self.has_grouped_kernel, group or (compiled and self.fuses)
+        kernel = self.grouped_kernel(x.dtype).name
+        settings = [len(layer) for layer in layers], kernel, group or (compiled and self.fuses)
         weights = (stack for layer in layers for stack in layer)
         return (DispatchedExperts if group else AllExperts).apply(x, gates, choices, settings, *weights)
 
-    @property
-    def has_grouped_kernel(self) -> bool:
-        """Whether `F.grouped_mm` multiplies all experts' rows in one launch, in bf16."""
-        return False
+    def grouped_kernel(self, dtype: torch.dtype) -> GroupedKernel:
+        """Returns what multiplies each expert's rows by its matrix."""
+        return LOOPED
 
     def score(
         self, x: Tensor, head: Tensor, targets: Tensor, valid: Tensor, cap: float | None, rows: int, group: Group,
@@ -200,21 +201,20 @@ class Backend:
         return PLAIN
 
     def accumulator_for(self, matmul: fx.Node) -> Any:
-        """Returns an operator of a total and a node's arguments, which adds the node's result to that fp32 total.
+        """Returns an operator that adds a node's result to an fp32 total, or None if a separate addition is as fast.
 
-        None means that there is none, or that a separate addition is as fast.
+        The operator takes the total, the node's arguments, and `is_first`, which `adding` describes.
         """
         if matmul.target is not aten.mm.default:
             return None
         result = value(matmul)
         return add_product_ if result.dtype == torch.float32 and result.numel() >= _LARGE else None
 
-    def wide_product(self, product: Tensor) -> Any:
-        """Returns an operator of (a, b) that gives such a product in fp32 with no cast, or None if there is none."""
-        return None
-
     def rewrite_piece(self, graph: fx.Graph) -> None:
         """Changes a piece's forward and backward pass in place. Every node keeps its value."""
+
+    def fuse(self, graph: fx.Graph) -> None:
+        """Merges operators of a forward or a backward graph in place. Its inputs and outputs stay as they are."""
 
     def update_options(self) -> dict[str, Any]:
         """Returns Inductor's options for the optimizer's graphs."""

@@ -66,12 +66,12 @@ def _hidden_like(x: Tensor, choices: Tensor, weights: Sequence[Tensor]) -> Tenso
 
 
 def _dispatched_forward(
-    x: Tensor, gates: Tensor, choices: Tensor, weights: list[Tensor], counts: list[int], has_kernel: bool,
+    x: Tensor, gates: Tensor, choices: Tensor, weights: list[Tensor], counts: list[int], kernel: str,
     size: int, name: str, after: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     trip, kept = _Trip(choices, len(weights[0]), Group(name, size)), _hidden_like(x, choices, weights)
     sorting, gates, (rows,) = trip.go(gates, x)
-    work = ExpertPass(sorting, weights, counts, has_kernel)
+    work = ExpertPass(sorting, weights, counts, kernel)
     hidden = work.expand(rows)
     for room, each in zip(kept, hidden, strict=True):
         room[: len(each)] = each[: len(room)]
@@ -79,12 +79,12 @@ def _dispatched_forward(
 
 
 def _dispatched_backward(
-    x: Tensor, gates: Tensor, choices: Tensor, weights: list[Tensor], counts: list[int], has_kernel: bool,
+    x: Tensor, gates: Tensor, choices: Tensor, weights: list[Tensor], counts: list[int], kernel: str,
     dy: Tensor, kept: Tensor, received: Tensor, trained: list[bool], size: int, name: str, after: Tensor | None = None,
 ) -> list[Tensor]:  # fmt: skip
     trip = _Trip(choices, len(weights[0]), Group(name, size), received)
     sorting, gates, (rows, dy) = trip.go(gates, x, dy)
-    work, used = ExpertPass(sorting, weights, counts, has_kernel), len(sorting.order)
+    work, used = ExpertPass(sorting, weights, counts, kernel), len(sorting.order)
     g, u = kept[:, :used] if used <= kept.shape[1] else work.expand(rows)
     dx, d_gates, gradients = work.gradients(dy, rows, gates, g, u, trained)
     return [*trip.come_back(dx, d_gates), *gradients]
@@ -135,8 +135,8 @@ class DispatchedExperts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gates: Tensor, choices: Tensor, settings: tuple, *weights: Tensor) -> Tensor:
-        counts, has_kernel, group = settings
-        ctx.given, ctx.group = (x, gates, choices, list(weights), counts, has_kernel), (group.size, group.name)
+        counts, kernel, group = settings
+        ctx.given, ctx.group = (x, gates, choices, list(weights), counts, kernel), (group.size, group.name)
         y, *ctx.kept = dispatched_forward(*ctx.given, *ctx.group)
         return y
 

@@ -27,7 +27,7 @@ class ExpertPass:
     sorting: Sorting
     weights: Sequence[Tensor]
     counts: Sequence[int]
-    has_kernel: bool
+    kernel: str
     fuses: bool = False
 
     def expand(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +58,7 @@ class ExpertPass:
 
     @property
     def _groups(self) -> Groups:
-        return Groups(self.sorting.ends, self.has_kernel)
+        return Groups(self.sorting.ends, self.kernel)
 
     def _layers(self, flat: Sequence[Any]) -> list[list[Any]]:
         rest = iter(flat)

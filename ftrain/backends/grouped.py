@@ -1,6 +1,7 @@
-"""Grouped products: rows that are sorted by expert, each multiplied by its own expert's matrix."""
+"""Grouped GEMMs: rows that are sorted by expert, each multiplied by its own expert's matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -8,39 +9,66 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ftrain.backends.operators import WAITING, Work, operator, product_flops
+from ftrain.backends.operators import WAITING, Work, operator
 from ftrain.core.nodes import value
+
+_KERNELS: dict[str, "GroupedKernel"] = {}
+
+
+@dataclass(frozen=True)
+class GroupedKernel:
+    """A backend's grouped GEMMs, as `Groups` describes them. An operator's arguments refer to them by name."""
+
+    name: str
+    matmuls: Callable[[list[Tensor], list[Tensor], Tensor], Tensor]
+    outer: Callable[[Tensor, Tensor, Tensor], Tensor]
+    takes: Callable[[Tensor], bool] = lambda operand: True
+
+    def __post_init__(self) -> None:
+        _KERNELS[self.name] = self
 
 
 class Groups(NamedTuple):
-    """Where each expert's rows end, and whether the device has one kernel for all groups."""
+    """Where each expert's rows end, and the name of the kernel that multiplies them."""
 
     ends: Tensor
-    has_kernel: bool
+    kernel: str
 
     def products(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-        """Returns the sum of the products of pairs of [rows, in] and [expert, in, out]."""
-        if all(self._suits_kernel(*pair) for pair in pairs):
-            first, *rest = (grouped_mm(a, b, self.ends) for a, b in pairs)
-            return sum(rest, first)
-        return looped_products([a for a, _ in pairs], [b for _, b in pairs], self.ends)
+        """Returns the sum of the matmuls of pairs of [rows, in] and [expert, in, out]."""
+        lefts = [left for left, _ in pairs]
+        rights = [right for _, right in pairs]
+        return self._kernel_for(*lefts, *rights).matmuls(lefts, rights, self.ends)
 
     def outer(self, dy: Tensor, x: Tensor) -> Tensor:
         """Returns [expert, out, in], the gradient of a stack that has mapped `x`, [rows, in], to [rows, out]."""
-        if not self._suits_kernel(dy, x):
-            return looped_outer(dy, x, self.ends)
-        # The kernel's documentation does not say what it writes for an empty group.
-        has_rows = self.ends.diff(prepend=self.ends.new_zeros(1)) > 0
-        return torch.where(has_rows[:, None, None], grouped_mm(dy.T, x, self.ends), 0)
+        return self._kernel_for(dy, x).outer(dy, x, self.ends)
 
-    def _suits_kernel(self, *operands: Tensor) -> bool:
-        return self.has_kernel and all(
-            x.dtype == torch.bfloat16 and len(x) and not any(size % 8 for size in x.shape[1:]) for x in operands
-        )
+    def _kernel_for(self, *operands: Tensor) -> GroupedKernel:
+        kernel = _KERNELS[self.kernel]
+        return kernel if all(map(kernel.takes, operands)) else LOOPED
 
 
-def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    return F.grouped_mm(a, b, offs=ends)
+def like_matmuls(lefts: Sequence[Tensor], rights: Sequence[Tensor], ends: Tensor) -> Tensor:
+    return lefts[0].new_empty(len(lefts[0]), rights[0].shape[2])
+
+
+def like_outer(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    return dy.new_empty(len(ends), dy.shape[1], x.shape[1])
+
+
+def grouped_work(node: fx.Node, accumulates: bool = False) -> Work:
+    """Counts the stacks' bytes too, since an expert with few rows takes as long as its matrix takes to read."""
+    arguments: Any = fx.map_arg(node.args, value)
+    if accumulates:
+        total, dy, x, *_ = arguments
+        return Work(2.0 * dy.numel() * x.shape[1], traffic=2 * total.nbytes)
+    lefts, rights, _ = arguments
+    if isinstance(lefts, Tensor):
+        lefts = [lefts]
+        rights = [rights]
+    flops = sum(2.0 * left.numel() * right.shape[-1] for left, right in zip(lefts, rights, strict=True))
+    return Work(flops, traffic=sum(x.nbytes for x in (value(node), *rights) if x.ndim == 3))
 
 
 def _spans(ends: Tensor) -> list[tuple[int, int, int]]:
@@ -79,22 +107,7 @@ def _looped_outer(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     return result
 
 
-def _looped_work(node: fx.Node) -> Work:
-    arguments: Any = node.args
-    return Work(sum(map(product_flops, *arguments[:2])), traffic=sum(value(each).nbytes for each in arguments[1]))
-
-
-def _work(node: fx.Node) -> Work:
-    """Counts the stack's bytes too, since an expert with few rows takes as long as its matrix takes to read."""
-    stacks = [x for x in (value(node), *map(value, node.all_input_nodes)) if x.ndim == 3]
-    return Work(product_flops(*node.args[:2]), traffic=stacks[0].nbytes)
-
-
-grouped_mm = operator(
-    _grouped_mm, lambda a, b, ends: a.new_empty(*[len(ends)] * (b.ndim == 2), len(a), b.shape[-1]), work=_work
-)
-looped_products = operator(
-    _looped_products, lambda a, b, ends: a[0].new_empty(len(a[0]), b[0].shape[2]), work=_looped_work
-)
-looped_outer = operator(_looped_outer, lambda dy, x, ends: dy.new_empty(len(ends), dy.shape[1], x.shape[1]), work=_work)
+looped_products = operator(_looped_products, like_matmuls, work=grouped_work)
+looped_outer = operator(_looped_outer, like_outer, work=grouped_work)
 WAITING.update([looped_products, looped_outer])
+LOOPED = GroupedKernel("looped", looped_products, looped_outer)

@@ -11,18 +11,21 @@ from ftrain.backends.head import head_gradients, head_losses, head_pass_
 from ftrain.core.nodes import ancestors, aten, call, is_view, producer, value
 
 
-def add_in_place(backend: Backend, gradient: fx.Node, total: fx.Node) -> list[fx.Node]:
-    """Inserts and returns nodes that add `gradient` to `total`. Where it can, the operator that makes it adds it."""
+def add_in_place(backend: Backend, gradient: fx.Node, total: fx.Node, is_first: fx.Node | None) -> list[fx.Node]:
+    """Inserts and returns nodes that add `gradient` to `total`. Where it can, the operator that makes it adds it.
+
+    If that is a single matmul, it is given `is_first`, and then overwrites the total when that flag is set.
+    """
     graph, origin = gradient.graph, _origin(gradient)
     if origin.target is aten.add.Tensor and not origin.kwargs and _same_shapes(gradient, *origin.args):
         terms = [term for term in origin.args if isinstance(term, fx.Node)]
         if all(value(term).is_contiguous() for term in terms):
-            return [effect for term in terms for effect in add_in_place(backend, term, total)]
+            return [effect for term in terms for effect in add_in_place(backend, term, total, None)]
     made_by = producer(origin)
     with graph.inserting_after(gradient):
         accumulator = backend.accumulator_for(origin)
         if accumulator:
-            return [graph.call_function(accumulator, (total, *origin.args))]
+            return [graph.call_function(accumulator, (total, *origin.args, is_first))]
         if origin.target is aten.embedding_dense_backward.default and origin.args[3:] == (-1, False):
             if _same_shapes(gradient, origin):
                 return [graph.call_function(add_rows_, (total, origin.args[1], origin.args[0]))]
@@ -33,20 +36,19 @@ def add_in_place(backend: Backend, gradient: fx.Node, total: fx.Node) -> list[fx
         return [graph.call_function(aten.add_.Tensor, (total, gradient))]
 
 
-def is_of_lookup(gradient: fx.Node) -> bool:
-    """Returns whether `gradient` is an embedding table's, which must be accumulated by our own operator.
+def is_best_added(backend: Backend, gradient: fx.Node) -> bool:
+    """Returns whether `gradient` should go into a total even if it is that total's only term.
 
-    Inductor would add its rows with atomics, whose order differs from run to run, even on a CPU.
+    A matmul then writes it in fp32, with no rounding and no cast. And Inductor would add an embedding table's rows
+    with atomics, whose order differs from run to run, even on a CPU.
     """
-    return _origin(gradient).target is aten.embedding_dense_backward.default
+    origin = _origin(gradient)
+    return origin.target is aten.embedding_dense_backward.default or backend.accumulator_for(origin) is not None
 
 
 def unrounded(backend: Backend, gradient: fx.Node) -> fx.Node:
     """Returns a node that makes `gradient` directly in fp32 if it can, without autograd's rounding to 16 bits."""
     origin, like = _origin(gradient), value(gradient)
-    if origin.target is aten.mm.default and (wide_product := backend.wide_product(value(origin))):
-        wide = call(wide_product, *origin.args, before=gradient, like=like.view(value(origin).shape))
-        return call(aten.view.default, wide, list(like.shape), before=gradient, like=like)
     if origin.target is aten.sum.dim_IntList and backend.fuses and len(origin.users) == 1:
         wide = call(origin.target, *origin.args, before=gradient, like=like.view(value(origin).shape))
         wide.kwargs = {"dtype": like.dtype}

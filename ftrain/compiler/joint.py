@@ -92,6 +92,7 @@ class Joint:
             "batch": [(each.local, each.dtype) for each in batch],
             "key": [(batch[0].local[:1], torch.int64)],
             "scale": [((), torch.float32)],
+            "is_first": [((1,), torch.bool, torch.device("cpu"))],
             "totals": [(stack.shape, torch.float32) for stack in self.stacks],
         }
 
@@ -113,9 +114,12 @@ class Joint:
         trained = (number for number, stack in enumerate(self.stacks) if call.weights[stack.members[0]].differentiable)
         self.dw = dict(zip(trained, results, strict=True))
 
+    def input_at(self, source: Source) -> fx.Node:
+        return next(node for node in self.traced.inputs if self.sources[node] == source)
+
     def _run(self, *groups: list[Tensor]) -> list[Tensor]:
         """Returns the outputs, the terms, the placeholders, the outputs' gradients, and those of inputs and stacks."""
-        local_stacks, local_x, batch, (key,), (scale,), _ = groups
+        local_stacks, local_x, batch, (key,), (scale,), *_ = groups
         call, name = self.call, self.call.piece.name
         tp = TensorParallel(call.context.tp)
         # A stack of several weights is no DTensor, since its members may be split along different dimensions.

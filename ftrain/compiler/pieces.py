@@ -51,6 +51,8 @@ class PieceGraphs:
     backward_weights: Graph | None
     fresh: Sequence[int]
     added: Sequence[int]
+    overwritten: Sequence[int]
+    """Those of the `added` stacks whose totals `backward` overwrites if "is_first" is set."""
     id_ranges: Sequence[tuple[int, IdRange]]
     placeholders: Mapping[Source, Value]
 
@@ -96,6 +98,7 @@ class Uncut:
     """The additions to the gradients' totals."""
     fresh: list[int]
     added: list[int]
+    overwritten: list[int]
 
 
 def trace_pieces(
@@ -146,25 +149,33 @@ def _weight(plan: Plan, tp: TensorParallel, axis: str, tensor: TensorPlan, train
 
 def _rewritten(joint: Joint, summed: Sequence[bool]) -> Uncut:
     call, traced, dw = joint.call, joint.traced, joint.dw
-    backend, totals = call.plan.backend, traced.inputs[len(traced.inputs) - len(joint.stacks) :]
+    backend = call.plan.backend
     if call.last:
         accumulate.share_losses(traced.module.graph)
         sort_topologically(traced.module.graph)
-    added = [i for i in dw if summed[joint.stacks[i].members[0]] or accumulate.is_of_lookup(dw[i])]
+    added = [i for i in dw if summed[joint.stacks[i].members[0]] or accumulate.is_best_added(backend, dw[i])]
     fresh = [i for i in dw if i not in added]
-    effects = [effect for i in added for effect in accumulate.add_in_place(backend, dw[i], totals[i])]
+    # Under zero-bubble, a total is made in one pass and first written in a later one.
+    is_first = None if call.plan.schedule.splits_backward else joint.input_at(("is_first", 0))
+    effects = []
+    overwritten = []
+    for stack in added:
+        additions = accumulate.add_in_place(backend, dw[stack], joint.input_at(("totals", stack)), is_first)
+        effects += additions
+        if is_first in additions[0].all_input_nodes:
+            overwritten.append(stack)
     gradients = [*joint.dx, *(accumulate.unrounded(backend, dw[i]) for i in fresh)]
     backend.rewrite_piece(traced.module.graph)
     call.lowering.finish(traced.module.graph)
     make_uploads_explicit(traced.module.graph, joint.sources)
-    return Uncut(joint, gradients, effects, fresh, added)
+    return Uncut(joint, gradients, effects, fresh, added, overwritten)
 
 
 def _graphs(plan: Plan, uncut: Uncut) -> PieceGraphs:
     joint, graphs = uncut.joint, _cut(plan, uncut.joint, uncut.gradients, uncut.effects)
     return PieceGraphs(
         tree.leaves(joint.call.x), joint.described, joint.terms, joint.stacks, *graphs, uncut.fresh, uncut.added,
-        joint.id_ranges, joint.placeholders,
+        uncut.overwritten, joint.id_ranges, joint.placeholders,
     )  # fmt: skip
 
 
@@ -210,6 +221,10 @@ def _cut(
 
             backward = traced.extract(gradients, given_or_saved, effects, late=set(passed))
         forward = traced.extract([*outputs, *taken["saved"]], given)
+
+    for graph in (forward, backward):
+        if graph:
+            plan.backend.fuse(graph.nodes)
 
     def made(group: str) -> Graph | None:
         def source(node: fx.Node) -> Source | None:

@@ -37,6 +37,7 @@ from ftrain.runtime.world import World
 
 # Waiting for an older send frees its tensor; schedules are safe even if every send blocks.
 _SENDS_IN_FLIGHT = 4
+_FLAGS = {flag: torch.tensor([flag], device="cpu") for flag in (False, True)}
 _PASSES = Forward, Backward, BackwardWeights
 
 Edge = tuple[int, int, bool]
@@ -132,7 +133,7 @@ class Executor:
                 self._backward(piece, microbatch)
             case BackwardWeights(piece, microbatch):
                 if graph := self.executable.pieces[piece].backward_weights:
-                    self.run(graph, self._saved.pop((piece, microbatch)) | {"totals": self._totals_of(piece)})
+                    self.run(graph, self._saved.pop((piece, microbatch)) | self._totals_of(piece))
             case Gather():
                 self.weights.gather(instruction)
             case Release(bucket):
@@ -204,7 +205,7 @@ class Executor:
             environment["dy"] = self._take((piece + 1, microbatch, True))
         if graphs.backward is None:
             return
-        results = iter(self.run(graphs.backward, environment | {"totals": self._totals_of(piece)}))
+        results = iter(self.run(graphs.backward, environment | self._totals_of(piece)))
         terms, dx = (list(islice(results, count)) for count in (len(graphs.terms) * last, graphs.passed_back))
         if not self.plan.drops_results(piece, self.world.place["pp"]):
             self._give((piece, microbatch, True), dx)
@@ -215,9 +216,13 @@ class Executor:
         if graphs.backward_weights:
             self._saved[piece, microbatch] = {"operands": list(results)}
 
-    def _totals_of(self, piece: int) -> dict[int, Tensor]:
-        added, stacks = self.executable.pieces[piece].added, self.executable.stacks[piece]
-        return dict(zip(added, self.gradients.totals([stacks[each] for each in added]), strict=True))
+    def _totals_of(self, piece: int) -> dict[str, Any]:
+        """Returns the inputs by which a backward pass adds to the totals of a piece's gradients."""
+        graphs = self.executable.pieces[piece]
+        stacks = self.executable.stacks[piece]
+        added = [stacks[index] for index in graphs.added]
+        totals, is_first = self.gradients.totals(added, [stacks[index] for index in graphs.overwritten])
+        return {"totals": dict(zip(graphs.added, totals, strict=True)), "is_first": [_FLAGS[is_first]]}
 
     def _take(self, edge: Edge) -> Sequence[Tensor]:
         self.world.wait(self._receiving.pop(edge, ()))

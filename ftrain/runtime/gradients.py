@@ -26,15 +26,22 @@ class Gradients:
         self._reduced: dict[str, Tensor] = {}
         self._running: list[Task[None]] = []
 
-    def totals(self, stacks: Sequence[Stacked]) -> list[Tensor]:
-        """Returns the fp32 tensors that a backward pass adds to. Made at first use, they reuse freed activations."""
-        new = [each for each in stacks if each.paths[0] not in self._totals]
-        made = [torch.empty(each.stack.shape, dtype=torch.float32, device=self.world.device) for each in new]
-        zero_each(made)
-        for each, total in zip(new, made, strict=True):
-            self._totals[each.paths[0]] = total
-            self.unreduced |= each.parts(total)
-        return [self._totals[each.paths[0]] for each in stacks]
+    def totals(self, stacks: Sequence[Stacked], overwritable: Sequence[Stacked]) -> tuple[list[Tensor], bool]:
+        """Returns the fp32 tensors that a backward pass adds to, and whether it must overwrite the `overwritable` ones.
+
+        They are made at their first use, so that they reuse freed activations.
+        """
+        new = [stacked for stacked in stacks if stacked.paths[0] not in self._totals]
+        is_first = not any(stacked.paths[0] in self._totals for stacked in overwritable)
+        to_zero = []
+        for stacked in new:
+            total = torch.empty(stacked.stack.shape, dtype=torch.float32, device=self.world.device)
+            self._totals[stacked.paths[0]] = total
+            self.unreduced |= stacked.parts(total)
+            if not (is_first and stacked in overwritable):
+                to_zero.append(total)
+        zero_each(to_zero)
+        return [self._totals[stacked.paths[0]] for stacked in stacks], is_first
 
     def reduce(self, instruction: Reduce) -> None:
         """Starts a bucket's reduction, and advances earlier ones by one collective, in one order on all ranks."""

@@ -35,7 +35,7 @@ def calls(graph):
 
 
 @pytest.mark.parametrize(("family", "product"), [("llama", "mm"), ("gpt2", "addmm")])
-@pytest.mark.parametrize(("microbatches", "of_weights"), [(1, "wide_product"), (2, "add_wide_product_")])
+@pytest.mark.parametrize(("microbatches", "of_weights"), [(1, "add_wide_product_"), (2, "add_wide_product_")])
 def test_a_block_is_four_products_and_its_gradients_come_in_fp32(family, product, microbatches, of_weights):
     block = block_of(ft.models.preset(family, layers=1), microbatches=microbatches)
     assert calls(block.forward)[product] == calls(block.backward)["mm"] == calls(block.backward)[of_weights] == 4

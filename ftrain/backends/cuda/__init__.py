@@ -16,14 +16,14 @@ from torch import Tensor, fx
 from ftrain.backends.adding import add_product_
 from ftrain.backends.base import Backend
 from ftrain.backends.capture import Capturer
-from ftrain.backends.cuda import graphs, products, sums, toolchain
+from ftrain.backends.cuda import epilogues, fused_matmuls, graphs, grouped, products, sums, toolchain
 from ftrain.backends.cuda.attention import attend_by_edges
-from ftrain.backends.cuda.grouped_check import GROUPED_GEMM
 from ftrain.backends.cuda.head import TRITON_SOFTMAX, softmax_rows_
-from ftrain.backends.cuda.matmul_checks import ACCUMULATING_MATMUL, FP8_MATMUL, FP32_OUTPUT_MATMUL, SUMMED_MATMULS
+from ftrain.backends.cuda.matmul_checks import ACCUMULATING_FP8_MATMUL, ACCUMULATING_MATMUL, FP8_MATMUL, SUMMED_MATMULS
 from ftrain.backends.cuda.sdpa import CUDNN_ATTENTION, efficient_attention, flash_takes, kernels_allowed
 from ftrain.backends.cuda.varlen_check import FLASH_VARLEN
 from ftrain.backends.fast_kernel import NOT_NVIDIA, Capability, FastKernel
+from ftrain.backends.grouped import GroupedKernel
 from ftrain.backends.hardware import KNOWN, Hardware, has_bf16
 from ftrain.backends.head import HeadKernel
 from ftrain.backends.row_head import plain_softmax, row_kernel
@@ -59,17 +59,24 @@ class Cuda(Backend):
     redoes_activation: bool = False
     # About 100 microseconds of an H100's products; a launch takes the host up to 36 microseconds.
     replay_flops: float = 6e10
+    least_fused: int = 1 << 22
+    """The fewest elements of a matmul that is given an epilogue. Fewer would leave processors without a tile."""
     capability: Capability = (9, 0)
     has_triton: bool = True
     kernels: ClassVar[Sequence[FastKernel]] = (
         FLASH_VARLEN,
         CUDNN_ATTENTION,
-        GROUPED_GEMM,
+        grouped.TORCH_GROUPED_GEMM,
+        grouped.TRITON_GROUPED_GEMM,
+        grouped.ACCUMULATING_GROUPED_GEMM,
         TRITON_SOFTMAX,
-        FP32_OUTPUT_MATMUL,
         ACCUMULATING_MATMUL,
         SUMMED_MATMULS,
+        fused_matmuls.THIN_SUMMED_MATMULS,
+        fused_matmuls.ACTIVATED_MATMUL,
+        fused_matmuls.ACTIVATION_GRADIENT_MATMUL,
         FP8_MATMUL,
+        ACCUMULATING_FP8_MATMUL,
     )
 
     @classmethod
@@ -170,9 +177,12 @@ class Cuda(Backend):
         dtype = query.dtype if self._is_native(query.dtype) else torch.float32
         return efficient_attention(query, key, value, attn_mask, dtype, **options)
 
-    @property
-    def has_grouped_kernel(self) -> bool:
-        return self.can_use(GROUPED_GEMM)
+    def grouped_kernel(self, dtype: torch.dtype) -> GroupedKernel:
+        if dtype == torch.bfloat16 and self.can_use(grouped.TORCH_GROUPED_GEMM):
+            return grouped.TORCH
+        if dtype.itemsize == 2 and self.can_use(grouped.TRITON_GROUPED_GEMM):
+            return grouped.TRITON
+        return super().grouped_kernel(dtype)
 
     def head_kernel(self, dtype: torch.dtype) -> HeadKernel:
         softmax = softmax_rows_ if self.can_use(TRITON_SOFTMAX) and self._is_native(dtype) else plain_softmax
@@ -182,10 +192,12 @@ class Cuda(Backend):
     def accumulator_for(self, matmul: fx.Node) -> Any:
         if matmul.target is aten.mm.default and self._widens(ACCUMULATING_MATMUL, value(matmul).dtype):
             return products.add_wide_product_
+        if matmul.target is products.scaled_product and self.can_use(ACCUMULATING_FP8_MATMUL):
+            return products.add_scaled_matmul_
+        is_grouped = matmul.target in (grouped.TORCH.outer, grouped.TRITON.outer)
+        if is_grouped and self.can_use(grouped.ACCUMULATING_GROUPED_GEMM):
+            return grouped.add_grouped_outer_
         return super().accumulator_for(matmul)
-
-    def wide_product(self, product: Tensor) -> Any:
-        return products.wide_product if self._widens(FP32_OUTPUT_MATMUL, product.dtype) else None
 
     def _widens(self, matmul: FastKernel, dtype: torch.dtype) -> bool:
         """Returns whether `matmul` can give fp32 results of operands in `dtype`."""
@@ -195,6 +207,15 @@ class Cuda(Backend):
         if self.can_use(SUMMED_MATMULS):
             products.sum_in_epilogues(graph)
         sums.sum_each_row_first(graph)
+
+    def fuse(self, graph: fx.Graph) -> None:
+        # The gradients come first, since they are told by their use of the forward pass's activation.
+        if self.can_use(fused_matmuls.ACTIVATION_GRADIENT_MATMUL):
+            epilogues.fuse_activation_gradients(graph, self.least_fused)
+        if self.can_use(fused_matmuls.ACTIVATED_MATMUL):
+            epilogues.fuse_activations(graph, self.least_fused)
+        if self.can_use(fused_matmuls.THIN_SUMMED_MATMULS):
+            epilogues.fuse_thin_matmuls(graph, self.least_fused)
 
     def update_options(self) -> dict[str, Any]:
         """Returns options that let independent kernels, such as those of different tensors, share a launch."""
