@@ -29,6 +29,7 @@ from benchmarks.posing import inductor
 from benchmarks.posing.driver import building_launches
 from benchmarks.posing.gpus import H100
 from ftrain.backends.cuda import Cuda
+from ftrain.backends.cuda.kernels.softmax import LONGEST_BLOCK
 from ftrain.runtime.graph_cache import GraphCache
 
 aten = torch.ops.aten
@@ -146,9 +147,11 @@ def _bytes_outside_matmuls(name, args, tensors):
         is_thin = name.startswith(("aten.mm", "aten.matmul")) and args[0].shape[-1] <= _THIN
         return tensors[-1].nbytes if is_thin else 0
     if "softmax_rows" in name:
-        # It reads the logits for the sums, and again for the gradient, which it writes.
         logits, _, _, _, finds, scales, *_ = args
-        return logits.nbytes * (int(finds) + (0 if scales is None else 2))
+        if scales is None:
+            return logits.nbytes
+        # A row that does not fit in registers is read for its sums, and again for its gradient.
+        return logits.nbytes * (3 if finds and logits.shape[1] > LONGEST_BLOCK else 2)
     if "index" in name:
         # It touches only as much of the larger tensor as the smaller one holds.
         return 3 * min(x.nbytes for x in tensors if x.is_floating_point() or x is tensors[-1])

@@ -35,10 +35,12 @@ def calls(graph):
 
 
 @pytest.mark.parametrize(("family", "product"), [("llama", "mm"), ("gpt2", "addmm")])
-@pytest.mark.parametrize(("microbatches", "of_weights"), [(1, "add_wide_product_"), (2, "add_wide_product_")])
-def test_a_block_is_four_products_and_its_gradients_come_in_fp32(family, product, microbatches, of_weights):
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_block_is_four_products_and_its_gradients_come_in_fp32(family, product, microbatches):
     block = block_of(ft.models.preset(family, layers=1), microbatches=microbatches)
-    assert calls(block.forward)[product] == calls(block.backward)["mm"] == calls(block.backward)[of_weights] == 4
+    assert (
+        calls(block.forward)[product] == calls(block.backward)["mm"] == calls(block.backward)["add_wide_product_"] == 4
+    )
 
 
 def test_loras_two_paths_are_one_operator_and_its_first_factors_share_a_product():

@@ -48,7 +48,8 @@ def _wide_mm(a, b, dtype):
 
 def _wide_addmm(total, a, b, dtype, *, beta=1, alpha=1, out):
     assert total.dtype == out.dtype == dtype and out.shape == (len(a), b.shape[1])
-    return out.copy_(beta * total + alpha * _wide_mm(a, b, dtype))
+    # With a beta of 0 the total is not read, so that it may hold NaN.
+    return out.copy_((beta * total if beta else 0) + alpha * _wide_mm(a, b, dtype))
 
 
 def _scaled_mm(a, b, a_scales, a_recipe, a_swizzle, b_scales, b_recipe, b_swizzle, bias, dtype, *_):

@@ -1,7 +1,7 @@
 """Importing this makes Triton's interpreter compute as a GPU does, and faster. Without the interpreter it does nothing.
 
 As it comes, the interpreter truncates to bf16, does arithmetic on the bits of bf16 as if they were integers, has no
-libdevice, and reduces one element at a time.
+libdevice, cannot add through a tensor descriptor, and reduces one element at a time.
 """
 
 import inspect
@@ -68,6 +68,13 @@ def _dot(builder, a, b, *arguments, original=InterpreterBuilder.create_dot):
     return original(builder, _widened(a), _widened(b), *arguments)
 
 
+def _descriptor_add(builder, kind, descriptor, handle, indices):
+    assert kind.name == "ADD"
+    pointers, mask = descriptor.materialize_pointers(indices)
+    before = builder.create_masked_load(pointers, mask, None, None, None, False)
+    builder.create_descriptor_store(descriptor, TensorHandle(before.data + handle.data, handle.dtype), indices)
+
+
 def _bf16_constant(builder, value):
     return _rounded([value], tl.bfloat16)
 
@@ -114,6 +121,7 @@ if triton.knobs.runtime.interpret:
     InterpreterBuilder.create_fp_to_fp = _cast
     InterpreterBuilder.binary_op = _binary_op
     InterpreterBuilder.create_dot = _dot
+    InterpreterBuilder.create_descriptor_reduce = _descriptor_add
     InterpreterBuilder.get_bf16 = _bf16_constant
     # As Inductor builds its kernels: they assert that indices are in bounds, and do not check each sum for overflow.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)

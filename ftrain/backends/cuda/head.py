@@ -23,7 +23,7 @@ def _softmax_rows_(
     cap: float,
 ) -> None:
     # Triton is not there on every machine that imports this.
-    from ftrain.backends.cuda.softmax import softmax
+    from ftrain.backends.cuda.kernels.softmax import softmax
 
     softmax(logits, vocab, targets, sums, finds, scales, z_scales, cap)
 
