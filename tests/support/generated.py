@@ -7,7 +7,6 @@ from unittest import mock
 
 import torch
 
-import tests.support.interpreter  # noqa: F401
 from benchmarks.posing.inductor import generate
 from ftrain.backends.cpu import Cpu
 from ftrain.backends.cuda import Cuda

@@ -18,6 +18,9 @@ INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1"
 ON_A_CARD = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 _NARROW = (torch.bfloat16, torch.float16)
 
+if INTERPRETS:
+    import tests.support.interpreter  # noqa: F401
+
 
 @dataclass(frozen=True, kw_only=True)
 class GpuOnCpu(Cuda):
