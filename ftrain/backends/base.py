@@ -60,7 +60,7 @@ class Backend:
     redoes_activation: bool = True
     """Whether a feed-forward layer's wide activation is recomputed even without remat, at the cost of a pass."""
     replay_flops: float = 0.0
-    """The FLOPs per kernel launch below which the host is the bottleneck, or 0 if steps cannot be recorded."""
+    """The FLOPs per kernel launch below which the host is the bottleneck, or 0 if steps cannot be captured."""
     capability: Capability = NOT_NVIDIA
     has_triton: bool = False
     """Whether Triton can build kernels for the device."""

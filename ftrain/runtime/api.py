@@ -65,7 +65,7 @@ def compile(
         cuda_graphs: Whether to replay steps as CUDA graphs. "auto" does where the host would be the limit.
         device: "cpu", or "auto" for the accelerator if there is one.
         donate: Whether a step reuses the old state's memory, which is faster. That state can then not be read.
-        timeout: The seconds for which a rank waits for another.
+        timeout: The seconds for which a rank waits for another, or for a CUDA graph, which then ends the process.
         norms: Whether the metrics have the norms of each piece's gradient, weights and update.
 
     Returns:

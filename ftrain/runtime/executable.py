@@ -77,7 +77,7 @@ class Executable:
 
     @cached_property
     def waits_for_device(self) -> bool:
-        """Whether the host reads a result in the middle of a step, which then cannot be recorded."""
+        """Whether the host reads a result in the middle of a step, which then cannot be captured."""
         return any(node.target in WAITING for graph in self._passes for node in graph.nodes.nodes)
 
     @cached_property

@@ -125,7 +125,7 @@ class Step:
             sums = self.passes.run(feed, own.params, self._scale(feed.inputs["counters"]), kept=copies.stacks)
             return self._updater.apply(program, target(), feed.inputs, *sums, copies.by_path)
 
-        # A pure step copies the state only when the activations are gone, unless a recording needs it in one place.
+        # A pure step copies the state only when the activations are gone, unless a CUDA graph needs it in one place.
         target = cache(lambda: self._writable(state, held))
         label = f"step {state.step + 1}"
         if not self._replay.suits(feed.executable, lambda: sum(x.nbytes for x in held.written) * (not self.donate)):

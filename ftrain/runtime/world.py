@@ -75,7 +75,7 @@ def _take_device(backend: Backend) -> torch.device:
 
 
 def leave() -> None:
-    """Frees all recordings and cached groups, and destroys torch's process group."""
+    """Frees all CUDA graphs and cached groups, and destroys torch's process group."""
     _shared_world.cache_clear()
     forget_hosts()
     while _started:
