@@ -61,6 +61,13 @@ class AttentionOptions:
         reach = min(length, self.window or length)
         return reach * (1 - reach / (2 * length)) if self.causal else length
 
+    def keys_seen_by_last(self, queries: int, length: int) -> float:
+        """Returns the same for only the last `queries` of the row, such as those of a cp rank."""
+        earlier = length - queries
+        if not self.causal or not earlier:
+            return self.keys_seen(length)
+        return (length * self.keys_seen(length) - earlier * self.keys_seen(earlier)) / queries
+
     def visible(self, block: range, seen: range, device: torch.device) -> Tensor:
         """Returns [batch or 1, 1, queries, keys]: whether each query of `block` sees each key of `seen`."""
         queries, keys = (torch.arange(each.start, each.stop, device=device) for each in (block, seen))

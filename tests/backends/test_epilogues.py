@@ -126,7 +126,7 @@ def two_activations(first, second, down):
 @pytest.mark.parametrize("trainable", [("*",), ("embed", "down")], ids=["one weight", "two weights"])
 def test_a_layer_that_only_resembles_the_pattern_keeps_its_gradients(layer, trainable):
     def piece(p, x, batch, key):
-        x = ft.nn.embed(batch["tokens"], p["embed"])
+        x = ft.nn.embedding(batch["tokens"], p["embed"])
         y = layer(ft.nn.linear(x, p["first"]), ft.nn.linear(x, p["second"]), lambda h: ft.nn.linear(h, p["down"]))
         return y.float().square().sum(), batch["tokens"].ge(0).sum()
 

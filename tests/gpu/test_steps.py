@@ -83,6 +83,23 @@ def test_a_compiled_and_replayed_run_follows_fp32(case, options, caplog, replays
 
 
 @only_on_a_card
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        (changing("gpt2"), {"precision": "bf16"}),
+        (changing(), {"precision": "bf16", "microbatch": 2}),
+        (changing("gemma", lora={"targets": ["all"]}), {"precision": "fp16", "remat": "full"}),
+        (changing(settings={"experts": 4, "experts_per_token": 4}), {"precision": "fp16", "microbatch": 2}),
+    ],
+    ids=["gelu", "swiglu", "geglu with lora", "experts in fp16"],
+)
+def test_our_own_matmuls_follow_fp32_at_any_size(case, options, caplog, replays):
+    assert_close_updates(on_card(case, device=replace(Cuda.here(), least_fused=1), **options))
+    assert replays.called
+    assert not caplog.text
+
+
+@only_on_a_card
 def test_replayed_evaluation_equals_the_plain_sums(replays):
     init, step = (case := on_card(changing(), precision="bf16", cuda_graphs=True)).compile()
     state, evaluated = init(seed=1), replace(case, settings=case.settings | {"dropout": 0.0}).model()

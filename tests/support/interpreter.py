@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
@@ -71,8 +72,7 @@ def _dot(builder, a, b, *arguments, original=InterpreterBuilder.create_dot):
 def _descriptor_add(builder, kind, descriptor, handle, indices):
     assert kind.name == "ADD"
     pointers, mask = descriptor.materialize_pointers(indices)
-    before = builder.create_masked_load(pointers, mask, None, None, None, False)
-    builder.create_descriptor_store(descriptor, TensorHandle(before.data + handle.data, handle.dtype), indices)
+    builder.create_atomic_rmw(ir.ATOMIC_OP.FADD, pointers, handle, mask, ir.MEM_SEMANTIC.RELAXED, None)
 
 
 def _bf16_constant(builder, value):

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from ftrain.backends.adding import add_product_
 from ftrain.backends.base import Backend
 from ftrain.backends.capture import Capturer
-from ftrain.backends.cuda import epilogues, fused_matmuls, graphs, grouped, products, sums, toolchain
+from ftrain.backends.cuda import block_attention, epilogues, fused_matmuls, graphs, grouped, products, sums, toolchain
 from ftrain.backends.cuda.attention import attend_by_edges
 from ftrain.backends.cuda.head import TRITON_SOFTMAX, softmax_rows_
 from ftrain.backends.cuda.matmul_checks import ACCUMULATING_FP8_MATMUL, ACCUMULATING_MATMUL, FP8_MATMUL, SUMMED_MATMULS
@@ -64,6 +64,7 @@ class Cuda(Backend):
     capability: Capability = (9, 0)
     has_triton: bool = True
     kernels: ClassVar[Sequence[FastKernel]] = (
+        block_attention.BLOCK_ATTENTION,
         FLASH_VARLEN,
         CUDNN_ATTENTION,
         grouped.TORCH_GROUPED_GEMM,
@@ -147,8 +148,10 @@ class Cuda(Backend):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[range], options: AttentionOptions, lister: Lister
     ) -> Tensor:
-        has_kernel = self.can_use(FLASH_VARLEN) and flash_takes(self.capability, q.dtype, q.shape[3])
-        if has_kernel and options.needs_mask(spans, k.shape[1]):
+        needs_mask = options.needs_mask(spans, k.shape[1])
+        if needs_mask and self.can_use(block_attention.BLOCK_ATTENTION) and block_attention.takes(q, k, v, options):
+            return block_attention.attend_by_blocks(q, k, v, spans, options)
+        if needs_mask and self.can_use(FLASH_VARLEN) and flash_takes(self.capability, q.dtype, q.shape[3]):
             y = attend_by_edges(q, k, v, spans, options, lister)
             if y is not None:
                 return y

@@ -81,11 +81,9 @@ def _work(node: fx.Node) -> Work:
     """Returns a call's cost as if each row were one document. The backward pass sums the queries' gradient in fp32."""
     arguments: Any = node.args[-7:]
     is_backward, q, keys = node.target is edged_backward, value(arguments[0]), value(arguments[1]).shape[1]
-    earlier, (causal, window) = keys - q.shape[1], arguments[-2:]
-    # The queries are the last of a row of `keys`.
-    keys_seen = AttentionOptions(causal=causal, window=window or None).keys_seen
-    pairs = keys * keys_seen(keys) - (earlier and earlier * keys_seen(earlier))
-    work = attention_work(q.numel() * (pairs / q.shape[1] if causal else keys), is_backward)
+    causal, window = arguments[-2:]
+    options = AttentionOptions(causal=causal, window=window or None)
+    work = attention_work(q.numel() * options.keys_seen_by_last(q.shape[1], keys), is_backward)
     return work._replace(workspace=4 * q.numel() * is_backward)
 
 
