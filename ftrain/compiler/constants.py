@@ -1,9 +1,11 @@
 """The values in a piece that depend on no input. They are computed, and sent to the device, only once."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, MutableMapping
 
 from torch import Tensor, fx
+from xxhash import xxh3_128_hexdigest
 
+from ftrain.compiler.graph import Graph
 from ftrain.core.nodes import aten, call, is_view, value
 
 # Larger tables are recomputed at each call: a fused loop makes a mask faster than memory delivers it.
@@ -44,6 +46,24 @@ def find_constants(graph: fx.Graph, inputs: Container[fx.Node]) -> Iterator[fx.N
             tables.add(node)
             if isinstance(value(node), Tensor) and not is_view(node) and value(node).numel() <= _MOST_ELEMENTS:
                 yield node
+
+
+def compute_constants(graph: Graph, known: MutableMapping[str, Tensor]) -> list[Tensor]:
+    """Runs a graph of constants. Those that are `known` by their formula are shared, and the others added to it.
+
+    Training and evaluation, for one, have the same masks.
+    """
+    *nodes, output = graph.nodes.nodes
+    formulas: dict[fx.Node, str] = {}
+    for node in nodes:
+        # A tensor that the model brings along has no formula, and nor has what is made from it.
+        if node.op == "call_function" and all(operand in formulas for operand in node.all_input_nodes):
+            arguments = fx.map_arg((node.args, node.kwargs), formulas.__getitem__)
+            formulas[node] = xxh3_128_hexdigest(repr((node.target, arguments)).encode())
+    constants = []
+    for node, tensor in zip(output.args[0], graph.module(), strict=True):
+        constants.append(known.setdefault(formulas[node], tensor) if node in formulas else tensor)
+    return constants
 
 
 def _without_inputs(graph: fx.Graph, inputs: Container[fx.Node]) -> set[fx.Node]:

@@ -88,7 +88,7 @@ class Programs:
             )
             pieces = self.world.kernel_guard.trace(self._whole_rows, tracer, self.world.hosts)
             instructions = program(self.plan, self.world.place["pp"], 1, train=False)
-            self._executables[kind] = Executable.of(self.plan, pieces, instructions)
+            self._executables[kind] = Executable.of(self.plan, pieces, instructions, {})
             if len(self._executables) > _MOST_SHAPES:
                 self._executables.popitem(last=False)
         self._executables.move_to_end(kind)

@@ -1,12 +1,13 @@
 """All that a rank needs to run batches of one shape."""
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
 
 from ftrain.backends.operators import WAITING
+from ftrain.compiler.constants import compute_constants
 from ftrain.compiler.graph import Graph
 from ftrain.compiler.lowering import IdRange, TableOf
 from ftrain.compiler.pieces import PieceGraphs, term_shapes
@@ -26,8 +27,14 @@ class Executable:
     program: Sequence[Instruction]
 
     @staticmethod
-    def of(plan: Plan, pieces: Sequence[PieceGraphs], instructions: Sequence[Instruction]) -> "Executable":
-        made = {graph: graph.module() for graph in {piece.constants for piece in pieces}}
+    def of(
+        plan: Plan,
+        pieces: Sequence[PieceGraphs],
+        instructions: Sequence[Instruction],
+        known_constants: MutableMapping[str, Tensor],
+    ) -> "Executable":
+        graphs = dict.fromkeys(piece.constants for piece in pieces)
+        made = {graph: compute_constants(graph, known_constants) for graph in graphs}
         return Executable(plan, pieces, [made[each.constants] for each in pieces], instructions)
 
     @cached_property

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -59,6 +60,7 @@ class ForwardBackward:
         self.plan, self.world, self._run = plan, world, run
         self._traces: OrderedDict[Hashable, list[PieceGraphs]] = OrderedDict()
         self._executables: dict[Hashable, Executable] = {}
+        self._constants: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         self._compared: set[bool] = set()
         self._checked: set[Hashable] = set()
 
@@ -166,7 +168,7 @@ class ForwardBackward:
             rows_are_split = share.microbatches * plan.mesh.data_ranks > 1
             check_splittable(plan, microbatch_like(plan, batch, share.microbatch, whole_rows=True), rows_are_split)
             instructions = program(plan, self.world.place["pp"], share.microbatches, train)
-            self._executables[kind] = Executable.of(plan, pieces, instructions)
+            self._executables[kind] = Executable.of(plan, pieces, instructions, self._constants)
         self._traces.move_to_end(kind)
         return self._executables[kind]
 
