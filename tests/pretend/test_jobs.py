@@ -5,8 +5,10 @@ import math
 from unittest import mock
 
 import pytest
+import torch
 
 from ftrain.backends import find_backend
+from ftrain.backends.grouped import LOOPED
 from ftrain.trainer import loop
 from tests.gpu.test_specs import write_stand_ins
 from tests.support.pretend import on_pretend_gpu
@@ -77,7 +79,7 @@ def _specs_and_gpus():
 def test_a_shipped_spec_trains_without_waiting_in_the_predicted_memory(name, gpu, models, tmp_path):
     before = allocator.allocated()
     # Without a grouped GEMM, the host reads each expert's number of rows, and the step cannot be captured.
-    loops = "model.experts" in MINIATURES[name] and not find_backend().has_grouped_kernel
+    loops = "model.experts" in MINIATURES[name] and find_backend().grouped_kernel(torch.bfloat16) is LOOPED
     with no_warnings(), no_waits_in_warm_steps(allowed=["ftrain.backends.grouped"] if loops else []):
         predicted = train(name, tmp_path, models)
 
