@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ftrain.backends import Backend
-from ftrain.core.nodes import PREPARED, noting
+from ftrain.core.nodes import EARLY, PREPARED, noting
 
 _VALUES = torch.float8_e4m3fn
 _GRADIENTS = torch.float8_e5m2
@@ -32,7 +32,7 @@ def _quantize(backend: Backend, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
 
 
 class _Fp8Linear(torch.autograd.Function):
-    """An fp8 matmul for autograd. Operands must be contiguous along the summed axis, so backward transposes them."""
+    """An fp8 matmul for autograd. Operands must be contiguous along the summed axis, so each is transposed once."""
 
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, weight: Tensor) -> Tensor:
@@ -40,15 +40,18 @@ class _Fp8Linear(torch.autograd.Function):
             fp8_weight, weight_scale = _quantize(backend, weight, _VALUES)
             transposed_weight = fp8_weight.T.contiguous()
         fp8_x, x_scale = _quantize(backend, x, _VALUES)
+        # The kernel that quantizes `x` writes this too, so nothing has to read it again.
+        with noting(EARLY, True):
+            transposed_x = fp8_x.T.contiguous()
         ctx.backend = backend
-        ctx.save_for_backward(fp8_x, x_scale, transposed_weight, weight_scale)
+        ctx.save_for_backward(transposed_x, x_scale, transposed_weight, weight_scale)
         return backend.scaled_product(fp8_x, fp8_weight, (x_scale, weight_scale), x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, Tensor]:
         backend = ctx.backend
-        fp8_x, x_scale, transposed_weight, weight_scale = ctx.saved_tensors
+        transposed_x, x_scale, transposed_weight, weight_scale = ctx.saved_tensors
         fp8_dy, dy_scale = _quantize(backend, dy, _GRADIENTS)
         dx = backend.scaled_product(fp8_dy, transposed_weight, (dy_scale, weight_scale), dy.dtype)
-        d_weight = backend.scaled_product(fp8_dy.T.contiguous(), fp8_x.T.contiguous(), (dy_scale, x_scale), dy.dtype)
+        d_weight = backend.scaled_product(fp8_dy.T.contiguous(), transposed_x, (dy_scale, x_scale), dy.dtype)
         return None, dx, d_weight

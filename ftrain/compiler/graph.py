@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ftrain.backends.operators import BLOCKING_COLLECTIVES
 from ftrain.core.errors import UserError
-from ftrain.core.nodes import CAUSE, PREPARED, REDONE, USEFUL, ancestors, aten, call, noting, value
+from ftrain.core.nodes import CAUSE, EARLY, PREPARED, REDONE, USEFUL, ancestors, aten, call, noting, value
 from ftrain.core.torch_internals import FakeTensorMode, collectives, mutates
 
 Source = tuple[str, Any]
@@ -152,7 +152,7 @@ class _KeepingNotes(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         with ExitStack() as notes:
-            for key in node.meta.keys() & {CAUSE, USEFUL, PREPARED}:
+            for key in node.meta.keys() & {CAUSE, USEFUL, PREPARED, EARLY}:
                 notes.enter_context(noting(key, node.meta[key]))
             return super().run_node(node)
 

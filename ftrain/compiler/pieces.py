@@ -17,7 +17,7 @@ from ftrain.compiler.tensor_parallel import TensorParallel
 from ftrain.core import tree
 from ftrain.core.errors import UserError
 from ftrain.core.model import Model
-from ftrain.core.nodes import PREPARED, ancestors, is_view, producer, sort_topologically, value
+from ftrain.core.nodes import EARLY, PREPARED, ancestors, is_view, producer, sort_topologically, value
 from ftrain.core.placements import REPLICATED
 from ftrain.core.tree import Tree
 from ftrain.plan.mesh import split_dim, without
@@ -210,7 +210,7 @@ def _cut(
         backward = traced.extract([*outputs, *gradients], given, effects)
     else:
         if gradients or effects:
-            needed = set(ancestors(outputs))
+            needed = set(ancestors([*outputs, *(node for node in traced.nodes if node.meta.get(EARLY))]))
             passed = [node for node in traced.nodes if producer(node) in needed]
             activations = {node for node in passed if node in sources and sources[node][0] == "x"}
             cp_group = call.context.cp.name if call.context.cp else ""

@@ -6,7 +6,7 @@ from torch import Tensor, fx
 
 from ftrain.backends.operators import PRODUCTS
 from ftrain.compiler.graph import arrives_by, group_of, is_collective
-from ftrain.core.nodes import ancestors, base, is_elementwise, is_view, producer, value
+from ftrain.core.nodes import EARLY, ancestors, base, is_elementwise, is_view, producer, value
 
 
 def kept(
@@ -36,6 +36,8 @@ def kept(
         ):
             results.add(node)
             operands.update(map(base, inputs))
+        if node.meta.get(EARLY) and not is_view(node):
+            operands.add(node)
         if node in results or node in activations:
             own.add(node)
         elif not is_collective(node) and any(each in own for each in inputs):

@@ -12,12 +12,17 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 aten = torch.ops.aten
 
-CAUSE, REDONE, USEFUL, PREPARED = "cause", "redone", "useful", "prepared"
-"""The keys of our notes in a node's `meta`.
-
-CAUSE says why a collective is there. REDONE marks a node that a backward graph recomputes. USEFUL is the share of a
-product that no mask hides. PREPARED marks a function of weights that is kept while they are gathered.
-"""
+# The keys of our notes in a node's `meta`.
+CAUSE = "cause"
+"""Says why a collective is there."""
+REDONE = "redone"
+"""Marks a node that a backward graph recomputes."""
+USEFUL = "useful"
+"""Gives the share of a matmul that no mask hides."""
+PREPARED = "prepared"
+"""Marks a function of weights that is kept while they are gathered."""
+EARLY = "early"
+"""Marks an operand of a backward matmul that the forward pass can make for less, and keep in place of its source."""
 
 _FUSED_IN = ("_to_copy", "clone", "cat", "slice_backward", "select_backward", "constant_pad_nd", "embedding", "expand")
 

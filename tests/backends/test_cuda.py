@@ -2,6 +2,7 @@
 
 import random
 import re
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -9,11 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftrain.backends import backend_for
 from ftrain.backends.collectives import Group
 from ftrain.backends.cuda.attention import attend_by_edges
+from ftrain.backends.cuda.block_attention import BLOCK_ATTENTION, attend_by_blocks
+from ftrain.backends.cuda.block_masks import BLOCK, block_mask
 from ftrain.backends.cuda.edges import DocumentEdges
 from ftrain.backends.tables import Listed, RowsWithLoss
 from ftrain.core.torch_internals import flash_backward, flash_forward
@@ -83,6 +87,64 @@ def test_attention_over_shared_prompts_equals_its_definition(cuda):
         found = with_gradients(lambda *x, rest=(*mask, lister): attend_by_edges(*x, *rest), ours, dy)
         expected = with_gradients(lambda *x, mask=mask: attention_by_definition(*x, *mask), wide, wide_dy)
         assert error(found, expected) < 0.02, seed
+
+
+def random_mask(seed, length):
+    """Returns the spans of two rows' queries, and any options that the block kernel takes."""
+    r = random.Random(seed)
+    quarters = [range(n * length // 4, (n + 1) * length // 4) for n in range(4)]
+    spans = r.choice([[range(length)], [quarters[0], quarters[3]], quarters[1:3]])
+    if seed % 3 == 0:
+        return spans, AttentionOptions(ends=PairsCase(rows=2, length=length).batch(seed)["ends"])
+    causal, window = r.choice([(True, None), (True, 2), (True, 150), (False, None), (False, 70)])
+    documents = (torch.rand(2, length) < r.choice([0.004, 0.2])).cumsum(1)
+    # Numbers may come back, and be of any size.
+    documents = r.choice([None, documents, documents % 2, -documents << 33])
+    return spans, AttentionOptions(causal=causal, window=window, documents=documents)
+
+
+def test_a_block_mask_lists_every_block_that_is_seen_and_spares_only_whole_ones_the_mask():
+    torch.manual_seed(0)
+    whole_blocks = 0
+    for seed in range(60):
+        length = random.Random(seed).choice([64, 200, 520])
+        (*_, span), options = random_mask(seed, length)
+        mask = block_mask(options, 2, span, length, torch.device("cpu"))
+        visible = options.visible(span, range(length), "cpu").expand(2, 1, -1, -1).float()
+        some = F.max_pool2d(visible, BLOCK, ceil_mode=True)[:, 0] > 0
+        every = F.max_pool2d(-visible, BLOCK, ceil_mode=True)[:, 0] < 0
+        for table, is_seen, is_whole in ((mask.by_queries, some, every), (mask.by_keys, some.mT, every.mT)):
+            blocks = torch.arange(is_seen.shape[2])
+            first, stop, first_whole, stop_whole = table.split(1, 2)
+            assert not (is_seen & ((blocks < first) | (blocks >= stop))).any(), seed
+            unmasked = (blocks >= first_whole) & (blocks < stop_whole)
+            assert not (unmasked & ~is_whole).any(), seed
+            whole_blocks += int(unmasked.sum())
+    assert whole_blocks > 100
+
+
+def test_a_block_mask_skips_the_blocks_of_other_documents():
+    documents = torch.arange(4 * BLOCK)[None] // (2 * BLOCK)
+    mask = block_mask(AttentionOptions(documents=documents), 1, range(4 * BLOCK), 4 * BLOCK, torch.device("cpu"))
+    assert mask.by_queries[0, :, :2].tolist() == [[0, 1], [0, 2], [2, 3], [2, 4]]
+
+
+def test_attention_by_blocks_equals_its_definition(cuda):
+    if not cuda.can_use(BLOCK_ATTENTION):
+        pytest.skip("needs Hopper, or Triton's interpreter")
+    # The interpreter is slow.
+    for seed in range(1, 4 if cuda.device == "cpu" else 9):
+        r = random.Random(seed)
+        length = 136 if cuda.device == "cpu" else r.choice([8, 200, 520])
+        size = r.choice([16, 80, 128])
+        spans, options = random_mask(seed, length)
+        queries = sum(map(len, spans))
+        heads = [(queries, 2), (length, 1), (length, 1), (queries, 2)]
+        (*ours, dy), (*wide, wide_dy) = zip(*(narrow(cuda, 2, *shape, size) for shape in heads), strict=True)
+        on_device = pytree.tree_map_only(torch.Tensor, lambda x: x.to(cuda.device), options)
+        actual = with_gradients(partial(attend_by_blocks, spans=spans, options=on_device), ours, dy)
+        expected = with_gradients(lambda *x, mask=(spans, options): attention_by_definition(*x, *mask), wide, wide_dy)
+        assert error(actual, expected) < 0.02, seed
 
 
 @pytest.mark.parametrize("window", [(-1, 0), (-1, -1), (4, 0)])

@@ -25,9 +25,11 @@ from tests.support.parity import Case, assert_close_updates
 from tests.support.runs import ROOT
 
 
-def block_of(model, names=("tokens", "targets"), microbatches=1):
+def block_of(model, names=("tokens", "targets"), microbatches=1, **settings):
     batch = dict.fromkeys(names, Value((2, 64), (2, 64), torch.int64))
-    return trace_pieces(make_plan(model, backend=GpuOnCpu()), TraceContext(), batch, microbatches, train=True)[1]
+    return trace_pieces(
+        make_plan(model, backend=GpuOnCpu(**settings)), TraceContext(), batch, microbatches, train=True
+    )[1]
 
 
 def calls(graph):
@@ -51,13 +53,12 @@ def test_loras_two_paths_are_one_operator_and_its_first_factors_share_a_product(
     assert sum(704 in x.shape for x in saved) == 3
 
 
-def test_packed_rows_attend_once_and_with_no_mask():
-    block = block_of(ft.models.llama(layers=1), ("tokens", "targets", "documents"))
-    found = [
-        [name for name in calls(graph).elements() if "attention" in name] for graph in (block.forward, block.backward)
-    ]
-    assert found == [["edged_attention_forward"], ["edged_attention_backward"]]
-    assert not any(group == "batch" for graph in (block.forward, block.backward) for group, _ in graph.reads)
+@pytest.mark.parametrize(("has_triton", "kernel"), [(True, "block_attention"), (False, "edged_attention")])
+def test_packed_rows_attend_once_and_with_no_mask(has_triton, kernel):
+    block = block_of(ft.models.llama(layers=1), ("tokens", "targets", "documents"), has_triton=has_triton)
+    for graph, direction in ((block.forward, "forward"), (block.backward, "backward")):
+        assert [name for name in calls(graph).elements() if "attention" in name] == [f"{kernel}_{direction}"]
+        assert not any(getattr(value(node), "shape", ())[-2:] == (64, 64) for node in graph.nodes.nodes)
 
 
 def test_biases_summed_row_by_row_follow_one_process(monkeypatch):

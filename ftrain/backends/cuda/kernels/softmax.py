@@ -45,7 +45,7 @@ def softmax_rows(
     ids = tl.arange(0, BLOCK)
     LAST: tl.constexpr = (VOCAB - 1) // BLOCK * BLOCK
     last = _capped(tl.load(logits + LAST + ids, LAST + ids < WIDTH, 0.0), CAP)
-    last = tl.where(LAST + ids < VOCAB, last, -1e30)
+    last = tl.where(LAST + ids < VOCAB, last, -1e9)
     if FINDS:
         peak = tl.max(last, 0)
         total = tl.sum(tl.exp(last - peak), 0)
