@@ -26,9 +26,10 @@ def without_interpreter(tmp_path_factory):
         yield lambda *call: pool.submit(*call).result()
 
 
+@pytest.mark.parametrize("precision", ["auto", pytest.param("fp16", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("gpu", GPUS)
-def test_ftrains_own_kernels_build_as_the_self_check_launches_them(without_interpreter, gpu):
-    built = without_interpreter(building.build_own_kernels, gpu)
+def test_ftrains_own_kernels_build_as_the_self_check_launches_them(without_interpreter, gpu, precision):
+    built = without_interpreter(building.build_own_kernels, gpu, precision)
     assert built
     for kernel, launches in built.items():
         assert {target for _, target in launches} == {GPUS[gpu].target}, kernel

@@ -134,7 +134,7 @@ def test_the_7b_spec_in_miniature(settings):
 
 
 def test_gpt2_with_dropout():
-    assert_compiled_is_eager(small("gpt2", dropout=0.1), adamw(), "sm80")
+    assert_compiled_is_eager(small("gpt2", dropout=0.1), adamw(), "sm90")
 
 
 def test_lora_on_a_llama_with_grouped_queries_and_packed_documents():

@@ -8,23 +8,21 @@ from benchmarks.posing.driver import building_launches
 from benchmarks.posing.gpus import GPUS
 from benchmarks.posing.inductor import build, posing_as
 from ftrain.backends.checking.comparing import compare
-from ftrain.core.precision import PRECISIONS
+from ftrain.core.precision import precision_named
 from tests.support.generated import backend_of, compiling_for
 from tests.support.parity import Case
 
 
-def build_own_kernels(gpu_name):
+def build_own_kernels(gpu_name, precision):
     """Builds what the self-check launches on that GPU. Returns the launches' names and targets, by fast kernel."""
     gpu = GPUS[gpu_name]
     backend = backend_of(gpu, has_triton=True)
-    # Only a GPU with bf16 is given Triton's kernels in it.
-    dtypes = {PRECISIONS[name].compute for name in (backend.precision, "fp16")}
+    dtype = precision_named(precision, backend.precision).compute
     built = {}
     for kernel in backend.kernels:
         if kernel.needs_triton and backend.can_use(kernel):
             with posing_as(gpu), building_launches(gpu) as launches:
-                for dtype in dtypes:
-                    compare(kernel, {"dtype": dtype} | kernel.typical, "cpu")
+                compare(kernel, {"dtype": dtype} | kernel.typical, "cpu")
             built[kernel.name] = {(launch.name, launch.target) for launch in launches}
     return built
 

@@ -27,8 +27,9 @@ _ON_THE_CPU = {
 
 @dataclass(frozen=True, kw_only=True)
 class _Posed(GpuOnCpu):
-    """It keeps the options that only Triton's kernels take."""
+    """It keeps the options that only Triton's kernels take, and gives a tiny model the epilogues of a large one."""
 
+    least_fused: int = 1
     update_options = Cuda.update_options
     device_count = Cpu.device_count
 
