@@ -51,7 +51,7 @@ def compiling_for(gpu):
     def compile_graph(cache, graph, options):
         if not cache.compiler:
             return graph.module.forward
-        generated = generate(graph.module, _is_count, options, gpu, _load if INTERPRETS else None)
+        generated = generate(graph.module, _is_on_host, options, gpu, _load if INTERPRETS else None)
         graphs.append(generated)
         return generated.run or graph.module.forward
 
@@ -59,8 +59,8 @@ def compiling_for(gpu):
         yield graphs
 
 
-def _is_count(placeholder):
-    return placeholder.name.startswith("counts")
+def _is_on_host(placeholder):
+    return placeholder.name.startswith(("counts", "is_first"))
 
 
 def _load(source):
