@@ -107,8 +107,13 @@ def _require_one_device(operator, operands):
     for operand in operands:
         if isinstance(operand, list | tuple):
             _require_one_device(operator, operand)
-        elif isinstance(operand, torch.Tensor) and operand.is_cpu and operand.ndim > 0:
+        elif isinstance(operand, torch.Tensor) and operand.is_cpu and not _is_by_value(operator, operand):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} found the GPU and cpu")
+
+
+def _is_by_value(operator, x):
+    """torch's kernels take a host scalar by value. ftrain's operators also read a flag or a count of shape [1]."""
+    return x.numel() == 1 if operator.namespace == "ftrain" else x.ndim == 0
 
 
 def _torch_kernel(operator, *arguments, **options):
