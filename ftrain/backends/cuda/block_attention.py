@@ -73,7 +73,8 @@ def _like_gradients(dy: Tensor, y: Tensor, log_sums: Tensor, q: Tensor, k: Tenso
 
 def _call_of(node: fx.Node) -> tuple[Tensor, Tensor, BlockMask]:
     """Returns the queries, the keys and the mask of a traced call of either operator."""
-    q, k, _, *mask = fx.map_arg(node.args[-3 - len(BlockMask._fields) :], value)
+    arguments: Any = fx.map_arg(node.args, value)
+    q, k, _, *mask = arguments[-3 - len(BlockMask._fields) :]
     return q, k, BlockMask(*mask)
 
 

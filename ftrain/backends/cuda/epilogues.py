@@ -39,7 +39,8 @@ def fuse_thin_matmuls(graph: fx.Graph, least_size: int) -> None:
     """Gives the thin matmul of each sum, such as LoRA's, to the epilogue of the next one."""
     for node in graph.find_nodes(op="call_function", target=summed_products):
         pairs, _ = operands_of(node)
-        if _inner(pairs[0][0]) <= THIN and _suits_kernel(*pairs[1], least_size):
+        (thin_left, _), (x, weight) = pairs[:2]
+        if _inner(thin_left) <= THIN and _suits_kernel(x, weight, least_size):
             node.target = thin_summed_matmuls
 
 
@@ -170,8 +171,9 @@ def _as_matmul(node: fx.Node, least_size: int) -> _Matmul | None:
         return None
     if len(pairs) == 1 and _inner(x) <= _LONGEST_INNER:
         return _Matmul(node, x, weight, None, None, bias)
-    if len(pairs) == 2 and _inner(pairs[0][0]) <= THIN:
-        return _Matmul(node, x, weight, *pairs[0], bias)
+    thin_left, thin_right = pairs[0]
+    if len(pairs) == 2 and _inner(thin_left) <= THIN:
+        return _Matmul(node, x, weight, thin_left, thin_right, bias)
     return None
 
 
