@@ -101,7 +101,9 @@ def default_store() -> torch.distributed.Store:
 
 
 def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> None:
-    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+    # The public name is new, and where it exists, the private one warns.
+    public = getattr(torch.distributed, "set_timeout", None)
+    (public or torch.distributed.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
 def cpu_timeout(group: torch.distributed.ProcessGroup) -> timedelta:
