@@ -30,6 +30,7 @@ from benchmarks.posing.driver import building_launches
 from benchmarks.posing.gpus import H100
 from ftrain.backends.cuda import Cuda
 from ftrain.backends.cuda.kernels.softmax import LONGEST_BLOCK
+from ftrain.backends.operators import is_on_host
 from ftrain.runtime.graph_cache import GraphCache
 
 aten = torch.ops.aten
@@ -92,7 +93,7 @@ class Tally(TorchDispatchMode):
         self.moved += generated.moved
 
     def compiled(self, module, options=None):
-        generated = inductor.generate(module, lambda node: node.meta["val"].is_cpu, options)
+        generated = inductor.generate(module, is_on_host, options)
         if self.builds:
             inductor.build(generated)
         return generated

@@ -62,6 +62,15 @@ def operator(
     return made
 
 
+def is_on_host(node: fx.Node) -> bool:
+    return isinstance(value(node), Tensor) and value(node).is_cpu
+
+
+def is_on_device(node: fx.Node) -> bool:
+    """Returns whether a node's value is a tensor on an accelerator."""
+    return isinstance(value(node), Tensor) and not value(node).is_cpu
+
+
 def product_flops(a: Any, b: Any) -> float:
     """Returns the FLOPs of the matrix product of two nodes."""
     left: Tensor = value(a)

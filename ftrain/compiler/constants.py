@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator, MutableMapping
 from torch import Tensor, fx
 from xxhash import xxh3_128_hexdigest
 
+from ftrain.backends.operators import is_on_device, is_on_host
 from ftrain.compiler.graph import Graph
 from ftrain.core.nodes import aten, call, is_view, value
 
@@ -16,11 +17,11 @@ def make_uploads_explicit(graph: fx.Graph, inputs: Container[fx.Node]) -> None:
     """Adds a node for each upload that an operator would do by itself, as indexing does with host indices."""
     fixed = _without_inputs(graph, inputs)
     for node in list(graph.nodes):
-        if not _is_on_device(node) or node.target is aten._to_copy.default:
+        if not is_on_device(node) or node.target is aten._to_copy.default:
             continue
         for operand in node.all_input_nodes:
             # A kernel takes a host scalar by value.
-            if operand in fixed and _is_on_host(operand) and value(operand).ndim > 0:
+            if operand in fixed and is_on_host(operand) and value(operand).ndim > 0:
                 device = value(node).device
                 upload = call(aten._to_copy.default, operand, before=node, like=value(operand).to(device))
                 upload.kwargs = {"device": device}
@@ -37,7 +38,7 @@ def find_constants(graph: fx.Graph, inputs: Container[fx.Node]) -> Iterator[fx.N
     for node in graph.nodes:
         if node not in fixed:
             continue
-        is_upload = _is_on_device(node) and any(map(_is_on_host, node.all_input_nodes))
+        is_upload = is_on_device(node) and any(map(is_on_host, node.all_input_nodes))
         is_range = getattr(node.target, "overloadpacket", None) is aten.arange
         if node.op == "get_attr" or is_upload:
             tables.add(node)
@@ -73,11 +74,3 @@ def _without_inputs(graph: fx.Graph, inputs: Container[fx.Node]) -> set[fx.Node]
         if node not in inputs and fixed.issuperset(node.all_input_nodes):
             fixed.add(node)
     return fixed
-
-
-def _is_on_host(node: fx.Node) -> bool:
-    return isinstance(value(node), Tensor) and value(node).device.type == "cpu"
-
-
-def _is_on_device(node: fx.Node) -> bool:
-    return isinstance(value(node), Tensor) and value(node).device.type != "cpu"

@@ -127,12 +127,11 @@ def forget_meshes() -> None:
     _redistribute._gen_transform_infos.cache_clear()
 
 
-def end_abandoned_pool(pool: Any) -> bool:
+def end_abandoned_pool(device: int, pool: Any) -> bool:
     """Ends and releases the allocator's use of `pool` for a failed capture. Returns False if torch has ended it.
 
     torch 2.11 does not, and its allocator then never again gives cached memory back (pytorch pull request 180395).
     """
-    device = torch.cuda.current_device()
     try:
         torch._C._cuda_endAllocateToPool(device, pool)
     except RuntimeError:

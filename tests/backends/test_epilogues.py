@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(not INTERPRETS, reason="needs Triton's interpret
 
 # The softmax and attention have tests of their own, and the interpreter is slow.
 FUSING = GpuOnCpu(least_fused=1, refused=frozenset({"Triton softmax head"}))
-LORA = {"targets": ["all"], "rank": 4}
+LORA = {"targets": ["all"], "rank": 8}
 FUSED = ("activated_matmul", "activation_gradient_matmul", "thin_summed_matmuls")
 
 

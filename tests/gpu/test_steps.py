@@ -90,8 +90,9 @@ def test_a_compiled_and_replayed_run_follows_fp32(case, options, caplog, replays
         (changing(), {"precision": "bf16", "microbatch": 2}),
         (changing("gemma", lora={"targets": ["all"]}), {"precision": "fp16", "remat": "full"}),
         (changing(settings={"experts": 4, "experts_per_token": 4}), {"precision": "fp16", "microbatch": 2}),
+        (changing(), {"precision": "fp8", "microbatch": 2}),
     ],
-    ids=["gelu", "swiglu", "geglu with lora", "experts in fp16"],
+    ids=["gelu", "swiglu", "geglu with lora", "experts in fp16", "fp8"],
 )
 def test_our_own_matmuls_follow_fp32_at_any_size(case, options, caplog, replays):
     assert_close_updates(on_card(case, device=replace(Cuda.here(), least_fused=1), **options))

@@ -59,8 +59,8 @@ class Cuda(Backend):
     redoes_activation: bool = False
     # About 100 microseconds of an H100's products; a launch takes the host up to 36 microseconds.
     replay_flops: float = 6e10
-    least_fused: int = 1 << 22
-    """The fewest elements of a matmul that is given an epilogue. Fewer would leave processors without a tile."""
+    least_fused: int = 5 << 20
+    """The fewest elements of a matmul that our own kernel takes. Fewer would leave processors without a tile."""
     capability: Capability = (9, 0)
     has_triton: bool = True
     kernels: ClassVar[Sequence[FastKernel]] = (
@@ -195,7 +195,8 @@ class Cuda(Backend):
     def accumulator_for(self, matmul: fx.Node) -> Any:
         if matmul.target is aten.mm.default and self._widens(ACCUMULATING_MATMUL, value(matmul).dtype):
             return products.add_wide_product_
-        if matmul.target is products.scaled_product and self.can_use(ACCUMULATING_FP8_MATMUL):
+        is_large_fp8 = matmul.target is products.scaled_product and value(matmul).numel() >= self.least_fused
+        if is_large_fp8 and self.can_use(ACCUMULATING_FP8_MATMUL):
             return products.add_scaled_matmul_
         is_grouped = matmul.target in (grouped.TORCH.outer, grouped.TRITON.outer)
         if is_grouped and self.can_use(grouped.ACCUMULATING_GROUPED_GEMM):

@@ -40,7 +40,7 @@ def fuse_thin_matmuls(graph: fx.Graph, least_size: int) -> None:
     for node in graph.find_nodes(op="call_function", target=summed_products):
         pairs, _ = operands_of(node)
         (thin_left, _), (x, weight) = pairs[:2]
-        if _inner(thin_left) <= THIN and _suits_kernel(x, weight, least_size):
+        if _is_thin(thin_left) and _suits_kernel(x, weight, least_size):
             node.target = thin_summed_matmuls
 
 
@@ -107,6 +107,8 @@ def _gate_and_up_matmuls(gate: fx.Node, up: fx.Node, least_size: int) -> list[_M
     second = _as_matmul(up, least_size)
     if not first or not second or first.terms != second.terms:
         return []
+    if first.thin_left and 2 * _inner(first.thin_left) > THIN:
+        return []
     # One kernel cannot make both if either is made from the other.
     if gate in ancestors([up]) or up in ancestors([gate]):
         return []
@@ -172,7 +174,7 @@ def _as_matmul(node: fx.Node, least_size: int) -> _Matmul | None:
     if len(pairs) == 1 and _inner(x) <= _LONGEST_INNER:
         return _Matmul(node, x, weight, None, None, bias)
     thin_left, thin_right = pairs[0]
-    if len(pairs) == 2 and _inner(thin_left) <= THIN:
+    if len(pairs) == 2 and _is_thin(thin_left):
         return _Matmul(node, x, weight, thin_left, thin_right, bias)
     return None
 
@@ -181,6 +183,10 @@ def _suits_kernel(x: fx.Node, weight: fx.Node, least_size: int) -> bool:
     inner, columns = value(weight).shape
     is_large = len(value(x)) * columns >= least_size
     return is_large and value(x).itemsize == 2 and inner % 8 == 0 and columns % 8 == 0
+
+
+def _is_thin(x: fx.Node) -> bool:
+    return _inner(x) <= THIN and _inner(x) % 8 == 0
 
 
 def _is_row(bias: Tensor, result: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Operators that give a matmul an epilogue: LoRA's thin matmul, a bias, and an activation or its gradient.
+"""Operators that give a matmul an epilogue: a bias, and an activation or its gradient. They add LoRA's term too.
 
 A feed-forward layer's gate and up projection are either two tensors or, side by side, one. Lists here hold whichever
 the graph has, and `_gate_and_up` tells them apart.
@@ -18,7 +18,7 @@ from ftrain.backends.operators import Work, operator, product_flops
 from ftrain.core.nodes import aten, value
 
 THIN = 64
-"""The largest inner size of a matmul that can be part of an epilogue."""
+"""The largest inner size that the thin matmuls of one call may have together."""
 
 
 def _gate_and_up(tensors: Sequence[Any], is_gated: bool) -> list[Any]:
@@ -33,7 +33,8 @@ def _thin_summed_matmuls(lefts: list[Tensor], rights: list[Tensor], bias: Tensor
     from ftrain.backends.cuda.kernels import matmul
 
     total = like_sum(lefts, rights, bias)
-    matmul.forward(aligned(lefts[1]), [_aligned_weight(rights[1])], [matmul.Term(lefts[0], rights[0], bias)], [total])
+    weight = matmul.Weight(*_aligned_alike(rights[1], rights[0]), bias)
+    matmul.forward(aligned(lefts[1]), aligned(lefts[0]), [weight], [total])
     for a, b in zip(lefts[2:], rights[2:], strict=True):
         total.addmm_(a, b)
     return total
@@ -52,11 +53,12 @@ def _activated_matmul(
     from ftrain.backends.cuda.kernels import matmul
 
     *results, hidden = _like_activated(x, weights, thin_lefts, thin_rights, biases, activation, is_gated)
-    if is_gated and len(weights) == 1:
-        thin_lefts = thin_lefts * 2
-    terms = map(matmul.Term, thin_lefts, _gate_and_up(thin_rights, is_gated), _gate_and_up(biases, is_gated))
-    halves = _gate_and_up([_aligned_weight(weight) for weight in weights], is_gated)
-    matmul.forward(aligned(x), halves, list(terms), _gate_and_up(results, is_gated), hidden, activation)
+    thin_x, thin_rights = _sharing_one_left(thin_lefts, thin_rights)
+    halves = []
+    columns = [_gate_and_up(tensors, is_gated) for tensors in (weights, thin_rights, biases)]
+    for weight, thin_right, bias in zip(*columns, strict=True):
+        halves.append(matmul.Weight(*_aligned_alike(weight, thin_right), bias))
+    matmul.forward(aligned(x), thin_x, halves, _gate_and_up(results, is_gated), hidden, activation)
     return [*results, hidden]
 
 
@@ -73,14 +75,29 @@ def _activation_gradient_matmul(
     from ftrain.backends.cuda.kernels import matmul
 
     gradients = _like_gradients(dy, weight, thin_left, thin_right, inputs, activation, is_joined)
-    term = matmul.Term(thin_left, thin_right)
-    halves = _gate_and_up(gradients, is_joined)
-    matmul.backward(aligned(dy), _aligned_weight(weight), term, [aligned(x) for x in inputs], halves, activation)
+    thin_dy = None if thin_left is None else aligned(thin_left)
+    rights = matmul.Weight(*_aligned_alike(weight, thin_right))
+    inputs = [aligned(x) for x in inputs]
+    matmul.backward(aligned(dy), thin_dy, rights, inputs, _gate_and_up(gradients, is_joined), activation)
     return gradients
 
 
-def _aligned_weight(weight: Tensor) -> Tensor:
-    return aligned(weight) if weight.stride(1) == 1 else aligned(weight.T).T
+def _sharing_one_left(lefts: list[Any], rights: list[Any]) -> tuple[Tensor | None, list[Any]]:
+    """Returns one left operand for all the thin matmuls, and right operands that give the same results with it."""
+    if lefts[0] is None:
+        return None, rights
+    if len(lefts) == 1:
+        return aligned(lefts[0]), rights
+    # The kernel pads the first with zeros by itself.
+    second = F.pad(rights[1].T, (len(rights[0]), 0)).T
+    return torch.cat(lefts, 1), [rights[0], second]
+
+
+def _aligned_alike(weight: Tensor, thin: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Returns both aligned, and `thin` transposed if `weight` is."""
+    if weight.stride(1) == 1:
+        return aligned(weight), None if thin is None else aligned(thin)
+    return aligned(weight.T).T, None if thin is None else aligned(thin.T).T
 
 
 def _like_activated(x: Tensor, weights: list[Tensor], *settings: Any) -> list[Tensor]:
@@ -205,7 +222,8 @@ def _gradient_cases(dtype: torch.dtype, rank: int, activation: str, is_gated: bo
 
 
 def _rank(thin_left: fx.Node | None) -> int:
-    return value(thin_left).shape[1] if thin_left else 0
+    """The kernel's code is the same for every rank but 0."""
+    return 8 if thin_left else 0
 
 
 def _sum_variant(node: fx.Node) -> Variant:
@@ -249,7 +267,7 @@ ACTIVATED_MATMUL = FastKernel(
     runs_on=_is_hopper,
     needs_triton=True,
     variant_of=_activated_variant,
-    typical={"rank": 16, "has_bias": True, "activation": "silu", "is_gated": True},
+    typical={"rank": 8, "has_bias": True, "activation": "silu", "is_gated": True},
 )
 ACTIVATION_GRADIENT_MATMUL = FastKernel(
     name="matmul with an activation's gradient",
@@ -258,5 +276,5 @@ ACTIVATION_GRADIENT_MATMUL = FastKernel(
     runs_on=_is_hopper,
     needs_triton=True,
     variant_of=_gradient_variant,
-    typical={"rank": 16, "activation": "gelu", "is_gated": True},
+    typical={"rank": 8, "activation": "gelu", "is_gated": True},
 )

@@ -68,7 +68,7 @@ class CudaGraphs:
 
     def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
         """Undoes what a failed capture has left behind in torch."""
-        if end_abandoned_pool(self._pool):
+        if end_abandoned_pool(torch.cuda.current_device(), self._pool):
             # The allocator of pinned memory still points at this graph, and Python has no call to end that.
             self._failed.append(graph)
         graph.reset()

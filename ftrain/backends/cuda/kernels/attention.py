@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ftrain.backends.cuda.block_masks import BLOCK, BlockMask
+from ftrain.backends.cuda.kernels import OPTIONS
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -24,21 +25,24 @@ TILINGS = {"forward": Tiling(4, 3), "queries": Tiling(4, 3), "keys": Tiling(4, 3
 
 
 @triton.jit
-def _tile(base, ids, stride, count, SIZE: tl.constexpr):
-    """Returns the addresses of one head's vectors at these positions, and which of them exist."""
-    dims = tl.arange(0, max(16, triton.next_power_of_2(SIZE)))[None, :]
-    return base + ids[:, None].to(tl.int64) * stride + dims, (ids[:, None] < count) & (dims < SIZE)
+def _tile(base, block, count, STRIDE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns the addresses of one head's vectors in a block of positions, and which of them exist."""
+    positions = tl.arange(0, BLOCK)[:, None]
+    dims = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    # Only the block's start needs 64 bits, which spares registers.
+    start = base + tl.cast(block, tl.int64) * (BLOCK * STRIDE)
+    return start + (positions * STRIDE + dims), (positions < count - block * BLOCK) & (dims < SIZE)
 
 
 @triton.jit
-def _load(base, ids, stride, count, SIZE: tl.constexpr):
-    at, exists = _tile(base, ids, stride, count, SIZE)
+def _load(base, block, count, STRIDE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    at, exists = _tile(base, block, count, STRIDE, SIZE, BLOCK)
     return tl.load(at, exists, 0.0)
 
 
 @triton.jit
-def _store(base, ids, stride, count, values, SIZE: tl.constexpr):
-    at, exists = _tile(base, ids, stride, count, SIZE)
+def _store(values, base, block, count, STRIDE: tl.constexpr, SIZE: tl.constexpr):
+    at, exists = _tile(base, block, count, STRIDE, SIZE, values.shape[0])
     tl.store(at, values.to(base.dtype.element_ty), exists)
 
 
@@ -91,7 +95,7 @@ def attention_forward(
 
     query_ids = block * BLOCK + tl.arange(0, BLOCK)
     query_documents = _label(documents, row, offset + query_ids, keys)
-    q_tile = _load(q + q_start, query_ids, HEADS * SIZE, queries, SIZE)
+    q_tile = _load(q + q_start, block, queries, HEADS * SIZE, SIZE, BLOCK)
     peak = tl.full((BLOCK,), -1e30, tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     weighted = tl.zeros(q_tile.shape, tl.float32)
@@ -100,8 +104,8 @@ def attention_forward(
         key_ids = key_block * BLOCK + tl.arange(0, BLOCK)
         key_documents = _label(documents, row, key_ids, keys)
         key_ends = _label(ends, row, key_ids, keys)
-        k_tile = _load(k + k_start, key_ids, KV_HEADS * SIZE, keys, SIZE)
-        v_tile = _load(v + k_start, key_ids, KV_HEADS * SIZE, keys, SIZE)
+        k_tile = _load(k + k_start, key_block, keys, KV_HEADS * SIZE, SIZE, BLOCK)
+        v_tile = _load(v + k_start, key_block, keys, KV_HEADS * SIZE, SIZE, BLOCK)
         scores = tl.dot(q_tile, k_tile.T)
         if key_block < first_whole or key_block >= stop_whole:
             is_visible = _is_visible(
@@ -118,7 +122,7 @@ def attention_forward(
 
     # Every query sees itself, so only those past the end have a total of 0.
     total = tl.where(query_ids < queries, total, 1.0)
-    _store(y + q_start, query_ids, HEADS * SIZE, queries, weighted * (1 / total)[:, None], SIZE)
+    _store(weighted * (1 / total)[:, None], y + q_start, block, queries, HEADS * SIZE, SIZE)
     log_sum = (peak + tl.log2(total)) / _LOG2_E
     tl.store(log_sums + (row * HEADS + head) * queries + query_ids, log_sum, query_ids < queries)
 
@@ -139,9 +143,9 @@ def attention_query_gradients(
 
     query_ids = block * BLOCK + tl.arange(0, BLOCK)
     query_documents = _label(documents, row, offset + query_ids, keys)
-    q_tile = _load(q + q_start, query_ids, HEADS * SIZE, queries, SIZE)
-    dy_tile = _load(dy + q_start, query_ids, HEADS * SIZE, queries, SIZE)
-    y_tile = _load(y + q_start, query_ids, HEADS * SIZE, queries, SIZE)
+    q_tile = _load(q + q_start, block, queries, HEADS * SIZE, SIZE, BLOCK)
+    dy_tile = _load(dy + q_start, block, queries, HEADS * SIZE, SIZE, BLOCK)
+    y_tile = _load(y + q_start, block, queries, HEADS * SIZE, SIZE, BLOCK)
     # The softmax's gradient takes this mean off that of each weight. The other kernel needs it too.
     mean = tl.sum(dy_tile.to(tl.float32) * y_tile.to(tl.float32), 1)
     by_query = (row * HEADS + head) * queries + query_ids
@@ -154,8 +158,8 @@ def attention_query_gradients(
         key_ids = key_block * BLOCK + tl.arange(0, BLOCK)
         key_documents = _label(documents, row, key_ids, keys)
         key_ends = _label(ends, row, key_ids, keys)
-        k_tile = _load(k + k_start, key_ids, KV_HEADS * SIZE, keys, SIZE)
-        v_tile = _load(v + k_start, key_ids, KV_HEADS * SIZE, keys, SIZE)
+        k_tile = _load(k + k_start, key_block, keys, KV_HEADS * SIZE, SIZE, BLOCK)
+        v_tile = _load(v + k_start, key_block, keys, KV_HEADS * SIZE, SIZE, BLOCK)
         scores = tl.dot(q_tile, k_tile.T)
         d_weights = tl.dot(dy_tile, v_tile.T)
         weights = tl.exp2(scores * SCALE - log_sum[:, None])
@@ -167,7 +171,7 @@ def attention_query_gradients(
             weights = tl.where(is_visible, weights, 0.0)
         d_scores = weights * (d_weights - mean[:, None])
         dq_tile = tl.dot(d_scores.to(k_tile.dtype), k_tile, dq_tile)
-    _store(dq + q_start, query_ids, HEADS * SIZE, queries, dq_tile * SIZE**-0.5, SIZE)
+    _store(dq_tile * SIZE**-0.5, dq + q_start, block, queries, HEADS * SIZE, SIZE)
 
 
 @triton.jit
@@ -186,8 +190,8 @@ def attention_key_gradients(
     key_ids = block * BLOCK + tl.arange(0, BLOCK)
     key_documents = _label(documents, row, key_ids, keys)
     key_ends = _label(ends, row, key_ids, keys)
-    k_tile = _load(k + k_start, key_ids, KV_HEADS * SIZE, keys, SIZE)
-    v_tile = _load(v + k_start, key_ids, KV_HEADS * SIZE, keys, SIZE)
+    k_tile = _load(k + k_start, block, keys, KV_HEADS * SIZE, SIZE, BLOCK)
+    v_tile = _load(v + k_start, block, keys, KV_HEADS * SIZE, SIZE, BLOCK)
     dk_tile = tl.zeros(k_tile.shape, tl.float32)
     dv_tile = tl.zeros(k_tile.shape, tl.float32)
     first, stop, first_whole, stop_whole = _blocks(table, row, block)
@@ -198,8 +202,8 @@ def attention_key_gradients(
         q_start = (row * queries * HEADS + head) * SIZE
         query_ids = query_block * BLOCK + tl.arange(0, BLOCK)
         query_documents = _label(documents, row, offset + query_ids, keys)
-        q_tile = _load(q + q_start, query_ids, HEADS * SIZE, queries, SIZE)
-        dy_tile = _load(dy + q_start, query_ids, HEADS * SIZE, queries, SIZE)
+        q_tile = _load(q + q_start, query_block, queries, HEADS * SIZE, SIZE, BLOCK)
+        dy_tile = _load(dy + q_start, query_block, queries, HEADS * SIZE, SIZE, BLOCK)
         by_query = (row * HEADS + head) * queries + query_ids
         log_sum = tl.load(log_sums + by_query, query_ids < queries, 0.0) * _LOG2_E
         mean = tl.load(means + by_query, query_ids < queries, 0.0)
@@ -217,8 +221,8 @@ def attention_key_gradients(
         d_scores = weights * (d_weights - mean[None, :])
         dv_tile = tl.dot(weights.to(dy_tile.dtype), dy_tile, dv_tile)
         dk_tile = tl.dot(d_scores.to(q_tile.dtype), q_tile, dk_tile)
-    _store(dk + k_start, key_ids, KV_HEADS * SIZE, keys, dk_tile * SIZE**-0.5, SIZE)
-    _store(dv + k_start, key_ids, KV_HEADS * SIZE, keys, dv_tile, SIZE)
+    _store(dk_tile * SIZE**-0.5, dk + k_start, block, keys, KV_HEADS * SIZE, SIZE)
+    _store(dv_tile, dv + k_start, block, keys, KV_HEADS * SIZE, SIZE)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, y: Tensor, log_sums: Tensor) -> None:
@@ -256,5 +260,7 @@ def _launch(kernel: triton.JITFunction, kind: str, tensors: tuple[Tensor, ...], 
         CAUSAL=mask.causal,
         WINDOW=mask.window,
         num_warps=TILINGS[kind].warps,
-        num_stages=TILINGS[kind].stages,
+        # A processor should have shared memory for two programs.
+        num_stages=TILINGS[kind].stages if size <= 64 else 2,
+        **OPTIONS,
     )

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ftrain.backends.cuda.kernels import OPTIONS
+
 
 class Tiling(NamedTuple):
     """A program's tile of the result, and its step along the summed dimension."""
@@ -147,4 +149,4 @@ def outer(dy: Tensor, x: Tensor, ends: Tensor, out: Tensor, overwrites: bool) ->
 
 def _settings(tiling: Tiling) -> dict[str, int]:
     sizes = {"ROWS": tiling.rows, "COLUMNS": tiling.columns, "STEP": tiling.step}
-    return sizes | {"num_warps": tiling.warps, "num_stages": tiling.stages}
+    return sizes | {"num_warps": tiling.warps, "num_stages": tiling.stages} | OPTIONS

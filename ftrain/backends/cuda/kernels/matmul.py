@@ -13,6 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ftrain.backends.cuda.kernels import OPTIONS
+
 
 class Tiling(NamedTuple):
     """How a matmul's result is shared among programs."""
@@ -28,22 +30,26 @@ class Tiling(NamedTuple):
     """Whether each processor runs one program, which loads its next tile during the epilogue of the last."""
 
 
+# A long epilogue gets tiles so small that two programs share a processor, and one multiplies during the other's.
 TILINGS = {
-    "plain": Tiling(128, 256, warps=8, stages=3, parts=2, is_persistent=True),
-    "activated": Tiling(128, 256, warps=8, stages=3, parts=2, is_persistent=True),
-    "gated": Tiling(128, 128, warps=8, stages=3, parts=1, is_persistent=True),
-    "gradient": Tiling(128, 256, warps=8, stages=3, parts=4, is_persistent=True),
+    "plain": Tiling(128, 256, warps=8, stages=4, parts=2, is_persistent=True),
+    "activated": Tiling(128, 128, warps=4, stages=3, parts=2, is_persistent=False),
+    "gated": Tiling(128, 64, warps=4, stages=3, parts=1, is_persistent=False),
+    "gradient": Tiling(128, 128, warps=4, stages=3, parts=4, is_persistent=False),
     "fp8": Tiling(128, 128, warps=8, stages=4, parts=1, is_persistent=True),
 }
 # A step along the inner dimension takes this much of each row, which is the widest swizzle.
 _STEP_BYTES = 128
 
 
-class Term(NamedTuple):
-    """What is added to a matmul's result: a matmul whose inner dimension is thin, as LoRA's is, and a bias."""
+class Weight(NamedTuple):
+    """A matmul's right operand, [inner, columns], and what goes with it.
 
-    left: Tensor | None = None
-    right: Tensor | None = None
+    `thin` is a second right operand of one step at most, such as LoRA's B. It is transposed if `matrix` is.
+    """
+
+    matrix: Tensor
+    thin: Tensor | None = None
     bias: Tensor | None = None
 
 
@@ -58,25 +64,41 @@ def _corner(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _load_right(weight, inner, column, IS_TRANSPOSED: tl.constexpr):
-    if IS_TRANSPOSED:
-        return weight.load([column, inner]).T
-    else:
-        return weight.load([inner, column])
+def _steps(inner, STEP: tl.constexpr):
+    steps = tl.cdiv(inner, STEP)
+    # Triton would otherwise build the whole kernel a second time, for a matmul of no steps.
+    tl.assume(steps > 0)
+    return steps
 
 
 @triton.jit
-def _add_term(total, left, right, bias, rank_stride, column_stride, row, column, rows, columns, RANK: tl.constexpr):
-    row_ids = row + tl.arange(0, total.shape[0])[:, None]
-    column_ids = column + tl.arange(0, total.shape[1])[None, :]
-    if left is not None:
-        inner = tl.arange(0, max(16, triton.next_power_of_2(RANK)))
-        left_at = left + row_ids * RANK + inner[None, :]
-        right_at = right + inner[:, None] * rank_stride + column_ids * column_stride
-        left_tile = tl.load(left_at, (row_ids < rows) & (inner[None, :] < RANK), 0.0)
-        right_tile = tl.load(right_at, (inner[:, None] < RANK) & (column_ids < columns), 0.0)
-        total = tl.dot(left_tile, right_tile, total)
+def _load(operand, thin_operand, step, steps, start, STEP: tl.constexpr, IS_BY_ROWS: tl.constexpr):
+    """Loads a step of an operand's rows or columns from `start` on. A thin operand is one more step, the last.
+
+    A matmul of its own, before the loop or after it, would make every instruction of the loop wait for the last.
+    """
+    inner = step * STEP
+    if thin_operand is not None and step == steps - 1:
+        operand = thin_operand
+        inner = 0
+    if IS_BY_ROWS:
+        return operand.load([start, inner])
+    else:
+        return operand.load([inner, start])
+
+
+@triton.jit
+def _load_right(weight, thin_weight, step, steps, column, STEP: tl.constexpr, IS_TRANSPOSED: tl.constexpr):
+    tile = _load(weight, thin_weight, step, steps, column, STEP, IS_TRANSPOSED)
+    if IS_TRANSPOSED:
+        tile = tile.T
+    return tile
+
+
+@triton.jit
+def _add_bias(total, bias, column, columns):
     if bias is not None:
+        column_ids = column + tl.arange(0, total.shape[1])[None, :]
         total += tl.load(bias + column_ids, column_ids < columns, 0.0).to(tl.float32)
     return total
 
@@ -108,32 +130,28 @@ def _activation(x, NAME: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def forward_matmul(
-    x, weight, out, thin_left, thin_right, bias, up_weight, up_out, up_thin_left, up_thin_right, up_bias,
-    hidden, rank_stride, column_stride, rows, columns, inner,
+    x, thin_left, weight, thin_right, bias, out, up_weight, up_thin_right, up_bias, up_out, hidden,
+    rows, columns, inner,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, PARTS: tl.constexpr, IS_PERSISTENT: tl.constexpr,
-    IS_TRANSPOSED: tl.constexpr, RANK: tl.constexpr, ACTIVATION: tl.constexpr,
+    IS_TRANSPOSED: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
+    steps = _steps(inner + (0 if thin_left is None else STEP), STEP)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=IS_PERSISTENT):
         row, column = _corner(tile, rows, columns, ROWS, COLUMNS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         up_total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(tl.cdiv(inner, STEP)):
-            left = x.load([row, step * STEP])
-            total = tl.dot(left, _load_right(weight, step * STEP, column, IS_TRANSPOSED), total)
+        for step in range(steps):
+            left = _load(x, thin_left, step, steps, row, STEP, True)
+            right = _load_right(weight, thin_right, step, steps, column, STEP, IS_TRANSPOSED)
+            total = tl.dot(left, right, total)
             if up_weight is not None:
-                up_total = tl.dot(left, _load_right(up_weight, step * STEP, column, IS_TRANSPOSED), up_total)
+                right = _load_right(up_weight, up_thin_right, step, steps, column, STEP, IS_TRANSPOSED)
+                up_total = tl.dot(left, right, up_total)
 
-        total = _add_term(
-            total, thin_left, thin_right, bias, rank_stride, column_stride, row, column, rows, columns, RANK
-        )
-        parts = _split(total.to(out.dtype), PARTS)
+        parts = _split(_add_bias(total, bias, column, columns).to(out.dtype), PARTS)
         if up_weight is not None:
-            up_total = _add_term(
-                up_total, up_thin_left, up_thin_right, up_bias, rank_stride, column_stride, row, column, rows, columns,
-                RANK,
-            )  # fmt: skip
-            up_parts = _split(up_total.to(out.dtype), PARTS)
+            up_parts = _split(_add_bias(up_total, up_bias, column, columns).to(out.dtype), PARTS)
         for part in tl.static_range(PARTS):
             start = column + part * (COLUMNS // PARTS)
             out.store([row, start], parts[part])
@@ -148,21 +166,20 @@ def forward_matmul(
 
 @triton.jit(do_not_specialize=["rows"])
 def backward_matmul(
-    dy, weight, thin_left, thin_right, gate, d_gate, up, d_up, rank_stride, column_stride, rows, columns, inner,
+    dy, thin_left, weight, thin_right, gate, d_gate, up, d_up, rows, columns, inner,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, PARTS: tl.constexpr, IS_PERSISTENT: tl.constexpr,
-    IS_TRANSPOSED: tl.constexpr, RANK: tl.constexpr, ACTIVATION: tl.constexpr,
+    IS_TRANSPOSED: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
+    steps = _steps(inner + (0 if thin_left is None else STEP), STEP)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=IS_PERSISTENT):
         row, column = _corner(tile, rows, columns, ROWS, COLUMNS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(tl.cdiv(inner, STEP)):
-            left = dy.load([row, step * STEP])
-            total = tl.dot(left, _load_right(weight, step * STEP, column, IS_TRANSPOSED), total)
+        for step in range(steps):
+            left = _load(dy, thin_left, step, steps, row, STEP, True)
+            right = _load_right(weight, thin_right, step, steps, column, STEP, IS_TRANSPOSED)
+            total = tl.dot(left, right, total)
 
-        total = _add_term(
-            total, thin_left, thin_right, None, rank_stride, column_stride, row, column, rows, columns, RANK
-        )
         parts = _split(total, PARTS)
         for part in tl.static_range(PARTS):
             start = column + part * (COLUMNS // PARTS)
@@ -181,10 +198,11 @@ def accumulating_fp8_matmul(
 ):  # fmt: skip
     scale = tl.load(a_scale) * tl.load(b_scale)
     tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
+    steps = _steps(inner, STEP)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=IS_PERSISTENT):
         row, column = _corner(tile, rows, columns, ROWS, COLUMNS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(tl.cdiv(inner, STEP)):
+        for step in range(steps):
             left = a.load([row, step * STEP])
             right = b.load([column, step * STEP]).T
             # Hopper's fp8 cores keep only 14 bits of a sum, so each step's is moved to fp32, as cuBLAS does it.
@@ -202,40 +220,43 @@ def accumulating_fp8_matmul(
 
 def forward(
     x: Tensor,
-    weights: Sequence[Tensor],
-    terms: Sequence[Term],
+    thin_x: Tensor | None,
+    weights: Sequence[Weight],
     outs: Sequence[Tensor],
     hidden: Tensor | None = None,
     activation: str = "",
 ) -> None:
-    """Writes `x @ weight + term` to `out`, for one weight, or for the two of a gate and an up projection.
+    """Writes `x @ matrix + thin_x @ thin + bias` to `out`, for one weight or for those of a gate and an up projection.
 
     `hidden` gets the activation of the first result, times the second.
     """
     is_gated = len(weights) == 2
     tiling = TILINGS["gated" if is_gated else "plain" if hidden is None else "activated"]
-    terms, strides = _laid_out_alike(terms)
-    first = _right(weights[0], tiling), _result(outs[0], tiling), *terms[0]
-    second: tuple = (None,) * len(first)
-    if is_gated:
-        second = _right(weights[1], tiling), _result(outs[1], tiling), *terms[1]
-    pointers = _left(x, tiling), *first, *second, _result(hidden, tiling), *strides
-    settings = _settings(weights[0], terms[0], activation)
-    _launch(forward_matmul, tiling, x, outs[0], pointers, settings)
+    pointers: list = [_left(x, tiling), _left(thin_x, tiling)]
+    for weight, out in zip(weights, outs, strict=True):
+        pointers += [_right(weight.matrix, tiling), _right(weight.thin, tiling), weight.bias, _result(out, tiling)]
+    if not is_gated:
+        pointers += [None] * 4
+    pointers.append(_result(hidden, tiling))
+    _launch(forward_matmul, tiling, x, outs[0], pointers, _settings(weights[0], activation))
 
 
 def backward(
-    dy: Tensor, weight: Tensor, term: Term, inputs: Sequence[Tensor], gradients: Sequence[Tensor], activation: str
+    dy: Tensor,
+    thin_dy: Tensor | None,
+    weight: Weight,
+    inputs: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    activation: str,
 ) -> None:
-    """Writes the `gradients` of an activation's `inputs`, given that its result's is `dy @ weight + term`."""
+    """Writes the `gradients` of an activation's `inputs`, given that its result's is `dy @ matrix + thin_dy @ thin`."""
     tiling = TILINGS["gradient"]
-    first = _result(inputs[0], tiling), _result(gradients[0], tiling)
-    second: tuple = None, None
-    if len(inputs) == 2:
-        second = _result(inputs[1], tiling), _result(gradients[1], tiling)
-    (term,), strides = _laid_out_alike([term])
-    pointers = _left(dy, tiling), _right(weight, tiling), term.left, term.right, *first, *second, *strides
-    _launch(backward_matmul, tiling, dy, inputs[0], pointers, _settings(weight, term, activation))
+    pointers = [_left(dy, tiling), _left(thin_dy, tiling), _right(weight.matrix, tiling), _right(weight.thin, tiling)]
+    for x, gradient in zip(inputs, gradients, strict=True):
+        pointers += [_result(x, tiling), _result(gradient, tiling)]
+    if len(inputs) == 1:
+        pointers += [None] * 2
+    _launch(backward_matmul, tiling, dy, inputs[0], pointers, _settings(weight, activation))
 
 
 def accumulate_fp8(total: Tensor, overwrites: bool, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> None:
@@ -246,12 +267,14 @@ def accumulate_fp8(total: Tensor, overwrites: bool, a: Tensor, b: Tensor, a_scal
 
 
 def _launch(
-    kernel: triton.JITFunction, tiling: Tiling, left: Tensor, out: Tensor, pointers: tuple, settings: dict
+    kernel: triton.JITFunction, tiling: Tiling, left: Tensor, out: Tensor, pointers: Sequence, settings: dict
 ) -> None:
     rows, columns = out.shape
     programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(columns, tiling.columns)
     if tiling.is_persistent:
-        programs = min(programs, _processors(out.device))
+        # Every program takes at least two tiles, so that the self-check's small cases cover the way to the next.
+        tiles_each = max(2, triton.cdiv(programs, _processors(out.device)))
+        programs = triton.cdiv(programs, tiles_each)
     kernel[(programs,)](
         *pointers,
         rows,
@@ -265,6 +288,7 @@ def _launch(
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **settings,
+        **OPTIONS,
     )
 
 
@@ -273,16 +297,17 @@ def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def _settings(weight: Tensor, term: Term, activation: str) -> dict:
-    rank = 0 if term.left is None else term.left.shape[1]
-    return {"IS_TRANSPOSED": weight.stride(1) != 1, "RANK": rank, "ACTIVATION": activation}
+def _settings(weight: Weight, activation: str) -> dict:
+    return {"IS_TRANSPOSED": weight.matrix.stride(1) != 1, "ACTIVATION": activation}
 
 
-def _left(x: Tensor, tiling: Tiling) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, [tiling.rows, _STEP_BYTES // x.itemsize])
+def _left(x: Tensor | None, tiling: Tiling) -> TensorDescriptor | None:
+    return None if x is None else TensorDescriptor.from_tensor(x, [tiling.rows, _STEP_BYTES // x.itemsize])
 
 
-def _right(weight: Tensor, tiling: Tiling) -> TensorDescriptor:
+def _right(weight: Tensor | None, tiling: Tiling) -> TensorDescriptor | None:
+    if weight is None:
+        return None
     step = _STEP_BYTES // weight.itemsize
     if weight.stride(1) == 1:
         return TensorDescriptor.from_tensor(weight, [step, tiling.columns])
@@ -291,17 +316,3 @@ def _right(weight: Tensor, tiling: Tiling) -> TensorDescriptor:
 
 def _result(x: Tensor | None, tiling: Tiling) -> TensorDescriptor | None:
     return None if x is None else TensorDescriptor.from_tensor(x, [tiling.rows, tiling.columns // tiling.parts])
-
-
-def _laid_out_alike(terms: Sequence[Term]) -> tuple[list[Term], tuple[int, ...]]:
-    """Returns the terms with contiguous left operands, and the strides that their right operands share."""
-    layouts = {term.right.stride() for term in terms if term.right is not None}
-    strides: tuple[int, ...] = (0, 0)
-    alike = []
-    for left, right, bias in terms:
-        if left is not None and right is not None:
-            left = left.contiguous()
-            right = right.contiguous() if len(layouts) > 1 else right
-            strides = right.stride()
-        alike.append(Term(left, right, bias))
-    return alike, strides

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ftrain.backends.cuda.kernels import OPTIONS
+
 LONGEST_BLOCK = 1 << 15
 """The most logits that a program can hold."""
 # A longer row goes in blocks that leave room for several programs on a processor.
@@ -98,4 +100,5 @@ def softmax(
 ) -> None:
     rows, width = logits.shape
     block, warps = tiling(width)
-    softmax_rows[(rows,)](logits, targets, sums, scales, z_scales, vocab, width, block, finds, cap, num_warps=warps)
+    pointers = logits, targets, sums, scales, z_scales
+    softmax_rows[(rows,)](*pointers, vocab, width, block, finds, cap, num_warps=warps, **OPTIONS)
