@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 import torch
 
 _USUAL_GIB = 2
-_LARGE_GIB = {"*ranks*": 6, "*llama_7b*": 77, "*_124m*": 26, "*qwen3_30b*": 22}
+_LARGE_GIB = {"*ranks*": 6, "*llama_7b*": 77, "*is_charged*": 77, "*_124m*": 26, "*qwen3_30b*": 22}
 # The kernels come first, since all else rests on them. The whole 7B model needs the GPU to itself.
 _ORDER = ("*self_check.py*", "*test_steps.py*", "*")
 _LAST = "*llama_7b*"
