@@ -30,7 +30,6 @@ from benchmarks.posing.driver import building_launches
 from benchmarks.posing.gpus import H100
 from ftrain.backends.cuda import Cuda
 from ftrain.backends.cuda.kernels.softmax import LONGEST_BLOCK
-from ftrain.backends.operators import is_on_host
 from ftrain.runtime.graph_cache import GraphCache
 
 aten = torch.ops.aten
@@ -93,7 +92,7 @@ class Tally(TorchDispatchMode):
         self.moved += generated.moved
 
     def compiled(self, module, options=None):
-        generated = inductor.generate(module, is_on_host, options)
+        generated = inductor.generate(module, _stays_on_host, options)
         if self.builds:
             inductor.build(generated)
         return generated
@@ -130,6 +129,10 @@ class Tally(TorchDispatchMode):
         self.count(name, _bytes_outside_matmuls(name, args, tensors))
         if _MATMUL.search(name) and "add" in name and args[0].dtype == torch.float32:
             self.accumulated += 2 * args[0].nbytes
+
+
+def _stays_on_host(placeholder):
+    return placeholder.name.startswith(("counts", "is_first"))
 
 
 def _call_implementation(operator, args, kwargs):
