@@ -63,7 +63,7 @@ def test_a_block_has_no_pass_for_its_activation_and_trains_as_before(run, expect
     "run",
     [
         case(mesh={"tp": 2}, remat="selective"),
-        case(lora=LORA, mesh={"pp": 2}, settings={"layers": 2}, schedule="zero-bubble", microbatch=2),
+        case(lora=LORA, mesh={"pp": 2}, settings={"layers": 2}, pipeline=ft.Pipeline("zero-bubble"), microbatch=2),
     ],
     ids=["tp", "zero-bubble"],
 )
