@@ -194,7 +194,7 @@ def hardware_named(name: str) -> Hardware:
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{name} is not valid TOML: {error}.") from error
     like, known = figures.pop("like", "h100"), [f.name for f in fields(Hardware) if f.name not in _NOT_FIGURES]
-    if str(like) not in KNOWN:
+    if str(like).lower() not in KNOWN:
         raise unknown(f"`like` in {name}", str(like), KNOWN)
     for key, figure in figures.items():
         if key not in known:
@@ -205,4 +205,4 @@ def hardware_named(name: str) -> Hardware:
             or (not figure and key not in ("fp8_tflops", "reserved_gib"))
         ):
             raise UserError(f"{key} in {name} is {figure!r}. Give a number above 0.")
-    return replace(KNOWN[like], name=Path(name).stem, **figures)
+    return replace(KNOWN[like.lower()], name=Path(name).stem, **figures)

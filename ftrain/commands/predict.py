@@ -95,6 +95,9 @@ def _labels(job: Job, step: Step, state: State, items: Sequence[Item], first: in
         batch = Mixture([rows], rows.seq_len).filled(((0, number) for number in numbers), size)
         logits = cast(Tensor, whole(step.logits(state, batch))).cpu()[batch["targets"] != IGNORED]
         chances[np.concatenate([rows.members(number) for number in numbers])] = logits.float().softmax(-1)
+    for item, is_nan in zip(items, chances.isnan().any(1).tolist(), strict=True):
+        if is_nan:
+            raise job.plan.precision.not_finite(item.record.place)
     for example, score, best in zip(examples, *(each.tolist() for each in chances.max(1)), strict=True):
         note = f"are cut to data.seq_len = {limit:,} tokens" * (len(example.inputs) > limit)
         yield {"label": (config.classes or ())[best], "score": score}, note

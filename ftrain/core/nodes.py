@@ -109,3 +109,4 @@ def sort_topologically(graph: fx.Graph) -> None:
                 waiting.remove(each)
                 last.append(each)
                 done.add(last := each)
+    assert not waiting, f"A rewrite has made {waiting[0]} depend on itself."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ftrain.core.errors import unknown
+from ftrain.core.errors import RunError, unknown
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,14 @@ class Precision:
     storage: torch.dtype = torch.float32
     scales_loss: bool = False
     fp8_products: bool = False
+
+    def not_finite(self, what: str) -> RunError:
+        """Returns the error for outputs that hold NaN or infinity, from which no answer may be drawn."""
+        if self.compute == torch.float16:
+            advice = 'Its activations probably overflow fp16. Set the precision to "fp32".'
+        else:
+            advice = "Its weights or its activations hold NaN or infinity."
+        return RunError(f"The model's outputs for {what} are not finite. {advice}")
 
 
 PRECISIONS = {

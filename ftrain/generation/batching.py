@@ -152,6 +152,8 @@ class _Batcher:
         found = []
         for slot in slots:
             text, (id, log_prob) = cast(_Text, self.slots[slot]), values[slot]
+            if math.isnan(log_prob):
+                raise self.programs.plan.precision.not_finite(f"prompt {text.number}")
             text.ids.append(int(id))
             text.made += 1
             is_full = text.made == sampling.max_tokens or len(text.ids) > (self.programs.limit or math.inf)

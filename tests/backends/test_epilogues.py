@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -119,21 +120,62 @@ def two_activations(first, second, down):
     return down(F.silu(first) * F.gelu(second, approximate="tanh"))
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [up_first, exact_gelu, gate_used_twice, hidden_used_twice, activation_squared, broadcast_gate, two_activations],
-)
-@pytest.mark.parametrize("trainable", [("*",), ("embed", "down")], ids=["one weight", "two weights"])
-def test_a_layer_that_only_resembles_the_pattern_keeps_its_gradients(layer, trainable):
+def swiglu(first, second, down):
+    return down(F.silu(first) * second)
+
+
+def own_layer(layer, trainable=("*",)):
+    """Returns a model of one piece, whose loss is the square of `layer(p, x)`."""
+
     def piece(p, x, batch, key):
-        x = ft.nn.embedding(batch["tokens"], p["embed"])
-        y = layer(ft.nn.linear(x, p["first"]), ft.nn.linear(x, p["second"]), lambda h: ft.nn.linear(h, p["down"]))
+        y = layer(p, ft.nn.embedding(batch["tokens"], p["embed"]))
         return y.float().square().sum(), batch["tokens"].ge(0).sum()
 
     wide = ft.Param(ft.normal(0.3), mlp=24, embed=16)
     params = {"first": wide, "second": wide, "down": ft.Param(ft.normal(0.3), embed=16, mlp=24)}
     model = ft.Model(params | {"embed": ft.Param(ft.normal(1.0), vocab=9, embed=16)}, [ft.Piece(piece)])
-    model = replace(model, trainable=trainable)
+    return replace(model, trainable=trainable)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "trainable"),
+    [
+        *product(
+            [
+                up_first,
+                exact_gelu,
+                gate_used_twice,
+                hidden_used_twice,
+                activation_squared,
+                broadcast_gate,
+                two_activations,
+            ],
+            [("*",), ("embed", "down")],
+        ),
+        (swiglu, ("first",)),
+        (swiglu, ("second", "down")),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or "+".join(value),
+)
+def test_a_layer_that_only_resembles_the_pattern_keeps_its_gradients(pattern, trainable):
+    def layer(p, x):
+        return pattern(ft.nn.linear(x, p["first"]), ft.nn.linear(x, p["second"]), lambda h: ft.nn.linear(h, p["down"]))
+
+    assert_gradients_follow_fp32(own_layer(layer, trainable))
+
+
+@pytest.mark.parametrize("addend", ["matrix", "strided row", "one number", "row"])
+def test_whatever_addmm_adds_beside_loras_term_is_added(addend):
+    def layer(p, x):
+        x = x.flatten(0, 1)
+        matrix = (x @ p["second"].T).tanh()
+        addends = {"matrix": matrix, "strided row": p["second"][:, 0], "one number": matrix[0, :1], "row": matrix[0]}
+        return torch.addmm(addends[addend], x, p["first"].T) + (x @ p["first"][:8].T) @ p["down"][:8]
+
+    assert_gradients_follow_fp32(own_layer(layer))
+
+
+def assert_gradients_follow_fp32(model):
     batch = {"tokens": torch.arange(18).view(2, 9) % 9}
     gradients = []
     for device, precision in ((FUSING, "fp16"), ("cpu", "fp32")):

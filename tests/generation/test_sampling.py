@@ -90,3 +90,12 @@ def test_the_grpo_example_is_the_same_run_on_fsdp(thorough):
     assert on_ranks(2, library.example_losses, "grpo", {"fsdp": 2}, 3)[0] == pytest.approx(alone[:3], abs=1e-6)
     assert len((ROOT / "examples/grpo.py").read_text().splitlines()) < 100
     assert not thorough or sum(alone[-10:]) > 2 * sum(alone[:3]) * 10 / 3
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_activations_that_overflow_fp16_are_an_error_and_no_text(temperature):
+    model = Case(settings={"layers": 1}).model()
+    params = ft.tree.map_with_path(lambda path, x: 1e4 * x if ".mlp." in path else x, model.init())
+    init, step = ft.compile(model, precision="fp16", compile=False, device="cpu")
+    with pytest.raises(RuntimeError, match=r"prompt 0 are not finite.*overflow fp16"):
+        ft.sample(step, init(params=params), [[1, 2, 3]], 2, temperature, top_p=0.9)

@@ -4,6 +4,7 @@ The child imports torch once, and forks a worker for each check before it has to
 kernels side by side, and each has a context of its own, so a fault is laid to the one kernel that caused it.
 """
 
+import json
 import multiprocessing
 import os
 import pickle
@@ -32,7 +33,9 @@ _MOST_WORKERS = 6
 _ANSWER = b"verdict: "
 
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
-_MACHINE_ERRORS = (torch.OutOfMemoryError, MemoryError, OSError, subprocess.SubprocessError)
+# Triton's cache holds modules and JSON, which a shared disk may serve stale or half written.
+_CACHE_ERRORS = (ImportError, json.JSONDecodeError)
+_MACHINE_ERRORS = (torch.OutOfMemoryError, MemoryError, OSError, subprocess.SubprocessError, *_CACHE_ERRORS)
 # CUDA's libraries report a lack of memory as ordinary errors.
 _LACK_OF_MEMORY = re.compile(r"out of memory|can't allocate|ALLOC(ATION)?_FAILED|STATUS_NOT_INITIALIZED")
 

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx
+from torch import fx
 
 from ftrain.backends.cuda.fused_matmuls import THIN, activated_matmul, activation_gradient_matmul, thin_summed_matmuls
 from ftrain.backends.cuda.products import is_matmul, operands_of, summed_products
@@ -38,9 +38,9 @@ class _Matmul(NamedTuple):
 def fuse_thin_matmuls(graph: fx.Graph, least_size: int) -> None:
     """Gives the thin matmul of each sum, such as LoRA's, to the epilogue of the next one."""
     for node in graph.find_nodes(op="call_function", target=summed_products):
-        pairs, _ = operands_of(node)
+        pairs, bias = operands_of(node)
         (thin_left, _), (x, weight) = pairs[:2]
-        if _is_thin(thin_left) and _suits_kernel(x, weight, least_size):
+        if _is_thin(thin_left) and _suits_kernel(x, weight, bias, least_size):
             node.target = thin_summed_matmuls
 
 
@@ -109,23 +109,30 @@ def _gate_and_up_matmuls(gate: fx.Node, up: fx.Node, least_size: int) -> list[_M
         return []
     if first.thin_left and 2 * _inner(first.thin_left) > THIN:
         return []
-    # One kernel cannot make both if either is made from the other.
-    if gate in ancestors([up]) or up in ancestors([gate]):
-        return []
     return [first, second]
 
 
 def _replace_activation(hidden: fx.Node, matmuls: Sequence[_Matmul], activation: str, is_gated: bool) -> None:
     nodes, _, weights, thin_lefts, thin_rights, biases = (list(column) for column in zip(*matmuls, strict=True))
+    if _depends_on([*weights, *thin_lefts, *thin_rights, *biases], nodes):
+        return
     arguments = matmuls[0].x, weights, thin_lefts, thin_rights, biases, activation, is_gated
     _replace([*nodes, hidden], activated_matmul, arguments, matmuls[0].node)
 
 
 def _replace_gradients(gradients: list[fx.Node], matmul: _Matmul, inputs: list[fx.Node], activation: str) -> None:
+    # A forward pass's own product can look like one of the gradients.
+    if _depends_on([matmul.node, *inputs], gradients):
+        return
     joined = _joined(gradients)
     matrices = [_reshaped(x, value(matmul.node).shape, before=gradients[0]) for x in inputs]
     arguments = matmul.x, matmul.weight, matmul.thin_left, matmul.thin_right, matrices, activation, bool(joined)
     _replace([joined] if joined else gradients, activation_gradient_matmul, arguments, matmul.node)
+
+
+def _depends_on(operands: Sequence[fx.Node | None], results: Sequence[fx.Node]) -> bool:
+    """Returns whether a kernel would need one of its own results."""
+    return not set(results).isdisjoint(ancestors(filter(None, operands)))
 
 
 def _joined(gradients: list[fx.Node]) -> fx.Node | None:
@@ -169,7 +176,7 @@ def _as_matmul(node: fx.Node, least_size: int) -> _Matmul | None:
         return None
     pairs, bias = operands_of(node)
     x, weight = pairs[-1]
-    if not _suits_kernel(x, weight, least_size) or (bias and not _is_row(value(bias), value(node))):
+    if not _suits_kernel(x, weight, bias, least_size):
         return None
     if len(pairs) == 1 and _inner(x) <= _LONGEST_INNER:
         return _Matmul(node, x, weight, None, None, bias)
@@ -179,18 +186,17 @@ def _as_matmul(node: fx.Node, least_size: int) -> _Matmul | None:
     return None
 
 
-def _suits_kernel(x: fx.Node, weight: fx.Node, least_size: int) -> bool:
+def _suits_kernel(x: fx.Node, weight: fx.Node, bias: fx.Node | None, least_size: int) -> bool:
     inner, columns = value(weight).shape
+    # addmm adds anything that broadcasts, such as a residual. The kernel adds one row.
+    if bias and not (value(bias).shape == (columns,) and value(bias).is_contiguous()):
+        return False
     is_large = len(value(x)) * columns >= least_size
     return is_large and value(x).itemsize == 2 and inner % 8 == 0 and columns % 8 == 0
 
 
 def _is_thin(x: fx.Node) -> bool:
     return _inner(x) <= THIN and _inner(x) % 8 == 0
-
-
-def _is_row(bias: Tensor, result: Tensor) -> bool:
-    return bias.shape == result.shape[1:] and bias.is_contiguous()
 
 
 def _activation_of(node: fx.Node, suffix: str = "") -> str | None:

@@ -199,20 +199,24 @@ def _sum_cases(dtype: torch.dtype, rank: int, is_transposed: bool, has_bias: boo
     yield Case(thin_summed_matmuls, (lefts, rights, bias))
 
 
-def _activated_cases(dtype: torch.dtype, rank: int, has_bias: bool, activation: str, is_gated: bool) -> Iterator[Case]:
+def _activated_cases(
+    dtype: torch.dtype, rank: int, is_transposed: bool, has_bias: bool, activation: str, is_gated: bool
+) -> Iterator[Case]:
     x = torch.randn(_ROWS, _INNER).to(dtype)
     layouts = [[2 * _COLUMNS], [_COLUMNS, _COLUMNS]] if is_gated else [[_COLUMNS]]
     for widths in layouts:
-        weights = [_weight(dtype, _INNER, width, is_transposed=True) for width in widths]
-        thin_lefts, thin_rights = zip(*(_thin_pair(dtype, rank, width, True) for width in widths), strict=True)
+        weights = [_weight(dtype, _INNER, width, is_transposed) for width in widths]
+        thin_lefts, thin_rights = zip(*(_thin_pair(dtype, rank, width, is_transposed) for width in widths), strict=True)
         biases = [torch.randn(width).to(dtype) if has_bias else None for width in widths]
         yield Case(activated_matmul, (x, weights, list(thin_lefts), list(thin_rights), biases, activation, is_gated))
 
 
-def _gradient_cases(dtype: torch.dtype, rank: int, activation: str, is_gated: bool) -> Iterator[Case]:
+def _gradient_cases(
+    dtype: torch.dtype, rank: int, is_transposed: bool, activation: str, is_gated: bool
+) -> Iterator[Case]:
     dy = torch.randn(_ROWS, _INNER).to(dtype)
-    weight = _weight(dtype, _INNER, _COLUMNS, is_transposed=False)
-    thin_pair = _thin_pair(dtype, rank, _COLUMNS, is_transposed=False)
+    weight = _weight(dtype, _INNER, _COLUMNS, is_transposed)
+    thin_pair = _thin_pair(dtype, rank, _COLUMNS, is_transposed)
     inputs = list((2 * torch.randn(_ROWS, 2 * _COLUMNS)).to(dtype).chunk(2, 1))
     if is_gated:
         yield Case(activation_gradient_matmul, (dy, weight, *thin_pair, inputs, activation, True))
@@ -221,29 +225,28 @@ def _gradient_cases(dtype: torch.dtype, rank: int, activation: str, is_gated: bo
         yield Case(activation_gradient_matmul, (dy, weight, *thin_pair, inputs[:1], activation, False))
 
 
-def _rank(thin_left: fx.Node | None) -> int:
-    """The kernel's code is the same for every rank but 0."""
-    return 8 if thin_left else 0
+def _matmul_variant(node: fx.Node, weight: fx.Node, thin_left: fx.Node | None) -> Variant:
+    # The kernel's code is the same for every rank but 0.
+    return dtype_variant(node) | {"rank": 8 if thin_left else 0, "is_transposed": value(weight).stride(1) != 1}
 
 
 def _sum_variant(node: fx.Node) -> Variant:
     arguments: Any = node.args
     lefts, rights, bias = arguments
-    is_transposed = value(rights[1]).stride(1) != 1
-    return dtype_variant(node) | {"rank": _rank(lefts[0]), "is_transposed": is_transposed, "has_bias": bool(bias)}
+    return _matmul_variant(node, rights[1], lefts[0]) | {"has_bias": bool(bias)}
 
 
 def _activated_variant(node: fx.Node) -> Variant:
     arguments: Any = node.args
-    _, _, thin_lefts, _, biases, activation, is_gated = arguments
-    terms = {"rank": _rank(thin_lefts[0]), "has_bias": bool(biases[0])}
-    return dtype_variant(node) | terms | {"activation": activation, "is_gated": is_gated}
+    _, weights, thin_lefts, _, biases, activation, is_gated = arguments
+    epilogue = {"has_bias": bool(biases[0]), "activation": activation, "is_gated": is_gated}
+    return _matmul_variant(node, weights[0], thin_lefts[0]) | epilogue
 
 
 def _gradient_variant(node: fx.Node) -> Variant:
     arguments: Any = node.args
-    _, _, thin_left, _, inputs, activation, _ = arguments
-    return dtype_variant(node) | {"rank": _rank(thin_left), "activation": activation, "is_gated": len(inputs) == 2}
+    _, weight, thin_left, _, inputs, activation, _ = arguments
+    return _matmul_variant(node, weight, thin_left) | {"activation": activation, "is_gated": len(inputs) == 2}
 
 
 def _is_hopper(capability: tuple[int, int]) -> bool:
@@ -267,7 +270,7 @@ ACTIVATED_MATMUL = FastKernel(
     runs_on=_is_hopper,
     needs_triton=True,
     variant_of=_activated_variant,
-    typical={"rank": 8, "has_bias": True, "activation": "silu", "is_gated": True},
+    typical={"rank": 8, "is_transposed": True, "has_bias": True, "activation": "silu", "is_gated": True},
 )
 ACTIVATION_GRADIENT_MATMUL = FastKernel(
     name="matmul with an activation's gradient",
@@ -276,5 +279,5 @@ ACTIVATION_GRADIENT_MATMUL = FastKernel(
     runs_on=_is_hopper,
     needs_triton=True,
     variant_of=_gradient_variant,
-    typical={"rank": 8, "activation": "gelu", "is_gated": True},
+    typical={"rank": 8, "is_transposed": False, "activation": "gelu", "is_gated": True},
 )
