@@ -24,6 +24,7 @@ def command(
     tokenizer: Annotated[str | None, typer.Option(help="In place of the run's own.")] = None,
     base: Base = None,
     model: Code = None,
+    precision: Annotated[str, typer.Option(help="As train.precision.")] = "auto",
     compile: Annotated[bool, typer.Option("--compile", help="Slower to start, faster for each token.")] = False,
 ) -> None:
     """Print a continuation as it is made. Without --prompt, hold a conversation, a line at a time."""
@@ -32,7 +33,15 @@ def command(
 
     sampling, console = Sampling(max_tokens, temperature, top_k, top_p, seed), plain_console()
     writer = Writer(
-        run, sampling, system=system, chat=chat, tokenizer=tokenizer, base=base, code=model, compile=compile
+        run,
+        sampling,
+        system=system,
+        chat=chat,
+        tokenizer=tokenizer,
+        base=base,
+        code=model,
+        precision=precision,
+        compile=compile,
     )
     for text in _typed() if prompt is None else [prompt]:
         for piece in writer.reply(text):

@@ -40,6 +40,7 @@ class Writer:
         tokenizer: str | None = None,
         base: str | None = None,
         code: str | None = None,
+        precision: str = "auto",
         compile: bool = False,
     ) -> None:
         weights = open_weights(run, base, code).merged()
@@ -57,7 +58,7 @@ class Writer:
             [Message("system", system)] if system else [],
         )
         trained = TrainedModel(weights)
-        init, self._step = api.compile(replace(trained.model, trainable=()), compile=compile)
+        init, self._step = api.compile(replace(trained.model, trainable=()), precision=precision, compile=compile)
         self._state = init(weights=trained)
 
     def reply(self, text: str) -> Iterator[str]:

@@ -20,7 +20,7 @@ class Precision:
     def not_finite(self, what: str) -> RunError:
         """Returns the error for outputs that hold NaN or infinity, from which no answer may be drawn."""
         if self.compute == torch.float16:
-            advice = 'Its activations probably overflow fp16. Set the precision to "fp32".'
+            advice = "Its activations probably overflow fp16. Set train.precision or --precision to fp32."
         else:
             advice = "Its weights or its activations hold NaN or infinity."
         return RunError(f"The model's outputs for {what} are not finite. {advice}")

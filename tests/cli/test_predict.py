@@ -55,6 +55,31 @@ def test_a_record_without_a_text_keeps_its_line_and_an_unknown_one_is_refused(cl
         invoke("predict", classifier[0], file)
 
 
+def test_a_classifier_whose_outputs_are_nan_names_the_record_and_gives_no_label(classifier, tmp_path):
+    model = transformers.BertForSequenceClassification.from_pretrained(classifier[0])
+    model.bert.encoder.layer[0].intermediate.dense.weight.data *= 1e5
+    model.save_pretrained(tmp_path)
+    chat_tokenizer(tmp_path)
+    file = tmp_path / "texts.txt"
+    file.write_text("Good\n")
+    assert '"label": "' in invoke("predict", tmp_path, file)
+    with pytest.raises(RuntimeError, match=r"texts\.txt, line 1 are not finite.*overflow fp16"):
+        invoke("predict", tmp_path, file, "train.precision=fp16")
+
+
+def test_generate_takes_a_precision(tmp_path):
+    model = random_transformers_model("llama2")
+    model.resize_token_embeddings(259, mean_resizing=False)
+    for weight in model.model.layers[0].mlp.parameters():
+        weight.data *= 1e4
+    model.save_pretrained(tmp_path)
+    chat_tokenizer(tmp_path)
+    command = "generate", tmp_path, "--prompt", "Hi", "--max-tokens", 2, "--precision"
+    invoke(*command, "fp32")
+    with pytest.raises(RuntimeError, match="overflow fp16"):
+        invoke(*command, "fp16")
+
+
 def test_a_conversation_has_its_system_text_and_its_earlier_turns(tmp_path):
     model = random_transformers_model("llama2")
     model.resize_token_embeddings(259, mean_resizing=False)
