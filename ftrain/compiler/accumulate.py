@@ -3,6 +3,7 @@
 import operator
 from typing import cast
 
+import torch
 from torch import fx
 
 from ftrain.backends import Backend
@@ -39,11 +40,13 @@ def add_in_place(backend: Backend, gradient: fx.Node, total: fx.Node, is_first: 
 def is_best_added(backend: Backend, gradient: fx.Node) -> bool:
     """Returns whether `gradient` should go into a total even if it is that total's only term.
 
-    A matmul then writes it in fp32, with no rounding and no cast. And Inductor would add an embedding table's rows
-    with atomics, whose order differs from run to run, even on a CPU.
+    A 16-bit matmul then writes it in fp32, with no rounding and no cast. And Inductor would add an embedding table's
+    rows with atomics, whose order differs from run to run, even on a CPU.
     """
     origin = _origin(gradient)
-    return origin.target is aten.embedding_dense_backward.default or backend.accumulator_for(origin) is not None
+    if origin.target is aten.embedding_dense_backward.default:
+        return True
+    return value(origin).dtype != torch.float32 and backend.accumulator_for(origin) is not None
 
 
 def unrounded(backend: Backend, gradient: fx.Node) -> fx.Node:
