@@ -1,6 +1,7 @@
 """Decoding from CUDA graphs, which last from one call of `ft.sample` to the next."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -64,7 +65,9 @@ def test_a_kept_decoder_serves_another_state_and_two_texts_at_once():
     # In fp32 the graph reads the weights where they are. These also leave the cache full of NaN.
     for weight in ft.tree.leaves(other.params):
         weight.fill_(torch.nan)
-    _sample(step, other, [[1] * 9])
+    # The sampler would refuse such outputs, and drop its decoder.
+    with mock.patch("math.isnan", return_value=False):
+        _sample(step, other, [[1] * 9])
     assert _sample(step, state) == expected
 
     in_turns = zip(ft.generate(step, state, [1, 2], 5), ft.generate(step, state, [3], 5), strict=True)
